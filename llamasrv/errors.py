@@ -1,0 +1,49 @@
+"""Every error that llamasrv raises on purpose. Each message says what went wrong and what to do."""
+
+from __future__ import annotations
+
+__all__ = [
+    "ClosedError",
+    "ContextOverflowError",
+    "DecodeError",
+    "LibraryError",
+    "LlamasrvError",
+    "ModelError",
+    "RequestError",
+]
+
+
+class LlamasrvError(Exception):
+    """The base of them all."""
+
+
+class LibraryError(LlamasrvError):
+    """llama.cpp's shared library is missing, will not load, or is not the pinned version."""
+
+
+class ModelError(LlamasrvError):
+    """A model cannot be found, converted, loaded or run with the given settings."""
+
+
+class ClosedError(LlamasrvError):
+    """An object was used after `close()`, or in a forked child process."""
+
+
+class DecodeError(LlamasrvError):
+    """A forward pass failed, or a reply could not go on."""
+
+
+class RequestError(LlamasrvError, ValueError):
+    """The caller's input is wrong. `param` names the argument, when one is to blame."""
+
+    code: str | None = None
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextOverflowError(RequestError):
+    """The tokens do not fit the context."""
+
+    code = "context_length_exceeded"
