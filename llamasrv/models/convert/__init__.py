@@ -1,0 +1,5 @@
+"""Safetensors to GGUF, without torch."""
+
+from llamasrv.models.convert.pipeline import convert
+
+__all__ = ["convert"]

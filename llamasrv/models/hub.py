@@ -1,0 +1,75 @@
+"""A repository on the Hugging Face Hub. Its client keeps downloads atomic and locked, in its own shared cache."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from llamasrv.errors import ModelError
+from llamasrv.models.cache import announce
+from llamasrv.models.sources import Folder, Source
+
+_LISTING_TIMEOUT_S = 30
+
+
+class Repository:
+    """One commit of a repository, so that a push during the download cannot mix two versions."""
+
+    def __init__(self, name: str) -> None:
+        info = huggingface_hub.model_info(name, timeout=_LISTING_TIMEOUT_S)
+        self.name = name
+        self.files = sorted(file.rfilename for file in info.siblings or ())
+        self._commit = info.sha
+
+    def fetch(self, file: str) -> Path:
+        if file not in self.files:
+            raise ModelError(f"{self.name} is incomplete: it lacks {file}. Use another repository of this model.")
+        try:
+            if isinstance(
+                cached := huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._commit), str
+            ):
+                return Path(cached)
+            if file.lower().endswith((".gguf", ".safetensors")):
+                announce(f"Downloading {self.name}/{file}")
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._commit))
+        except Exception as error:  # The client's HTTP library and its downloader share no base class.
+            raise ModelError(_explain(self.name, error, f"Cannot download {file} from {self.name}")) from error
+
+
+def open_repository(name: str) -> Source:
+    """The repository or, if the Hub does not give it, what the Hub's cache on this machine holds of it."""
+    try:
+        return Repository(name)
+    except Exception as error:
+        snapshots = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--")).glob("snapshots/*")
+        for snapshot in sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True):
+            folder = Folder(snapshot, name)
+            if any(file.lower().endswith((".gguf", ".safetensors")) for file in folder.files):
+                return folder
+        raise ModelError(
+            _explain(name, error, f"{name} is not a local path, is not cached, and cannot be fetched")
+        ) from error
+
+
+def _explain(name: str, error: Exception, failure: str) -> str:
+    # A refused download arrives wrapped in "not found in the cache".
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated. Accept its terms at {constants.ENDPOINT}/{name}, then set HF_TOKEN to your token."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            f"{name} is neither a local path nor a Hub repository that you can see. "
+            "Check the spelling; for a private repository, set HF_TOKEN."
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{failure}: HF_HUB_OFFLINE is set. Unset it for one run."
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        fix = "Check the name, and that HF_TOKEN may read it." if status in (401, 403, 404) else "Try again later."
+        return f"{failure}: {constants.ENDPOINT} answered HTTP {status}. {fix}"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+        return f"{failure}: {error}. Set HF_HOME to a writable folder with enough space."
+    return f"{failure}: {error or type(error).__name__}. Check the connection to {constants.ENDPOINT}, and try again."
