@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 __all__ = [
+    "CacheFullError",
     "ClosedError",
     "ContextOverflowError",
     "DecodeError",
@@ -31,6 +32,10 @@ class ClosedError(LlamasrvError):
 
 class DecodeError(LlamasrvError):
     """A forward pass failed, or a reply could not go on."""
+
+
+class CacheFullError(DecodeError):
+    """The KV cache has no room for a batch. Nothing was changed."""
 
 
 class RequestError(LlamasrvError, ValueError):

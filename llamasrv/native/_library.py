@@ -1,0 +1,110 @@
+"""Finds and loads libllama, checks that it is the pinned one, and binds the generated declarations to it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, distribution
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from llamasrv.errors import LibraryError
+from llamasrv.native import _log
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PACKAGE = "llama-cpp-python"
+FILE_NAME = {"darwin": "lib{}.dylib", "win32": "{}.dll"}.get(sys.platform, "lib{}.so")
+# These return within microseconds. Giving up the GIL for them would let a busy thread keep it for milliseconds.
+BRIEF = ("llama_vocab_", "llama_token_to_piece", "llama_sampler_accept", "llama_memory_seq_", "llama_get_logits")
+
+
+class Library:
+    """Loads on the first call of any function, so that importing llamasrv works with a broken library."""
+
+    def __init__(self, namespace: dict[str, Any], *, package_version: str, version: str, commit: str) -> None:
+        self.package_version = package_version
+        self.version = version
+        self.commit = commit
+        self._namespace = namespace
+        self._signatures: dict[str, tuple[Any, ...]] = {}
+        self._path: Path | None = None
+        self._lock = threading.Lock()
+
+    def function(self, *signature: Any) -> Callable[[F], F]:
+        def declare(stub: F) -> F:
+            name = stub.__name__
+            self._signatures[name] = signature
+
+            def load_and_call(*arguments: Any) -> Any:
+                self.load()
+                return self._namespace[name](*arguments)
+
+            return cast(F, load_and_call)
+
+        return declare
+
+    def load(self) -> Path:
+        """Replace every declaration with the C function itself, and return the path of libllama."""
+        with self._lock:
+            if self._path is None:
+                path = self._locate()
+                functions = self._bind(path)
+                _log.install(functions["llama_log_set"], self._namespace["ggml_log_callback"])
+                functions["ggml_backend_load_all_from_path"](os.fsencode(path.parent))
+                functions["llama_backend_init"]()
+                self._namespace.update(functions)
+                self._path = path
+            return self._path
+
+    def include_folder(self) -> Path:
+        """The headers of the pinned llama.cpp."""
+        return self._installed("include")
+
+    def _locate(self) -> Path:
+        if own_build := os.environ.get("LLAMASRV_LIB_PATH"):
+            path = Path(own_build).expanduser().absolute()
+            return path / FILE_NAME.format("llama") if path.is_dir() else path
+        return self._installed("llama_cpp/lib") / FILE_NAME.format("llama")
+
+    def _installed(self, relative: str) -> Path:
+        try:
+            package = distribution(PACKAGE)
+        except PackageNotFoundError:
+            raise LibraryError(f"{PACKAGE}, which holds llama.cpp, is not installed. {self._reinstall()}") from None
+        if package.version.partition("+")[0] != self.package_version:
+            raise LibraryError(f"{PACKAGE} {package.version} is not the pinned version. {self._reinstall()}")
+        return Path(str(package.locate_file(relative)))
+
+    def _reinstall(self) -> str:
+        return f"Run: pip install --force-reinstall --no-cache-dir {PACKAGE}=={self.package_version}"
+
+    def _fix(self) -> str:
+        if os.environ.get("LLAMASRV_LIB_PATH"):
+            return f"Point LLAMASRV_LIB_PATH at a shared build of llama.cpp {self.commit}, or unset it."
+        return self._reinstall()
+
+    def _bind(self, path: Path) -> dict[str, Any]:
+        try:
+            # Elsewhere libllama's handle also finds ggml's symbols, and opening a copy would start a second registry.
+            ggml = [path.with_name(f"{name}.dll") for name in ("ggml", "ggml-base") if sys.platform == "win32"]
+            handles = [ctypes.CDLL(str(file)) for file in (path, *ggml)]
+        except OSError as error:
+            raise LibraryError(f"Cannot load {path}: {error}. {self._fix()}") from None
+        functions = {}
+        for name, signature in self._signatures.items():
+            handle = next((handle for handle in handles if hasattr(handle, name)), None)
+            if handle is None:
+                raise LibraryError(f"{path} is not the pinned llama.cpp: it lacks {name}. {self._fix()}")
+            prototype = ctypes.PYFUNCTYPE if name.startswith(BRIEF) else ctypes.CFUNCTYPE
+            functions[name] = prototype(*signature)((name, handle))
+        version = functions["llama_version"]().decode().partition("-")[0]
+        commit = functions["ggml_commit"]().decode().removesuffix("-dirty")
+        # A build made outside a git checkout does not know its commit. Git abbreviates to seven digits or more.
+        if version != self.version or commit[:7] not in (self.commit[:7], "unknown"):
+            found, pinned = f"{version} ({commit})", f"{self.version} ({self.commit})"
+            raise LibraryError(f"{path} is llama.cpp {found}, but llamasrv needs {pinned}. {self._fix()}")
+        return functions

@@ -1,0 +1,256 @@
+"""A KV cache and the forward passes that fill it."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field, with_config
+from typing_extensions import TypedDict
+
+from llamasrv.errors import CacheFullError, DecodeError, ModelError, RequestError
+from llamasrv.native import _log, _threads, machine, raw
+from llamasrv.native._options import STRICT_KEYS, checked
+from llamasrv.native._owner import Handle, Owner
+from llamasrv.native.batch import Batch
+from llamasrv.native.slot import Slot
+
+if TYPE_CHECKING:
+    from llamasrv.native.model import Model
+
+Floats = NDArray[np.float32]
+CacheType = Annotated[
+    Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"],
+    BeforeValidator(lambda name: str(name).lower()),
+]
+DEFAULT_CONTEXT = 4096
+
+
+@with_config(STRICT_KEYS)
+class ComputeOptions(TypedDict, total=False):
+    """The options that a `Context` and an `LLM` have in common."""
+
+    n_ctx: Annotated[
+        int | None, Field(default=None, ge=2, le=2**26, description="Tokens in the KV pool, which all requests share.")
+    ]
+    n_threads: Annotated[
+        int | None, Field(default=None, ge=1, le=512, description="Default: the physical cores that may be used.")
+    ]
+    n_batch: Annotated[int, Field(default=512, ge=1, le=2**17, description="The most tokens in one forward pass.")]
+    flash_attn: Annotated[
+        bool | None, Field(default=None, description="Flash attention. Default: wherever the backend has it.")
+    ]
+    type_k: Annotated[CacheType, Field(default="f16", description="Data type of the cached keys.")]
+    type_v: Annotated[CacheType, Field(default="f16", description="Data type of the cached values.")]
+    rope_freq_base: Annotated[float | None, Field(default=None, gt=0, description="Default: the model's.")]
+    rope_freq_scale: Annotated[float | None, Field(default=None, gt=0, description="Default: the model's.")]
+
+
+@with_config(STRICT_KEYS)
+class ContextOptions(ComputeOptions, total=False):
+    n_seq: Annotated[int, Field(default=4, ge=1, le=256, description="Sequences that the cache can tell apart.")]
+    n_outputs: Annotated[int, Field(default=64, ge=1, le=2**17, description="The most rows of logits from one pass.")]
+    embeddings: Annotated[bool, Field(default=False, description="Compute embeddings instead of logits.")]
+    pooling: Annotated[Literal["mean", "cls", "last", "rank"] | None, Field(default=None)]
+
+
+def _params(model: Model, options: ContextOptions) -> Any:
+    params = raw.llama_context_default_params()
+    params.n_ctx = options["n_ctx"] or min(model.n_ctx_train or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    # Equal sizes: pooling and non-causal attention need a whole input in one pass, and the caller does the chunking.
+    params.n_batch = params.n_ubatch = min(options["n_batch"], params.n_ctx)
+    params.n_seq_max = options["n_seq"]
+    if params.n_seq_max > params.n_batch:
+        raise RequestError(f"n_seq={params.n_seq_max} exceeds the batch size, {params.n_batch}.", "n_seq")
+    every_token = options["embeddings"] or model._why_it_cannot_generate()
+    params.n_outputs_max = min(params.n_batch, max(options["n_outputs"], params.n_seq_max))
+    params.n_outputs_max = params.n_batch if every_token else params.n_outputs_max
+    params.n_threads = params.n_threads_batch = options["n_threads"] or machine.default_threads()
+    params.flash_attn_type = raw.LLAMA_FLASH_ATTN_TYPE_AUTO if options["flash_attn"] is None else options["flash_attn"]
+    params.type_k = getattr(raw, f"GGML_TYPE_{options['type_k'].upper()}")
+    params.type_v = getattr(raw, f"GGML_TYPE_{options['type_v'].upper()}")
+    params.rope_freq_base = options["rope_freq_base"] or 0
+    params.rope_freq_scale = options["rope_freq_scale"] or 0
+    params.embeddings = options["embeddings"]
+    params.pooling_type = getattr(raw, f"LLAMA_POOLING_TYPE_{(options['pooling'] or 'unspecified').upper()}")
+    params.kv_unified = True
+    params.swa_full = False
+    return params
+
+
+def _freeing(lock: threading.RLock, pool: Handle) -> Callable[[int], None]:
+    def free(address: int, _outliving: Handle = pool) -> None:
+        # At exit a daemon thread may still be decoding.
+        with lock:
+            raw.llama_free(address)
+
+    return free
+
+
+class Context(Owner):
+    """One pool of `n_ctx` tokens, shared by `n_seq` sequences. Calls from several threads take turns."""
+
+    def __init__(self, model: Model, **options: Unpack[ContextOptions]) -> None:
+        self.options = checked(ContextOptions, options)
+        if model._vocab_only:
+            raise ModelError("A model loaded with vocab_only=True has no weights to decode with.")
+        if raw.llama_model_has_encoder(model._handle) and raw.llama_model_has_decoder(model._handle):
+            raise ModelError(f"{model.architecture} is an encoder-decoder model, which llamasrv cannot run.")
+        params = _params(model, self.options)
+        with _log.captured_errors() as errors:
+            address = raw.llama_init_from_model(model._handle, params)
+        if not address:
+            raise ModelError(f"Cannot create a context of {params.n_ctx} tokens: {_log.reason(errors)}")
+        self._lock = threading.RLock()
+        pool = _threads.new_pool(params.n_threads)
+        raw.llama_attach_threadpool(address, pool, pool)
+        super().__init__(address, _freeing(self._lock, pool), model)
+        self.model = model
+        # llama.cpp rounds the pool up; holding to the size asked for keeps limits predictable.
+        self.n_ctx: int = min(params.n_ctx, raw.llama_n_ctx(address))
+        self.n_batch = raw.llama_n_batch(address)
+        self.n_seq = raw.llama_n_seq_max(address)
+        self.n_outputs: int = params.n_outputs_max
+        self.n_threads: int = params.n_threads
+        self._limits = (self.n_batch, self.n_outputs, self.n_seq)
+        self._memory = raw.llama_get_memory(address)
+        self._is_asynchronous = bool(machine.gpus())
+        self._outputs: list[int] = []
+        self._row_type = ctypes.c_float * model.vocab.size
+        self._slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
+        self._slot_batch = Batch(self)
+
+    def slot(self) -> Slot:
+        """An empty sequence that keeps its own tokens. It is given back when closed or dropped."""
+        with self._lock:
+            seq = next((seq for seq in range(self.n_seq) if seq not in self._slots), None)
+            if seq is None:
+                raise RequestError(f"All {self.n_seq} slots are in use: close one, or raise n_seq.", "n_seq")
+            self.truncate(seq, 0)
+            slot = self._slots[seq] = Slot(self, seq)
+            return slot
+
+    def decode(self, batch: Batch) -> None:
+        """Run one forward pass. After `CacheFullError` nothing has changed; after other errors, clear the sequences."""
+        handle = self._handle
+        if batch._limits is not self._limits:
+            raise RequestError("This batch was made for another context.", "batch")
+        if not len(batch):
+            raise RequestError("The batch is empty.", "batch")
+        _threads.claim_team()
+        with self._lock, _log.captured_errors() as errors:
+            self._outputs = []
+            status = raw.llama_decode(handle, batch._struct)
+            if status == 0:
+                if self._is_asynchronous:
+                    raw.llama_synchronize(handle)
+                self._outputs = batch._outputs
+            elif status == 1:
+                raise CacheFullError(f"The KV cache of {self.n_ctx} tokens has no room for {len(batch)} more.")
+            elif status == -1:
+                raise RequestError(f"llama.cpp refused the batch: {_log.reason(errors)}", "batch")
+            else:
+                raise DecodeError(f"The forward pass failed with status {status}: {_log.reason(errors)}")
+
+    def logits(self, index: int = -1, *, copy: bool = True) -> Floats:
+        """The logits after token `index` of the last batch; -1 is its last output.
+
+        With `copy=False` the row is llama.cpp's own memory, and must not be touched after the next decode.
+        """
+        handle = self._handle
+        with self._lock:
+            has_row = bool(self._outputs) if index == -1 else index in self._outputs
+            pointer = raw.llama_get_logits_ith(handle, index) if has_row and not self.options["embeddings"] else None
+            if not pointer:
+                raise RequestError(f"The last batch has no logits at index {index}.", "index")
+            memory = self._row_type.from_address(ctypes.addressof(pointer.contents))
+            memory.keeps_alive = handle
+            row = np.frombuffer(memory, np.float32)
+            return row.copy() if copy else row
+
+    def embedding(self, seq: int) -> Floats:
+        """The pooled embedding of a sequence in the last batch; for a reranker, its scores."""
+        handle = self._checked(seq)
+        with self._lock:
+            pointer = raw.llama_get_embeddings_seq(handle, seq)
+            if not pointer:
+                raise RequestError(f"Sequence {seq} has no embedding: the context needs embeddings and a pooling.")
+            is_reranker = raw.llama_pooling_type(handle) == raw.LLAMA_POOLING_TYPE_RANK
+            size = raw.llama_model_n_cls_out(self.model._handle) if is_reranker else self.model.n_embd
+            return np.ctypeslib.as_array(pointer, (size,)).copy()
+
+    def length(self, seq: int) -> int:
+        """The position at which sequence `seq` goes on."""
+        _alive = self._checked(seq)
+        with self._lock:
+            return raw.llama_memory_seq_pos_max(self._memory, seq) + 1
+
+    def can_truncate(self, seq: int, length: int) -> bool:
+        """Recurrent state cannot be rewound, and a sliding window forgets what an earlier position would need."""
+        if length == 0 or length >= self.length(seq):
+            return True
+        with self._lock:
+            oldest = raw.llama_memory_seq_pos_min(self._memory, seq)
+        return not self.model.is_recurrent and oldest <= max(0, length - self.model.n_swa + 1)
+
+    def truncate(self, seq: int, length: int) -> int:
+        """Keep the first `length` tokens of a sequence, or none if the model cannot. Returns how many remain."""
+        _alive = self._checked(seq)
+        if length < 0:
+            raise RequestError(f"Cannot keep {length} tokens.", "length")
+        with self._lock:
+            held = self.length(seq)
+            if length >= held:
+                return held
+            if self.can_truncate(seq, length) and raw.llama_memory_seq_rm(self._memory, seq, length, -1):
+                return length
+            raw.llama_memory_seq_rm(self._memory, seq, -1, -1)
+            return 0
+
+    def copy(self, source: int, target: int) -> None:
+        """Make `target` equal to `source`. They share their cells, so this takes no room in the pool."""
+        _alive = self._checked(source), self._checked(target)
+        with self._lock:
+            if source != target:
+                self.truncate(target, 0)
+                raw.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def clear(self) -> None:
+        """Empty every sequence."""
+        _alive = self._handle
+        with self._lock:
+            raw.llama_memory_clear(self._memory, False)
+            for slot in self._slots.values():
+                slot._tokens.clear()
+
+    def _state_size(self, seq: int) -> int:
+        handle = self._checked(seq)
+        with self._lock:
+            return raw.llama_state_seq_get_size(handle, seq)
+
+    def _read_state(self, seq: int) -> NDArray[np.uint8]:
+        with self._lock:
+            data = np.empty(self._state_size(seq), np.uint8)
+            raw.llama_state_seq_get_data(self._handle, np.ctypeslib.as_ctypes(data), data.size, seq)
+            return data
+
+    def _write_state(self, seq: int, data: NDArray[np.uint8]) -> bool:
+        """llama.cpp trusts these bytes: they must come from `_read_state` with the same model and settings."""
+        handle = self._checked(seq)
+        with self._lock, _log.captured_errors():
+            self.truncate(seq, 0)
+            pointer = data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+            if raw.llama_state_seq_set_data(handle, pointer, data.size, seq):
+                return True
+            self.truncate(seq, 0)
+            return False
+
+    def _checked(self, seq: int) -> Handle:
+        if not 0 <= seq < self.n_seq:
+            raise RequestError(f"Sequence {seq} is out of range: this context has n_seq={self.n_seq}.", "seq")
+        return self._handle

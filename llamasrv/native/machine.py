@@ -1,0 +1,88 @@
+"""What this process may use of the machine, and what the loaded llama.cpp can use."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from llamasrv.errors import RequestError
+from llamasrv.native import raw
+
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    backend: str
+    name: str
+    free_bytes: int
+    total_bytes: int
+
+
+def _cgroup_folders() -> list[Path]:
+    """This process's control groups and their ancestors, each of which may set a limit. Linux only."""
+    if not OWN_CGROUPS.exists():
+        return []
+    folders = []
+    for line in OWN_CGROUPS.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        folders += [CGROUPS / controllers / ancestor for ancestor in (group, *group.parents)]
+    return folders
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """The positive numbers in those of the files that exist. No limit is written as `max` or -1."""
+    words = [word for name in names if (folder / name).exists() for word in (folder / name).read_text().split()]
+    return [int(word) for word in words if word.isdigit()]
+
+
+def cpu_quota() -> float | None:
+    """The cores' worth of time that a container allows, if it sets a limit."""
+    limits = [_numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for folder in _cgroup_folders()]
+    return min((limit[0] / limit[1] for limit in limits if len(limit) == 2), default=None)
+
+
+def usable_cores() -> int:
+    """The least of physical cores, affinity and quota: one spinning thread too many stalls all the others."""
+    affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    limits = [psutil.cpu_count(logical=False), affinity, cpu_quota()]
+    return max(1, int(min((limit for limit in limits if limit), default=1)))
+
+
+def default_threads() -> int:
+    setting = os.environ.get("LLAMASRV_N_THREADS", "").strip()
+    if setting and not (setting.isdecimal() and 0 < int(setting) <= 512):
+        raise RequestError(f"LLAMASRV_N_THREADS must be a number from 1 to 512, not {setting!r}.", "n_threads")
+    return int(setting) if setting else usable_cores()
+
+
+def available_memory() -> int:
+    """Bytes that could be allocated without swapping or meeting a container's limit."""
+    own = psutil.Process().memory_info().rss
+    limits = [n - own for folder in _cgroup_folders() for n in _numbers(folder, "memory.max", "memory.limit_in_bytes")]
+    return int(max(0, min([psutil.virtual_memory().available, *limits])))
+
+
+def gpus() -> list[Gpu]:
+    """The devices that this build of llama.cpp can offload layers to."""
+    found = []
+    for index in range(raw.ggml_backend_dev_count()):
+        device = raw.ggml_backend_dev_get(index)
+        if raw.ggml_backend_dev_type(device) in (raw.GGML_BACKEND_DEVICE_TYPE_GPU, raw.GGML_BACKEND_DEVICE_TYPE_IGPU):
+            free, total = ctypes.c_size_t(), ctypes.c_size_t()
+            raw.ggml_backend_dev_memory(device, free, total)
+            backend = raw.ggml_backend_reg_name(raw.ggml_backend_dev_backend_reg(device)).decode()
+            found.append(Gpu(backend, raw.ggml_backend_dev_description(device).decode(), free.value, total.value))
+    return found
+
+
+def build_features() -> list[str]:
+    """The instruction sets and options that llama.cpp was compiled with, such as `AVX2` and `OPENMP`."""
+    return re.findall(r"(\w+) = 1\b", raw.llama_print_system_info().decode())

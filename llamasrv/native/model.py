@@ -1,0 +1,96 @@
+"""A loaded GGUF."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Unpack
+
+from pydantic import Field, with_config
+from typing_extensions import TypedDict
+
+from llamasrv.errors import ModelError
+from llamasrv.native import _log, raw
+from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked
+from llamasrv.native._owner import Owner
+from llamasrv.native.context import Context, ContextOptions
+from llamasrv.native.vocab import Vocab
+
+
+@with_config(STRICT_KEYS)
+class ModelOptions(TypedDict, total=False):
+    n_gpu_layers: Annotated[
+        int | None,
+        Field(default=None, ge=-1, le=INT32_MAX, description="Layers on the GPU; -1 is all. Default: all that fit."),
+    ]
+    mmap: Annotated[bool, Field(default=True, description="Map the file instead of reading it.")]
+    mlock: Annotated[bool, Field(default=False, description="Keep the weights from being swapped out.")]
+
+
+def _string(read: Callable[[Any, int], int]) -> str:
+    """The result of a C function that fills a buffer as `snprintf` does."""
+    buffer = ctypes.create_string_buffer(max(read(None, 0), 0) + 1)
+    read(buffer, len(buffer))
+    return buffer.value.decode(errors="replace")
+
+
+class Model(Owner):
+    """The weights and vocabulary of a GGUF file. For a split model, give the first part."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, vocab_only: bool = False, **options: Unpack[ModelOptions]
+    ) -> None:
+        options = checked(ModelOptions, options)
+        self.path = Path(path)
+        if not self.path.is_file():
+            raise ModelError(f"There is no model file at {self.path}.")
+        params = raw.llama_model_default_params()
+        params.vocab_only = vocab_only
+        if options["n_gpu_layers"] is not None:
+            params.n_gpu_layers = options["n_gpu_layers"]
+        params.load_mode = {
+            (True, False): raw.LLAMA_LOAD_MODE_AUTO,
+            (True, True): raw.LLAMA_LOAD_MODE_MMAP_MLOCK,
+            (False, True): raw.LLAMA_LOAD_MODE_MLOCK,
+            (False, False): raw.LLAMA_LOAD_MODE_NONE,
+        }[options["mmap"], options["mlock"]]
+        with _log.captured_errors() as errors:
+            address = raw.llama_model_load_from_file(os.fsencode(self.path), params)
+        if not address:
+            raise ModelError(f"Cannot load {self.path}: {_log.reason(errors)}")
+        super().__init__(address, raw.llama_model_free)
+        self._vocab_only = vocab_only
+        self.vocab = Vocab(self)
+        self.metadata = {
+            _string(partial(raw.llama_model_meta_key_by_index, address, index)): _string(
+                partial(raw.llama_model_meta_val_str_by_index, address, index)
+            )
+            for index in range(raw.llama_model_meta_count(address))
+        }
+        self.architecture = self.metadata.get("general.architecture", "")
+        self.chat_template = self.metadata.get("tokenizer.chat_template")
+        self.n_ctx_train = raw.llama_model_n_ctx_train(address)
+        self.n_embd = raw.llama_model_n_embd_out(address)
+        self.n_layer = raw.llama_model_n_layer(address)
+        self.n_params = raw.llama_model_n_params(address)
+        self.n_bytes = raw.llama_model_size(address)
+        self.n_swa = raw.llama_model_n_swa(address)
+        """The width of the attention window, or 0 if attention sees everything."""
+        self.is_recurrent = raw.llama_model_is_recurrent(address) or raw.llama_model_is_hybrid(address)
+        """Whether some layers keep a running state, which cannot be rewound."""
+
+    def context(self, **options: Unpack[ContextOptions]) -> Context:
+        """A new KV cache to decode with."""
+        return Context(self, **options)
+
+    def _why_it_cannot_generate(self) -> str | None:
+        if raw.llama_model_is_diffusion(self._handle):
+            return "a diffusion model"
+        if raw.llama_model_has_encoder(self._handle):
+            return "an encoder-decoder model"
+        if self.metadata.get(f"{self.architecture}.attention.causal") == "false":
+            return "an encoder for embeddings or reranking"
+        return None
