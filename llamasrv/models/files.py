@@ -12,9 +12,6 @@ from llamasrv.errors import ModelError
 # What a folder or repository of GGUF files gives when no quantization is named: the first of these that it has.
 PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "F16", "BF16", "F32")
 
-# Metadata of a converted reranker: what to add to a token id to mark it as part of the document, not of the query.
-SECOND_SEGMENT_KEY = "llamasrv.second_segment_offset"
-
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _QUANTIZATION = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:\d|[KSML]|X{1,2}[SL]|NL))*|BF16|FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)"

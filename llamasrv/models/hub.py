@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
@@ -12,13 +14,14 @@ from llamasrv.models.cache import announce
 from llamasrv.models.sources import Folder, Source
 
 _LISTING_TIMEOUT_S = 30
+_WEIGHTS = (".gguf", ".safetensors")
 
 
 class Repository:
     """One commit of a repository, so that a push during the download cannot mix two versions."""
 
     def __init__(self, name: str) -> None:
-        info = huggingface_hub.model_info(name, timeout=_LISTING_TIMEOUT_S)
+        info = huggingface_hub.HfApi().model_info(name, timeout=_LISTING_TIMEOUT_S)
         self.name = name
         self.files = sorted(file.rfilename for file in info.siblings or ())
         self._commit = info.sha
@@ -27,30 +30,48 @@ class Repository:
         if file not in self.files:
             raise ModelError(f"{self.name} is incomplete: it lacks {file}. Use another repository of this model.")
         try:
-            if isinstance(
-                cached := huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._commit), str
-            ):
+            cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._commit)
+            if isinstance(cached, str):
                 return Path(cached)
-            if file.lower().endswith((".gguf", ".safetensors")):
+            if file.lower().endswith(_WEIGHTS):
                 announce(f"Downloading {self.name}/{file}")
             return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._commit))
         except Exception as error:  # The client's HTTP library and its downloader share no base class.
             raise ModelError(_explain(self.name, error, f"Cannot download {file} from {self.name}")) from error
 
 
-def open_repository(name: str) -> Source:
+@contextmanager
+def open_repository(name: str) -> Iterator[Source]:
     """The repository or, if the Hub does not give it, what the Hub's cache on this machine holds of it."""
     try:
-        return Repository(name)
+        repository = Repository(name)
     except Exception as error:
-        snapshots = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--")).glob("snapshots/*")
-        for snapshot in sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True):
-            folder = Folder(snapshot, name)
-            if any(file.lower().endswith((".gguf", ".safetensors")) for file in folder.files):
-                return folder
+        failure = error
+    else:
+        yield repository
+        return
+    reason = _explain(name, failure, f"{name} is not a local path, is not cached, and cannot be fetched")
+    if copy := _cached_copy(name):
+        try:
+            yield copy
+        except ModelError as error:
+            raise ModelError(f"{reason} The files of it that are cached will not do: {error}") from failure
+    elif (path := Path(name).absolute()).parent.is_dir():
+        # "models/smol" beside a folder "models" is most likely a slip in a path.
         raise ModelError(
-            _explain(name, error, f"{name} is not a local path, is not cached, and cannot be fetched")
-        ) from error
+            f"There is no model file or folder at {path}. Check the path. (If you meant the Hub: {reason})"
+        ) from failure
+    else:
+        raise ModelError(reason) from failure
+
+
+def _cached_copy(name: str) -> Folder | None:
+    snapshots = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--")).glob("snapshots/*")
+    for snapshot in sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True):
+        folder = Folder(snapshot, name)
+        if any(file.lower().endswith(_WEIGHTS) for file in folder.files):
+            return folder
+    return None
 
 
 def _explain(name: str, error: Exception, failure: str) -> str:
@@ -72,4 +93,6 @@ def _explain(name: str, error: Exception, failure: str) -> str:
         return f"{failure}: {constants.ENDPOINT} answered HTTP {status}. {fix}"
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return f"{failure}: {error}. Set HF_HOME to a writable folder with enough space."
-    return f"{failure}: {error or type(error).__name__}. Check the connection to {constants.ENDPOINT}, and try again."
+    return (
+        f"{failure}: {str(error) or type(error).__name__}. Check the connection to {constants.ENDPOINT}, and try again."
+    )

@@ -96,22 +96,13 @@ def _from_hub(repository: str, choice: str | None) -> Path:
         if all(noted.with_name(shard).is_file() for shard in files.shard_names(noted.name)):
             return noted
         note.unlink(missing_ok=True)
-    source = _open(repository)
-    if found := _ready_made(source, choice):
-        build_once(note, lambda scratch: scratch.write_bytes(os.fsencode(found)))
-        return found
-    return _convert(source, choice, target)
-
-
-def _open(repository: str) -> Source:
     from llamasrv.models.hub import open_repository
 
-    try:
-        return open_repository(repository)
-    except ModelError as error:
-        if _local(repository).parent.is_dir():  # "models/smol" beside a folder "models" is most likely a typing slip.
-            raise ModelError(_not_found(repository)) from error
-        raise
+    with open_repository(repository) as source:
+        if found := _ready_made(source, choice):
+            build_once(note, lambda scratch: scratch.write_bytes(os.fsencode(found)))
+            return found
+        return _convert(source, choice, target)
 
 
 def _ready_made(source: Source, choice: str | None) -> Path | None:

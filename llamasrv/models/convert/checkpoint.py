@@ -134,6 +134,8 @@ def read_settings(source: Source, file: str, kind: type[Settings]) -> Settings:
             raise UnsupportedError(f"it has no {file}") from error
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the top level"
+        if first["type"] == "missing":
+            raise UnsupportedError(f"its {file} lacks {place}") from error
         raise UnsupportedError(f"in {file}, {place} is {first['input']!r:.60}: {first['msg']}") from error
     except (ValueError, RecursionError) as error:
         raise ModelError(

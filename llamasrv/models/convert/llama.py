@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -101,14 +102,12 @@ class Llama:
             ("ffn_up", "mlp.up_proj", inner, width, config.mlp_bias),
             ("ffn_down", "mlp.down_proj", width, inner, config.mlp_bias),
         ):
-            arguments = [(f"{block}.{target}.weight", f"{layer}.{name}.weight", (rows, columns))]
+            copy = partial(self._interleaved, weights) if target in ("attn_q", "attn_k") else weights.copy
+            yield copy(f"{block}.{target}.weight", f"{layer}.{name}.weight", rows, columns)
             if has_bias:
-                arguments.append((f"{block}.{target}.bias", f"{layer}.{name}.bias", (rows,)))
-            for new, old, shape in arguments:
-                rotated = target in ("attn_q", "attn_k")
-                yield self._interleaved(weights, new, old, shape) if rotated else weights.copy(new, old, *shape)
+                yield copy(f"{block}.{target}.bias", f"{layer}.{name}.bias", rows)
 
-    def _interleaved(self, weights: Weights, target: str, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _interleaved(self, weights: Weights, target: str, name: str, *shape: int) -> Tensor:
         """RoPE pairs a head's row i with row i + half in transformers, but with its neighbour in llama.cpp."""
         stored, size = weights.take(name, *shape), self._head_size
 

@@ -34,6 +34,8 @@ _FILE_TYPES = {
     "BF16": gguf.LlamaFileType.MOSTLY_BF16,
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
 }
+# The quantizer makes these only with an importance matrix, which takes a corpus.
+_NEED_CALIBRATION = {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "Q2_K_S"}
 
 
 class _Identity(BaseModel):
@@ -52,8 +54,8 @@ def convert(source: Source, file_type: str, target: Path) -> Path:
         tensors = list(model.tensors(weights))
     except (UnsupportedError, UnicodeError) as error:
         raise ModelError(
-            f"Cannot convert {source.name}: {error}. Use a GGUF of this model instead: look on the Hub for a repository "
-            "whose name ends in -GGUF and give it as org/repo-GGUF:Q4_K_M, or make one with llama.cpp's "
+            f"Cannot convert {source.name}: {error}. Use a GGUF of this model instead: look on the Hub for a "
+            "repository whose name ends in -GGUF and give it as org/repo-GGUF:Q4_K_M, or make one with llama.cpp's "
             "convert_hf_to_gguf.py."
         ) from error
     metadata = {
@@ -80,7 +82,11 @@ def convert(source: Source, file_type: str, target: Path) -> Path:
 
 
 def _check_quantizer_knows(file_type: str) -> None:
-    pass
+    from llamasrv.native.quantizer import QUANTIZATIONS
+
+    if file_type not in QUANTIZATIONS or file_type in _NEED_CALIBRATION:
+        offered = [name for name in _FILE_TYPES | QUANTIZATIONS if name not in _NEED_CALIBRATION]
+        raise ModelError(f"Safetensors cannot be converted to {file_type}. Choose from: {', '.join(offered)}.")
 
 
 def _architecture(source: Source) -> Llama | Bert:

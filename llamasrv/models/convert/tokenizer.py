@@ -274,9 +274,7 @@ def _framing(vocabulary: _Vocabulary) -> tuple[int | None, int | None]:
             case {"type": "BertProcessing", "cls": [_, int(first)], "sep": [_, int(last)]}:
                 return first, last
             case {"type": "TemplateProcessing", "single": list(items)}:
-                match [
-                    vocabulary.ids[item["SpecialToken"]["id"]] if "SpecialToken" in item else None for item in items
-                ]:
+                match [_template_item(vocabulary, item) for item in items]:
                     case [None]:
                         return None, None
                     case [int(first), None]:
@@ -287,6 +285,16 @@ def _framing(vocabulary: _Vocabulary) -> tuple[int | None, int | None]:
                         return first, last
         raise UnsupportedError(f"its tokenizer frames text in an unknown way ({step.get('type')})")
     return None, None
+
+
+def _template_item(vocabulary: _Vocabulary, item: object) -> int | str | None:
+    """A special token's id, or None for the place of the text."""
+    match item:
+        case {"Sequence": _}:
+            return None
+        case {"SpecialToken": {"id": str(text)}} if text in vocabulary.ids:
+            return vocabulary.ids[text]
+    return "unknown"
 
 
 def _endings(vocabulary: _Vocabulary, endings: list[int]) -> Metadata:

@@ -1,0 +1,151 @@
+"""The real Hub client against a small Hub on the loopback interface."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from llamasrv.errors import ModelError
+from llamasrv.models import resolve
+from tests.models.checkpoints import GGUF, as_bytes, checkpoint, save
+
+COMMIT = "c" * 40
+QUANTIZED = {
+    "README.md": b"",
+    "m-Q4_K_M.gguf": GGUF + b"4",
+    "mmproj-Q8_0.gguf": GGUF + b"p",
+    "big/Q8_0/m-Q8_0-00001-of-00002.gguf": GGUF + b"1",
+    "big/Q8_0/m-Q8_0-00002-of-00002.gguf": GGUF + b"2",
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        parts = path.removeprefix("/api/models").strip("/").split("/")
+        name, file = "/".join(parts[:2]), "/".join(parts[4:])
+        if name not in hub.repositories:
+            self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": file} for file in hub.repositories[name]]
+            self.reply(200, as_bytes({"id": name, "sha": COMMIT, "siblings": siblings}), {})
+        elif name in hub.refusals:
+            self.reply(403, b"", hub.refusals[name])
+        else:
+            body = as_bytes(hub.repositories[name][file])
+            self.reply(200, body, {"ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(cache, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.repositories = {"org/m-GGUF": QUANTIZED, "org/tiny": checkpoint("BF16", shards=2)}
+        server.requests, server.refusals = [], {}
+        # The client reads HF_ENDPOINT and its other variables once, when imported.
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def downloaded(hub):
+    return {path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path}
+
+
+def test_only_the_chosen_files_are_downloaded(hub, capsys):
+    first = resolve("org/m-GGUF:q8_0")
+    assert first.read_bytes() == GGUF + b"1"
+    assert first.with_name("m-Q8_0-00002-of-00002.gguf").read_bytes() == GGUF + b"2"
+    assert downloaded(hub) == {"m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"}
+    assert resolve("org/m-GGUF").name == "m-Q4_K_M.gguf"
+    output = capsys.readouterr()
+    assert "Downloading org/m-GGUF/m-Q4_K_M.gguf" in output.err
+    assert not output.out
+
+
+@pytest.mark.parametrize("name", ["org/m-GGUF", "org/m-GGUF:Q8_0", "org/tiny", "org/tiny:f16"])
+def test_a_cached_name_makes_no_request_and_a_deleted_one_comes_back(hub, name):
+    path = resolve(name)
+    content = path.read_bytes()
+    hub.requests.clear()
+    assert resolve(name) == path
+    assert not hub.requests
+    path.unlink()
+    assert resolve(name).read_bytes() == content
+
+
+def test_offline_uses_what_was_downloaded(hub, monkeypatch):
+    path = resolve("org/m-GGUF")
+    resolve("org/tiny")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve("org/m-GGUF:Q4_K_M") == path
+    assert resolve("org/tiny:F32").name == "tiny-F32.gguf"
+    for name in ("org/m-GGUF:Q8_0", "org/other"):
+        with pytest.raises(ModelError, match=r"not cached.*HF_HUB_OFFLINE"):
+            resolve(name)
+
+
+def test_an_absent_quantization_lists_the_present(hub):
+    with pytest.raises(ModelError, match=r"no Q2_K\. It has Q4_K_M, Q8_0"):
+        resolve("org/m-GGUF:Q2_K")
+
+
+def test_unknown_gated_and_forbidden_repositories(hub):
+    with pytest.raises(ModelError, match=r"neither a local path nor a Hub repository.*HF_TOKEN"):
+        resolve("org/unknown")
+    hub.refusals = {"org/tiny": {"X-Error-Code": "GatedRepo"}, "org/m-GGUF": {}}
+    with pytest.raises(ModelError, match=r"is gated.*HF_TOKEN"):
+        resolve("org/tiny")
+    with pytest.raises(ModelError, match="HTTP 403"):
+        resolve("org/m-GGUF")
+
+
+def test_a_slip_in_a_short_path_is_reported_as_one(hub, tmp_path):
+    save(tmp_path, {"models/smol/m.gguf": GGUF})
+    with pytest.raises(ModelError, match=r"^There is no model file or folder at .*smal"):
+        resolve("models/smal")
+
+
+def test_an_unwritable_download_folder_is_named(hub, tmp_path):
+    (tmp_path / "downloads").write_text("a file is in the way")
+    with pytest.raises(ModelError, match="Set HF_HOME"):
+        resolve("org/m-GGUF")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("org/tiny", {"architectures": ["MambaForCausalLM"]}, r"architecture is MambaForCausalLM.*org/repo-GGUF"),
+        ("org/tiny", {"quantization_config": {"quant_method": "awq"}}, "already quantized, with awq"),
+        ("org/tiny", {"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type is 'dynamic'"),
+        ("org/tiny", {"vocab_size": 100}, "vocab_size is 100"),
+        ("org/tiny:Q9", {}, r"Q9.*Q4_K_M"),
+    ],
+)
+def test_refusals_come_before_the_weights_are_downloaded(hub, name, change, cause):
+    hub.repositories["org/tiny"]["config.json"] |= change
+    with pytest.raises(ModelError, match=cause):
+        resolve(name)
+    assert not any(file.endswith(".safetensors") for file in downloaded(hub))
