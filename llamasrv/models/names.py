@@ -78,8 +78,8 @@ def _from_folder(folder: Folder, choice: str | None) -> Path:
     target = _converted(home / version, root.name, choice)
     if not target.is_file():
         _convert(folder, choice, target)
-        for stale in home.glob("*/*.gguf"):
-            if stale.parent != target.parent:
+        for stale in home.glob("*/*"):
+            if stale.parent != target.parent and stale.suffix != ".lock":
                 stale.unlink(missing_ok=True)
     return target
 

@@ -169,6 +169,8 @@ def wordpiece_metadata(source: Source, size: int) -> Metadata:
         if vocabulary.types[token] == TokenType.NORMAL:  # llama.cpp marks where words start, not where they go on.
             vocabulary.tokens[token] = text[2:] if text.startswith("##") and len(text) > 2 else _SPACE + text
     first, last = _framing(vocabulary)
+    if first is None or last is None:
+        raise UnsupportedError("its tokenizer does not frame text with [CLS] and [SEP]")
     lowercase = bool(normalizer.get("lowercase", True))
     strip_accents = normalizer.get("strip_accents")
     return vocabulary.metadata(
