@@ -1,0 +1,114 @@
+"""Renders a Jinja chat template in a sandbox, with what transformers gives it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import ext, nodes, parser, sandbox
+
+from llamasrv.errors import RequestError
+
+Message = dict[str, Any]
+
+_PROBE = "a-text-to-look-for"
+_FIX = "Give another as the chat template, or use completions, which need none."
+
+
+class Template:
+    """One template, compiled on first use, and what it turns out to be able to render."""
+
+    def __init__(self, source: str | None, bos: str, eos: str) -> None:
+        self.source = (source or "").removeprefix("\ufeff")
+        self._special_tokens = {"bos_token": bos, "eos_token": eos}
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The prompt that asks for the assistant's next turn."""
+        if isinstance(self._compiled, str):
+            raise RequestError(self._compiled, "messages")
+        ours = {"messages": messages, "tools": tools or None, "add_generation_prompt": True, **self._special_tokens}
+        if taken := sorted(ours.keys() & (variables or {})):
+            raise RequestError(f"chat_template_kwargs cannot set {', '.join(taken)}", "chat_template_kwargs")
+        try:
+            return self._compiled.render({"documents": None, **(variables or {}), **ours})
+        except Exception as error:  # A template is a program, and can fail as any program can.
+            reason = str(error).encode(errors="ignore").decode()
+            raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
+
+    def probe(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> str:
+        """The prompt, or nothing if the template refuses."""
+        try:
+            return self.render(messages, tools)
+        except RequestError:
+            return ""
+
+    @cached_property
+    def takes_system(self) -> bool:
+        """Whether a system message at the start reaches the prompt."""
+        return _PROBE in self.probe(_chat(system=_PROBE, user="a"))
+
+    @cached_property
+    def takes_later_system(self) -> bool:
+        """Whether a system message elsewhere reaches the prompt, beside the first."""
+        chat = _chat(system=_PROBE + "1", user="a", assistant="b") + _chat(system=_PROBE + "2", user="c")
+        prompt = self.probe(chat)
+        return _PROBE + "1" in prompt and _PROBE + "2" in prompt
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template | str:
+        """The template, or why there is none."""
+        if not self.source.strip():
+            return f"This model has no chat template. {_FIX}"
+        environment = sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
+        )
+        environment.filters["tojson"] = _tojson
+        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        try:
+            return environment.from_string(self.source)
+        except jinja2.TemplateSyntaxError as error:
+            return f"The chat template is broken at line {error.lineno}: {error.message} {_FIX}"
+        except (RecursionError, SyntaxError) as error:
+            return f"The chat template cannot be compiled: {error}. {_FIX}"
+
+
+class _Generation(ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _chat(**contents: str) -> list[Message]:
+    return [{"role": role, "content": content} for role, content in contents.items()]
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    # Jinja's own filter escapes for HTML and sorts keys.
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
