@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from llamasrv import native
-from llamasrv.chat.messages import fit_system, read_messages
+from llamasrv.chat.constraints import Compiler, Maker
+from llamasrv.chat.messages import add_instructions, fit_system, read_messages
 from llamasrv.chat.options import ChatOptions, Output
-from llamasrv.chat.parser import Parser
-from llamasrv.chat.template import Template
+from llamasrv.chat.parser import Parser, Reading, Scanner
+from llamasrv.chat.reasoning import HARMONY, Thinking, find_thinking, read_reasoning
+from llamasrv.chat.template import Message, Template
 from llamasrv.chat.tokenizer import PromptTokenizer
+from llamasrv.chat.tools import ToolFormat, Toolset, find_tool_format, shows_tools
 from llamasrv.engine.constraint import Constraint
+from llamasrv.engine.grammars.combine import Free, Then
 from llamasrv.errors import RequestError
 
 
 @dataclass(frozen=True)
 class Turn:
-    """All that is needed to generate and read the assistant's next turn."""
+    """All that is needed to generate and read the assistant's next turn.
+
+    Each call of `constraint` or `parser` gives a fresh one, for one reply. The parser needs the text of the `visible`
+    control tokens, and of no others.
+    """
 
     tokens: list[int]
     constraint: Callable[[], Constraint] | None
@@ -28,29 +38,105 @@ class Turn:
 
 
 class ChatFormat:
-    """A vocabulary and a chat template. Threads may share one."""
+    """A vocabulary and a chat template. Threads may share one. It works out what it needs on first use."""
 
     def __init__(self, vocab: native.Vocab, template: str | None) -> None:
         self._vocab = vocab
         bos, eos = ("" if token is None else vocab.text(token) for token in (vocab.bos, vocab.eos))
         self._template = Template(template, bos, eos)
+        self._compiler_lock = threading.Lock()
+        self._built_compiler: Compiler | None = None
 
     def warm(self) -> None:
         """Do now what the first requests would otherwise wait for."""
-        _ = self._template.takes_system, self._tokenizer
+        _ = self._template.takes_system, self._thinking
+        # The request that needs what failed here will raise the error again.
+        with suppress(RequestError):
+            _ = self._compiler
 
     def prepare(self, messages: Sequence[Mapping[str, Any]], options: ChatOptions) -> Turn:
-        """Check, render and tokenize OpenAI-shaped `messages`."""
-        if options.tools or options.output or options.reasoning_effort or options.reasoning_budget is not None:
-            raise RequestError("Tools, structured output and reasoning are not supported yet")
-        chat = self._tokenizer.shield(fit_system(read_messages(messages), self._template), "messages")
-        variables = self._tokenizer.shield(options.chat_template_kwargs, "chat_template_kwargs")
-        return Turn(self._tokenizer.encode(self._template.render(chat, (), variables)), None, frozenset(), Parser)
+        """Check, render and tokenize OpenAI-shaped `messages`, and compile the reply's constraint."""
+        tools = Toolset.read(options)
+        variables, budget = read_reasoning(options, self._thinking)
+        if not isinstance(extra := options.chat_template_kwargs or {}, Mapping):
+            raise RequestError("chat_template_kwargs must be an object", "chat_template_kwargs")
+        prompt = self._render(read_messages(messages), tools, {**variables, **extra})
+        thinking = None if self._thinking is None or self._thinking.is_closed(prompt) else self._thinking
+        is_open = thinking is not None and thinking.is_open(prompt)
+        constraint = self._constrain_answer(tools, options.output)
+        if thinking and (constraint or budget is not None):
+            constraint = thinking.before(constraint, self._compiler, is_open, budget)
+        calls = self._tool_format if tools or thinking is HARMONY else None
+        markers = (calls.markers if calls else ()) + ((thinking.start, thinking.end) if thinking else ())
+        visible = frozenset(part for part in self._tokenizer.split("".join(markers)) if isinstance(part, int))
+        reader = partial(_read, thinking, is_open, calls, tools, options.output is not None)
+        parser = partial(Parser, reader) if thinking or calls else Parser
+        return Turn(self._tokenizer.encode(prompt), constraint, visible, parser)
 
     def constrain(self, output: Output) -> Callable[[], Constraint]:
-        """The constraint for a plain completion."""
-        raise RequestError("Structured output is not supported yet")
+        """The constraint for a plain completion, which needs no template."""
+        return self._compiler.output(output)
+
+    def _render(self, chat: list[Message], tools: Toolset | None, variables: Mapping[str, Any]) -> str:
+        if self._thinking and self._template.splits_at(self._thinking.end):
+            chat = list(map(self._thinking.lift, chat))
+        definitions = [tool.definition for tool in tools.offered] if tools else []
+        shield = self._tokenizer.shield
+        chat, definitions = shield(chat, "messages"), shield(definitions, "tools")
+        # What follows adds our own text, whose markers are meant as such.
+        if any(message["role"] == "tool" or "tool_calls" in message for message in chat):
+            chat = self._tool_format.history(chat)
+        if definitions and not self._shows_tools:
+            chat, definitions = add_instructions(chat, self._tool_format.instructions(definitions)), []
+        variables = shield(variables, "chat_template_kwargs")
+        return self._template.render(fit_system(chat, self._template), definitions, variables)
+
+    def _constrain_answer(self, tools: Toolset | None, output: Output | None) -> Maker | None:
+        text = self._compiler.output(output) if output is not None else None
+        if self._thinking and self._thinking.answer and (text or tools):
+            text = self._after(self._thinking.answer, text)
+        return self._tool_format.constrain(self._compiler, tools, text) if tools else text
+
+    def _after(self, header: str, text: Maker | None) -> Maker:
+        first = self._compiler.lark(header, lambda lark: lark.marked(header), "reasoning")
+        return lambda: Then(first(), (text or Free)())
 
     @cached_property
     def _tokenizer(self) -> PromptTokenizer:
         return PromptTokenizer(self._vocab, self._template.source)
+
+    @cached_property
+    def _thinking(self) -> Thinking | None:
+        return find_thinking(self._template)
+
+    @cached_property
+    def _tool_format(self) -> ToolFormat:
+        return find_tool_format(self._template)
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return shows_tools(self._template, self._tool_format)
+
+    @property
+    def _compiler(self) -> Compiler:
+        # The one thing too costly to build twice when requests race for it.
+        if self._built_compiler is None:
+            with self._compiler_lock:
+                self._built_compiler = self._built_compiler or Compiler(self._vocab, self._tokenizer)
+        return self._built_compiler
+
+
+def _read(
+    thinking: Thinking | None,
+    is_open: bool,
+    calls: ToolFormat | None,
+    tools: Toolset | None,
+    is_structured: bool,
+    scanner: Scanner,
+) -> Reading[None]:
+    if thinking:
+        yield from thinking.read(scanner, is_open)
+    if calls:
+        yield from calls.read(scanner, tools.callable if tools else {}, is_structured)
+    else:
+        yield from scanner.rest(scanner.text)

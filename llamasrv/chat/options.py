@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class JsonSchema:
-    """A JSON document valid under `schema`. Keywords that cannot be enforced are refused, or if not `strict` dropped."""
+    """A JSON document valid under `schema`. What cannot be enforced is refused, or if not `strict` dropped."""
 
     schema: Mapping[str, Any]
     strict: bool = True
@@ -41,7 +41,7 @@ Output = JsonSchema | Regex | Choices | Gbnf
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """Everything beside the messages that shapes the prompt or the reply. Tools and their choice are in OpenAI's shape."""
+    """Everything beside the messages that shapes the prompt or the reply. Tools are in OpenAI's shape."""
 
     tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: str | Mapping[str, Any] = "auto"

@@ -6,6 +6,7 @@ may be the start of a marker is held back, so the work per token does not grow w
 
 from __future__ import annotations
 
+import json
 import re
 import secrets
 from collections.abc import Callable, Generator
@@ -137,6 +138,12 @@ class Scanner:
             position = max(0, position - len(self.unread))
             self._pass(len(self.unread), sink)
             yield from self._more()
+
+    def json_string(self, end: str) -> Reading[None]:
+        """Add the raw text before `end` to the arguments, as a JSON string."""
+        self.arguments('"')
+        yield from self.until(end, sink=lambda text: self.arguments(json.dumps(text, ensure_ascii=False)[1:-1]))
+        self.arguments('"')
 
     def _pass(self, length: int, sink: Sink | None) -> None:
         if length and sink:

@@ -44,12 +44,21 @@ class Template:
             reason = str(error).encode(errors="ignore").decode()
             raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
 
-    def probe(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> str:
+    def probe(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The prompt, or nothing if the template refuses."""
         try:
-            return self.render(messages, tools)
+            return self.render(messages, tools, variables)
         except RequestError:
             return ""
+
+    def splits_at(self, marker: str) -> bool:
+        """Whether the template takes messages apart at `marker`."""
+        return f"split('{marker}'" in self.source or f'split("{marker}"' in self.source
 
     @cached_property
     def takes_system(self) -> bool:

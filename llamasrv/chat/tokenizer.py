@@ -42,7 +42,8 @@ class PromptTokenizer:
         self._openers = {text[0] for text in self.markers if not text[0].isalnum() and not text[0].isspace()}
         # A break after each such first character would hide ordinary words and spaces from the template.
         self._wordlike = [text for text in self.markers if text[0] not in self._openers]
-        self._lead = vocab.encode(_SENTINEL, add_special=False) if self._adds_space() else []
+        adds_space = b"".join(map(vocab.piece, vocab.encode("a", add_special=False))).startswith(b" ")
+        self._lead = vocab.encode(_SENTINEL, add_special=False) if adds_space else []
 
     def shield(self, value: Any, param: str, depth: int = 0) -> Any:
         """A copy of JSON-like `value` in which no string holds, or can help to form, a marker."""
@@ -96,15 +97,17 @@ class PromptTokenizer:
             parts += [gap] if gap else []
         return parts
 
+    def encode_marked(self, text: str) -> list[int]:
+        """The tokens of our own `text`, markers included, in the middle of a reply."""
+        parts = ([part] if isinstance(part, int) else self.encode_text(part) for part in self.split(text))
+        return [token for part in parts for token in part]
+
     def _is_structural(self, text: str, token: int, template: str) -> bool:
         if not self._vocab.attributes(token) & native.raw.LLAMA_TOKEN_ATTR_USER_DEFINED:
             return bool(text)
         # Other user-defined tokens are ordinary vocabulary: runs of spaces, words, HTML tags.
         bracketed = len(text) > 2 and text[0] in "<[]〈" and text[-1] in ">[]〉"
         return bracketed and (text in template or not _HTML_TAG.fullmatch(text))
-
-    def _adds_space(self) -> bool:
-        return self._vocab.piece(self._vocab.encode("a", add_special=False)[0]).startswith(b" ")
 
     def _adds_space_after(self, marker: str) -> bool:
         if not self._lead:

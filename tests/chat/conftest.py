@@ -1,15 +1,45 @@
 import functools
 
+import gguf
 import pytest
 
 from llamasrv import native
 from llamasrv.chat import ChatFormat
 
+CONTROL = [
+    *("<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[TOOL_RESULTS]"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"),
+    *("<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
+    *("<｜tool▁calls▁end｜>", "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"),
+]
+
+
+def write_vocab(path):
+    """A vocabulary of single bytes and `CONTROL`."""
+    characters = list(gguf.vocab.bytes_to_unicode().values())
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*CONTROL, *characters, "in"])
+    writer.add_token_types([gguf.TokenType.CONTROL] * len(CONTROL) + [gguf.TokenType.NORMAL] * 257)
+    writer.add_token_merges(["i n"])
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(1)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
 
 @pytest.fixture(scope="session")
-def vocabs(upstream):
-    """A real vocabulary by its name in llama.cpp's source."""
-    load = functools.cache(lambda name: native.Model(upstream / f"models/ggml-vocab-{name}.gguf", vocab_only=True))
+def vocabs(upstream, tmp_path_factory):
+    """A real vocabulary by its name in llama.cpp's source, or the one `made` here."""
+    made = write_vocab(tmp_path_factory.mktemp("vocab") / "made.gguf")
+
+    @functools.cache
+    def load(name):
+        return native.Model(made if name == "made" else upstream / f"models/ggml-vocab-{name}.gguf", vocab_only=True)
+
     return lambda name: load(name).vocab
 
 
@@ -26,4 +56,4 @@ def formats(vocabs, sources):
 
 @pytest.fixture(scope="session")
 def smol(model):
-    return ChatFormat(model.vocab, model.metadata["tokenizer.chat_template"])
+    return ChatFormat(model.vocab, model.chat_template)

@@ -108,7 +108,8 @@ def test_there_is_one_bos(vocabs, opening):
     [
         ("{% generation %}{{ messages[0].content }}{% endgeneration %}", "<é & '>"),
         (
-            "{% for n in range(9) %}{% if n == 1 %}{% continue %}{% elif n > 2 %}{% break %}{% endif %}{{ n }}{% endfor %}",
+            "{% for n in range(9) %}{% if n == 1 %}{% continue %}{% elif n > 2 %}{% break %}{% endif %}{{ n }}"
+            "{% endfor %}",
             "02",
         ),
         ("{{ messages[0] | tojson }}", '{"role": "user", "content": "<é & \'>"}'),

@@ -1,0 +1,102 @@
+"""GBNF constraints, run by llama.cpp's own sampler so that a grammar means what it means there."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv.engine.constraint import Constraint
+from llamasrv.engine.grammars.gbnf_check import check_gbnf
+from llamasrv.engine.grammars.table import TokenTable
+from llamasrv.errors import DecodeError
+from llamasrv.native.grammar import Grammar
+
+# An ambiguous grammar can double its work with each character. Its request ends, so that the others go on.
+MAX_STEP_SECONDS = 0.5
+
+_SHORT_PIECE = 8
+
+
+def compile_gbnf(text: str, table: TokenTable) -> Callable[[], Constraint]:
+    """A maker of fresh constraints for a grammar."""
+    checked = check_gbnf(text)
+    grammar = Grammar.parse(table.vocab, checked.text)
+    return lambda: GbnfConstraint(grammar.copy(), table, checked.names_tokens)
+
+
+class GbnfConstraint:
+    """One reply's place in a grammar."""
+
+    def __init__(self, grammar: Grammar, table: TokenTable, names_tokens: bool) -> None:
+        self._grammar = grammar
+        self._table = table
+        self._names_tokens = names_tokens
+        self._eog = np.fromiter(table.eog, np.int32)
+        self._bytes = np.fromiter(table.byte_tokens, np.int32)
+        self._byte_tokens = np.fromiter(table.byte_tokens.values(), np.int32)
+        # llama.cpp matches a marker by its spelling, which the reply would then lack.
+        self._banned = frozenset() if names_tokens else table.markers - table.eog
+
+    def allowed(self, tokens: Sequence[int]) -> int:
+        grammar = self._grammar.copy() if len(tokens) > 1 else self._grammar
+        for index, token in enumerate(tokens):
+            if token in self._banned or not grammar.permits(np.array([token], np.int32))[0]:
+                return index
+            if token in self._table.eog or index + 1 == len(tokens) or not grammar.accept(token):
+                return index + 1
+        return 0
+
+    def mask(self, logits: NDArray[np.float32], keep: int) -> None:
+        possible = self._first_bytes().take(self._table.first_bytes)
+        possible[list(self._banned)] = False
+        possible[self._eog] = True
+        candidates = np.flatnonzero(possible)
+        permitted = candidates[:0]
+        if 0 < (likeliest := 4 * keep) < len(candidates):
+            permitted = self._permitted(candidates[np.argpartition(logits[candidates], -likeliest)[-likeliest:]])
+        if len(permitted) < max(keep, 1):
+            permitted = self._permitted(candidates)
+        if not len(permitted):
+            raise DecodeError("The grammar has reached a dead end: it allows no token, and no end of the reply")
+        kept = logits[permitted]
+        logits.fill(-np.inf)
+        logits[permitted] = kept
+
+    def accept(self, token: int) -> None:
+        if not self._grammar.accept(token):
+            raise DecodeError("The grammar has reached a dead end: it does not allow the token that was drawn")
+
+    def forced(self) -> list[int]:
+        """llama.cpp cannot say what text must follow."""
+        return []
+
+    def finished(self) -> bool:
+        if self._names_tokens or not self._grammar.permits(self._eog).any():
+            return False
+        if self._grammar.permits(self._byte_tokens).any():
+            return False
+        # A vocabulary may lack a byte as a token of its own, and still have tokens that start with it.
+        others = np.flatnonzero(self._first_bytes().take(self._table.first_bytes))
+        return self._table.eog.issuperset(self._permitted(others).tolist())
+
+    def _first_bytes(self) -> NDArray[np.bool_]:
+        """Which bytes may come next. It rules out most tokens far sooner than llama.cpp would."""
+        possible = np.ones(256, np.bool_)
+        if not self._names_tokens:
+            possible[self._bytes] = self._grammar.permits(self._byte_tokens)
+        return possible
+
+    def _permitted(self, candidates: NDArray[np.intp]) -> NDArray[np.intp]:
+        """Short tokens are tried first, so that work which grows with each character is noticed before it explodes."""
+        deadline = time.thread_time() + MAX_STEP_SECONDS
+        tiers = np.maximum(self._table.lengths[candidates], _SHORT_PIECE) // 2
+        permitted = np.zeros(len(candidates), np.bool_)
+        for tier in np.unique(tiers):
+            members = tiers == tier
+            permitted[members] = self._grammar.permits(candidates[members])
+            if time.thread_time() > deadline:
+                raise DecodeError("The grammar is too ambiguous to follow. Give its alternatives different starts")
+        return candidates[permitted]

@@ -1,0 +1,270 @@
+"""Brings a JSON Schema into the part of the language that llguidance enforces, or says where that fails."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from urllib.parse import unquote
+
+from llamasrv.engine.grammars.guided import grammar_error
+from llamasrv.errors import RequestError
+
+MAX_SCHEMA_BYTES = 1 << 20
+MAX_SCHEMA_DEPTH = 100
+MAX_PROPERTIES = 1000
+
+Node = dict[str, Any]
+
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_SCHEMAS = ("items", "additionalItems", "additionalProperties")
+_NESTING = {*_SCHEMA_MAPS, *_SCHEMA_LISTS, *_SCHEMAS, "$ref"}
+_UNSUPPORTED = (
+    *("not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems", "propertyNames"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
+    *("$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor"),
+)
+_NO_EFFECT = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
+_RELAXABLE = ("pattern", "multipleOf", "minProperties", "maxProperties", "minLength", "maxLength", "patternProperties")
+_ANNOTATIONS = ("title", "description", "default", "examples", "$comment", "deprecated", "contentSchema", "x-guidance")
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_UNSUPPORTED_FORMATS = (
+    *("idn-email", "idn-hostname", "iri", "iri-reference", "uri-reference", "uri-template"),
+    *("json-pointer", "relative-json-pointer", "regex"),
+)
+_UUID_PATTERNS = {
+    f"uuid{version}": f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{version}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+    for version in range(1, 9)
+}
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A caller's schema as JSON text of a checked size, the parameter it came in, and whether all of it must hold."""
+
+    text: str
+    param: str
+    strict: bool
+
+    @classmethod
+    def read(cls, schema: Any, param: str, strict: bool) -> Schema:
+        if not isinstance(schema, Mapping | bool):
+            raise RequestError(f"{param} must be a JSON Schema, which is an object", param)
+        if _depth([schema]) > MAX_SCHEMA_DEPTH:
+            raise RequestError(f"{param} is nested more than {MAX_SCHEMA_DEPTH} levels deep", param)
+        try:
+            text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_as_dict)
+            size = len(text.encode())
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"{param} is not JSON: {error}", param) from error
+        if size > MAX_SCHEMA_BYTES:
+            raise RequestError(f"{param} is larger than {MAX_SCHEMA_BYTES:,} bytes", param)
+        return cls(text, param, strict)
+
+    def enforceable(self) -> Node:
+        """A schema that llguidance compiles. If strict, whatever is valid under it is valid under the caller's."""
+        root = json.loads(self.text)
+        if root is False:
+            self.refuse("#", "no document is valid under `false`")
+        root = {} if root is True else root
+        for path, node in walk(root):
+            self._tidy(node, path, root)
+        _close_objects(root)
+        if error := _error(root):
+            self._repair(root, error)
+        return dict(root)
+
+    def refuse(self, path: str, reason: str) -> NoReturn:
+        raise RequestError(f"{self.param} cannot be enforced at {path}: {reason}", self.param)
+
+    def relax(self, node: Node, keyword: str, path: str, reason: str = "this keyword is not supported") -> None:
+        """Drop a keyword that cannot be enforced, or refuse if the schema is strict."""
+        if self.strict:
+            self.refuse(f"{path}/{keyword}", f"{reason}. Remove it, or set strict to false")
+        del node[keyword]
+
+    def _tidy(self, node: Node, path: str, root: Node) -> None:
+        for keyword in _ANNOTATIONS:
+            node.pop(keyword, None)
+        for keyword in filter(node.__contains__, _UNSUPPORTED):
+            if node[keyword] in _NO_EFFECT.get(keyword, ()):
+                del node[keyword]
+            else:
+                self.relax(node, keyword, path)
+        self._check_shape(node, path, root)
+        self._tidy_format(node, path)
+        _drop_decimal_strings(node)
+        if "oneOf" in node and "anyOf" not in node and (_require_tag(node, root) or not self.strict):
+            node["anyOf"] = node.pop("oneOf")
+
+    def _check_shape(self, node: Node, path: str, root: Node) -> None:
+        for keyword in filter(node.__contains__, _SCHEMA_MAPS):
+            if not isinstance(node[keyword], dict):
+                self.refuse(f"{path}/{keyword}", "expected an object of schemas")
+        for keyword in ("anyOf", "oneOf", "allOf", "prefixItems", "required", "enum"):
+            if not isinstance(node.get(keyword, []), list):
+                self.refuse(f"{path}/{keyword}", "expected a list")
+        for step, child in _children(node):
+            if not isinstance(child, dict | bool):
+                self.refuse(f"{path}/{step}", "expected a schema, which is an object")
+        if max(len(node.get("properties", ())), len(node.get("required", ()))) > MAX_PROPERTIES:
+            self.refuse(path, f"an object may have at most {MAX_PROPERTIES:,} properties")
+        reference = node.get("$ref", "#")
+        if not isinstance(reference, str) or not reference.startswith("#"):
+            self.refuse(f"{path}/$ref", "only references within the schema, which start with #, are followed")
+        if reference.startswith("#/") and lookup(root, reference) is None:
+            self.refuse(f"{path}/$ref", f"the schema has nothing at {reference[:100]}")
+
+    def _tidy_format(self, node: Node, path: str) -> None:
+        name = node.get("format", _FORMATS[0])
+        if name in _UNSUPPORTED_FORMATS:
+            self.relax(node, "format", path, f"the format {name} is not supported")
+        elif name not in _FORMATS:
+            # The standard makes a format that it does not define an annotation.
+            del node["format"]
+            if pattern := _UUID_PATTERNS.get(str(name)):
+                node.setdefault("pattern", pattern)
+
+    def _repair(self, root: Node, error: str) -> None:
+        """Find the keywords that llguidance objects to, by showing it one node at a time."""
+        unexplained = None
+        for path, node in walk(root):
+            own = {key: value for key, value in node.items() if key not in _NESTING and not key.startswith("$")}
+            if "patternProperties" in node:
+                own["patternProperties"] = dict.fromkeys(node["patternProperties"], True)
+            while reason := _error(own):
+                culprit = next((key for key in reversed(own) if _error(_without(own, key)) != reason), "")
+                if culprit not in _RELAXABLE or reason.startswith("Unsatisfiable"):
+                    unexplained = unexplained or (f"{path}/{culprit}", reason)
+                    break
+                self.relax(node, culprit, path, reason)
+                del own[culprit]
+            if "oneOf" in node and "oneOf" in error:
+                unexplained = unexplained or (f"{path}/oneOf", "its branches may overlap. Use anyOf")
+        if error := _error(root):
+            self.refuse(*(unexplained or ("#", error)))
+
+
+def json_rule(schema: Node, *, spaced: bool = False) -> str:
+    """A Lark expression for compact JSON. If `spaced`, one space may follow each comma and colon."""
+    space = " ?" if spaced else ""
+    options = {"whitespace_flexible": False, "item_separator": "," + space, "key_separator": ":" + space}
+    return "%json " + json.dumps({**schema, "x-guidance": options})
+
+
+def walk(node: Any, path: str = "#") -> Iterator[tuple[str, Node]]:
+    """Every object schema with its JSON Pointer, each before its children, so it may be changed on the way."""
+    if isinstance(node, dict):
+        yield path, node
+        for step, child in list(_children(node)):
+            yield from walk(child, f"{path}/{step}")
+
+
+def lookup(root: Any, reference: str) -> Any:
+    """What a reference such as `#/$defs/City` points at, or None."""
+    start, *steps = unquote(reference).split("/")
+    node = root if start == "#" else None
+    for step in steps:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node
+
+
+def resolve(root: Any, node: Any) -> Node:
+    """`node` with its references followed, and their keywords beneath its own."""
+    merged: Node = dict(node) if isinstance(node, Mapping) else {}
+    for _ in range(MAX_SCHEMA_DEPTH):
+        if "$ref" not in merged:
+            break
+        target = lookup(root, str(merged.pop("$ref")))
+        merged = {**target, **merged} if isinstance(target, dict) else merged
+    return merged
+
+
+def detach(root: Node, node: Any) -> Node:
+    """A part of `root` as a schema of its own, whose references still hold."""
+    if not any("$ref" in part for _, part in walk(node)):
+        return {"allOf": [node]}
+    whole: Node = json.loads(json.dumps({"allOf": [node], "$defs": {"root": _without(root, "$id")}}))
+    for _, part in walk(whole):
+        if part.get("$ref") == "#" or part.get("$ref", "").startswith("#/"):
+            part["$ref"] = "#/$defs/root" + part["$ref"][1:]
+    return whole
+
+
+def _children(node: Node) -> Iterator[tuple[str, Any]]:
+    for keyword, value in node.items():
+        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+            for name, child in value.items():
+                yield f"{keyword}/{name.replace('~', '~0').replace('/', '~1')}", child
+        elif keyword in _SCHEMA_LISTS and isinstance(value, list):
+            for index, child in enumerate(value):
+                yield f"{keyword}/{index}", child
+        elif keyword in _SCHEMAS:
+            yield keyword, value
+
+
+def _close_objects(root: Node) -> None:
+    """Allow no properties but the listed ones, unless the schema says otherwise: given leave, models invent more."""
+    nodes = [node for _, node in walk(root)]
+    # Where several schemas describe one object, closing one would shut out the properties of the rest.
+    for node in nodes:
+        parts = len(node.get("allOf", ())) + len(node.keys() & {"$ref", "anyOf", "enum", "const", "properties"})
+        if parts > 1 or "oneOf" in node:
+            return
+    for node in nodes:
+        unlisted = any(name not in node.get("properties", ()) for name in map(str, node.get("required", ())))
+        if "properties" in node and not unlisted and not node.keys() & {"minProperties", "patternProperties"}:
+            node.setdefault("additionalProperties", False)
+
+
+def _require_tag(node: Node, root: Node) -> bool:
+    """If the branches of a `oneOf` differ in a discriminator, as pydantic's do, require it: then only one can match."""
+    discriminator = node.get("discriminator")
+    tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    if not isinstance(tag, str):
+        return False
+    values: list[Any] = []
+    for branch in node["oneOf"]:
+        properties = resolve(root, branch).get("properties")
+        field = resolve(root, properties.get(tag) if isinstance(properties, dict) else None)
+        choices = [field["const"]] if "const" in field else field.get("enum")
+        if not isinstance(choices, list) or any(choice in values for choice in choices):
+            return False
+        values += choices
+    node["oneOf"] = [{"allOf": [branch], "type": "object", "required": [tag]} for branch in node["oneOf"]]
+    return True
+
+
+def _drop_decimal_strings(node: Node) -> None:
+    """pydantic's Decimal is a number, or a string whose pattern looks ahead. The number is enough."""
+    match node.get("anyOf"):
+        case [{"type": "number"} as number, {"type": "string", "pattern": str(pattern)}, *rest] if "(?!" in pattern:
+            node["anyOf"] = [number, *rest]
+
+
+def _error(schema: Node) -> str:
+    return grammar_error(f"start: {json_rule(schema)}").removeprefix("failed to compile JSON schema: ")
+
+
+def _without(node: Node, keyword: str) -> Node:
+    return {key: value for key, value in node.items() if key != keyword}
+
+
+def _as_dict(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
+
+
+def _depth(value: Any) -> int:
+    """How deep containers nest, counted no further than the limit."""
+    level, depth = [value], 0
+    while level and depth <= MAX_SCHEMA_DEPTH:
+        children = (child for item in level for child in (item.values() if isinstance(item, Mapping) else item))
+        containers = {id(child): child for child in children if isinstance(child, Mapping | list | tuple)}
+        level, depth = list(containers.values()), depth + 1
+    return depth
