@@ -98,11 +98,14 @@ class Scanner:
             yield from self._more()
 
     def sees(self, *markers: str) -> Reading[str]:
-        """Whichever of `markers` comes next, if any does. It stays unread."""
+        """The first of `markers` that comes next, if any does. It stays unread."""
         while True:
-            if found := next(filter(self.unread.startswith, markers), ""):
-                return found
-            if self.ended or not any(marker.startswith(self.unread) for marker in markers):
+            for marker in markers:
+                if self.unread.startswith(marker):
+                    return marker
+                if marker.startswith(self.unread) and not self.ended:
+                    break
+            else:
                 return ""
             yield
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -35,7 +36,7 @@ class Template:
         """The prompt that asks for the assistant's next turn."""
         if isinstance(self._compiled, str):
             raise RequestError(self._compiled, "messages")
-        ours = {"messages": messages, "tools": tools or None, "add_generation_prompt": True, **self._special_tokens}
+        ours = {"messages": messages, "tools": tools or self._no_tools, "add_generation_prompt": True, **self._special_tokens}
         if taken := sorted(ours.keys() & (variables or {})):
             raise RequestError(f"chat_template_kwargs cannot set {', '.join(taken)}", "chat_template_kwargs")
         try:
@@ -71,6 +72,11 @@ class Template:
         chat = _chat(system=_PROBE + "1", user="a", assistant="b") + _chat(system=_PROBE + "2", user="c")
         prompt = self.probe(chat)
         return _PROBE + "1" in prompt and _PROBE + "2" in prompt
+
+    @cached_property
+    def _no_tools(self) -> list[Any] | None:
+        """None, as in transformers, unless the template is one made for tools, which loops over them regardless."""
+        return [] if re.search(r"for \w+ in tools\b", self.source) and not re.search(r"if .*\btools\b", self.source) else None
 
     @cached_property
     def _compiled(self) -> jinja2.Template | str:

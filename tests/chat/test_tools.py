@@ -212,11 +212,12 @@ def test_markers_in_tools_and_results_stay_text(harness):
 
 def test_a_structured_answer_and_calls_go_together(harness):
     turn = harness.turn(output=JsonSchema(record(name=STRING)))
-    answer = '{"name":"a [TOOL_CALLS] b"}'
+    answer = '{"name":"a b"}'
     assert accepts(turn.constraint, harness.vocab, harness.family.header + answer)
     assert accepts(turn.constraint, harness.vocab, harness.written(("now", {})))
     assert not accepts(turn.constraint, harness.vocab, harness.family.header + "Hello")
-    assert parse(turn, harness.family.header + answer).text == answer
+    quoting = answer.replace("a b", "[TOOL_CALLS] <tool_call>")
+    assert parse(turn, harness.family.header + quoting).text == quoting
     assert parse(turn, harness.written(("now", {}))).decoded == [("now", {})]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from llamasrv.chat.lark import ANY_TEXT
 from llamasrv.chat.tools.toolset import Tool
-from llamasrv.engine.grammars.schema import MAX_SCHEMA_DEPTH, Node, lookup
+from llamasrv.engine.grammars.schema_tree import MAX_SCHEMA_DEPTH, Node, lookup
 
 _RULES = {
     *("type", "enum", "const", "anyOf", "oneOf", "allOf", "pattern", "format", "minLength", "maxLength"),

@@ -11,7 +11,8 @@ from llamasrv.chat.parser import Reading, Scanner
 from llamasrv.chat.tools import fields
 from llamasrv.chat.tools.base import ToolFormat, Tools
 from llamasrv.chat.tools.toolset import Tool
-from llamasrv.engine.grammars.schema import Node, json_rule
+from llamasrv.engine.grammars.schema import json_rule
+from llamasrv.engine.grammars.schema_tree import Node
 
 _QUOTE = '<|"|>'
 _TYPES = ("object", "array", "string", "number", "boolean", "null")

@@ -11,7 +11,8 @@ from llamasrv.chat.parser import Reading, Scanner
 from llamasrv.chat.tools import fields
 from llamasrv.chat.tools.base import ToolFormat, Tools
 from llamasrv.chat.tools.toolset import Tool
-from llamasrv.engine.grammars.schema import Node, detach, json_rule
+from llamasrv.engine.grammars.schema import json_rule
+from llamasrv.engine.grammars.schema_tree import Node, detach
 
 _END = "\n</parameter>"
 # The templates print these as Python does, so the models may too.

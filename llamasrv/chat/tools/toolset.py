@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from llamasrv.chat.options import ChatOptions
-from llamasrv.engine.grammars.schema import MAX_SCHEMA_BYTES, Node, Schema, resolve
+from llamasrv.engine.grammars.schema import MAX_SCHEMA_BYTES, Schema
+from llamasrv.engine.grammars.schema_tree import Node, resolve
 from llamasrv.errors import RequestError
 
 MAX_TOOLS = 512

@@ -15,9 +15,9 @@ from llamasrv.errors import DecodeError
 from llamasrv.native.grammar import Grammar
 
 # An ambiguous grammar can double its work with each character. Its request ends, so that the others go on.
-MAX_STEP_SECONDS = 0.5
+MAX_STEP_SECONDS = 0.25
 
-_SHORT_PIECE = 8
+_SHORT_PIECE = 4
 
 
 def compile_gbnf(text: str, table: TokenTable) -> Callable[[], Constraint]:
@@ -45,7 +45,7 @@ class GbnfConstraint:
         for index, token in enumerate(tokens):
             if token in self._banned or not grammar.permits(np.array([token], np.int32))[0]:
                 return index
-            if token in self._table.eog or index + 1 == len(tokens) or not grammar.accept(token):
+            if token in self._table.eog or index + 1 == len(tokens) or not self._advance(grammar, token):
                 return index + 1
         return 0
 
@@ -66,7 +66,7 @@ class GbnfConstraint:
         logits[permitted] = kept
 
     def accept(self, token: int) -> None:
-        if not self._grammar.accept(token):
+        if not self._advance(self._grammar, token):
             raise DecodeError("The grammar has reached a dead end: it does not allow the token that was drawn")
 
     def forced(self) -> list[int]:
@@ -97,6 +97,21 @@ class GbnfConstraint:
         for tier in np.unique(tiers):
             members = tiers == tier
             permitted[members] = self._grammar.permits(candidates[members])
-            if time.thread_time() > deadline:
-                raise DecodeError("The grammar is too ambiguous to follow. Give its alternatives different starts")
+            _check_time(deadline)
         return candidates[permitted]
+
+    def _advance(self, grammar: Grammar, token: int) -> bool:
+        """A long token goes in byte by byte, for the same reason."""
+        deadline = time.thread_time() + MAX_STEP_SECONDS
+        piece, byte_tokens = self._table.pieces[token], self._table.byte_tokens
+        in_bytes = len(piece) > _SHORT_PIECE and not self._names_tokens and byte_tokens.keys() >= set(piece)
+        for step in [byte_tokens[byte] for byte in piece] if in_bytes else [token]:
+            if not grammar.accept(step):
+                return False
+            _check_time(deadline)
+        return True
+
+
+def _check_time(deadline: float) -> None:
+    if time.thread_time() > deadline:
+        raise DecodeError("The grammar is too ambiguous to follow. Give its alternatives different starts")

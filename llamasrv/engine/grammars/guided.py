@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
@@ -80,7 +81,8 @@ class GrammarCache:
     def _add(self, key: str, lark: str, param: str) -> LLMatcher:
         if len(lark) > MAX_GRAMMAR_BYTES:
             raise RequestError(f"The grammar for {param} is larger than {MAX_GRAMMAR_BYTES:,} bytes", param)
-        matcher = LLMatcher(self._table.tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+        with _panics_refused(param):
+            matcher = LLMatcher(self._table.tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
         # Some grammars fail only at their first mask. That one is also the slowest, and every copy inherits the work.
         matcher.compute_bitmask()
         if matcher.is_error():
@@ -95,10 +97,22 @@ class GrammarCache:
         return matcher
 
 
-def grammar_error(lark: str) -> str:
+def grammar_error(lark: str, param: str) -> str:
     """Why llguidance refuses a grammar that names no tokens, or nothing if it does not."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark), limits=_LIMITS)
+    with _panics_refused(param):
+        failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark), limits=_LIMITS)
     return _brief(messages[0]) if failed else ""
+
+
+@contextmanager
+def _panics_refused(param: str) -> Iterator[None]:
+    """A panic in Rust is a `BaseException` that cannot be imported, and would pass every handler above."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":
+            raise
+        raise RequestError(f"{param} cannot be enforced: llguidance failed with: {error}"[:400], param) from None
 
 
 def _brief(error: str) -> str:

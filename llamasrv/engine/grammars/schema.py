@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
-from urllib.parse import unquote
 
 from llamasrv.engine.grammars.guided import grammar_error
+from llamasrv.engine.grammars.schema_tree import (
+    MAX_SCHEMA_DEPTH,
+    NESTING,
+    SCHEMA_MAPS,
+    Node,
+    children,
+    lookup,
+    resolve,
+    walk,
+    without,
+)
 from llamasrv.errors import RequestError
 
 MAX_SCHEMA_BYTES = 1 << 20
-MAX_SCHEMA_DEPTH = 100
 MAX_PROPERTIES = 1000
 
-Node = dict[str, Any]
-
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_SCHEMAS = ("items", "additionalItems", "additionalProperties")
-_NESTING = {*_SCHEMA_MAPS, *_SCHEMA_LISTS, *_SCHEMAS, "$ref"}
+_SHAPES: list[tuple[str, tuple[type, ...], tuple[str, ...]]] = [
+    ("an object of schemas", (dict,), SCHEMA_MAPS),
+    ("a list", (list,), ("anyOf", "oneOf", "allOf", "prefixItems", "required", "enum")),
+    ("a string", (str,), ("pattern", "$ref")),
+    ("a number", (int, float), ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")),
+    ("a number", (int, float), ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")),
+]
 _UNSUPPORTED = (
     *("not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems", "propertyNames"),
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
     *("$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor"),
 )
-_NO_EFFECT = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
+_NO_EFFECT: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
 _RELAXABLE = ("pattern", "multipleOf", "minProperties", "maxProperties", "minLength", "maxLength", "patternProperties")
 _ANNOTATIONS = ("title", "description", "default", "examples", "$comment", "deprecated", "contentSchema", "x-guidance")
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
@@ -72,7 +82,7 @@ class Schema:
         for path, node in walk(root):
             self._tidy(node, path, root)
         _close_objects(root)
-        if error := _error(root):
+        if error := self._error(root):
             self._repair(root, error)
         return dict(root)
 
@@ -100,19 +110,17 @@ class Schema:
             node["anyOf"] = node.pop("oneOf")
 
     def _check_shape(self, node: Node, path: str, root: Node) -> None:
-        for keyword in filter(node.__contains__, _SCHEMA_MAPS):
-            if not isinstance(node[keyword], dict):
-                self.refuse(f"{path}/{keyword}", "expected an object of schemas")
-        for keyword in ("anyOf", "oneOf", "allOf", "prefixItems", "required", "enum"):
-            if not isinstance(node.get(keyword, []), list):
-                self.refuse(f"{path}/{keyword}", "expected a list")
-        for step, child in _children(node):
+        for expected, types, keywords in _SHAPES:
+            for keyword in filter(node.__contains__, keywords):
+                if not isinstance(node[keyword], types):
+                    self.refuse(f"{path}/{keyword}", f"expected {expected}")
+        for step, child in children(node):
             if not isinstance(child, dict | bool):
                 self.refuse(f"{path}/{step}", "expected a schema, which is an object")
         if max(len(node.get("properties", ())), len(node.get("required", ()))) > MAX_PROPERTIES:
             self.refuse(path, f"an object may have at most {MAX_PROPERTIES:,} properties")
         reference = node.get("$ref", "#")
-        if not isinstance(reference, str) or not reference.startswith("#"):
+        if not reference.startswith("#"):
             self.refuse(f"{path}/$ref", "only references within the schema, which start with #, are followed")
         if reference.startswith("#/") and lookup(root, reference) is None:
             self.refuse(f"{path}/$ref", f"the schema has nothing at {reference[:100]}")
@@ -131,11 +139,11 @@ class Schema:
         """Find the keywords that llguidance objects to, by showing it one node at a time."""
         unexplained = None
         for path, node in walk(root):
-            own = {key: value for key, value in node.items() if key not in _NESTING and not key.startswith("$")}
+            own = {key: value for key, value in node.items() if key not in NESTING and not key.startswith("$")}
             if "patternProperties" in node:
                 own["patternProperties"] = dict.fromkeys(node["patternProperties"], True)
-            while reason := _error(own):
-                culprit = next((key for key in reversed(own) if _error(_without(own, key)) != reason), "")
+            while reason := self._error(own):
+                culprit = next((key for key in reversed(own) if self._error(without(own, key)) != reason), "")
                 if culprit not in _RELAXABLE or reason.startswith("Unsatisfiable"):
                     unexplained = unexplained or (f"{path}/{culprit}", reason)
                     break
@@ -143,8 +151,11 @@ class Schema:
                 del own[culprit]
             if "oneOf" in node and "oneOf" in error:
                 unexplained = unexplained or (f"{path}/oneOf", "its branches may overlap. Use anyOf")
-        if error := _error(root):
+        if error := self._error(root):
             self.refuse(*(unexplained or ("#", error)))
+
+    def _error(self, schema: Node) -> str:
+        return grammar_error(f"start: {json_rule(schema)}", self.param).removeprefix("failed to compile JSON schema: ")
 
 
 def json_rule(schema: Node, *, spaced: bool = False) -> str:
@@ -152,59 +163,6 @@ def json_rule(schema: Node, *, spaced: bool = False) -> str:
     space = " ?" if spaced else ""
     options = {"whitespace_flexible": False, "item_separator": "," + space, "key_separator": ":" + space}
     return "%json " + json.dumps({**schema, "x-guidance": options})
-
-
-def walk(node: Any, path: str = "#") -> Iterator[tuple[str, Node]]:
-    """Every object schema with its JSON Pointer, each before its children, so it may be changed on the way."""
-    if isinstance(node, dict):
-        yield path, node
-        for step, child in list(_children(node)):
-            yield from walk(child, f"{path}/{step}")
-
-
-def lookup(root: Any, reference: str) -> Any:
-    """What a reference such as `#/$defs/City` points at, or None."""
-    start, *steps = unquote(reference).split("/")
-    node = root if start == "#" else None
-    for step in steps:
-        if isinstance(node, list):
-            node = {str(index): item for index, item in enumerate(node)}
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-    return node
-
-
-def resolve(root: Any, node: Any) -> Node:
-    """`node` with its references followed, and their keywords beneath its own."""
-    merged: Node = dict(node) if isinstance(node, Mapping) else {}
-    for _ in range(MAX_SCHEMA_DEPTH):
-        if "$ref" not in merged:
-            break
-        target = lookup(root, str(merged.pop("$ref")))
-        merged = {**target, **merged} if isinstance(target, dict) else merged
-    return merged
-
-
-def detach(root: Node, node: Any) -> Node:
-    """A part of `root` as a schema of its own, whose references still hold."""
-    if not any("$ref" in part for _, part in walk(node)):
-        return {"allOf": [node]}
-    whole: Node = json.loads(json.dumps({"allOf": [node], "$defs": {"root": _without(root, "$id")}}))
-    for _, part in walk(whole):
-        if part.get("$ref") == "#" or part.get("$ref", "").startswith("#/"):
-            part["$ref"] = "#/$defs/root" + part["$ref"][1:]
-    return whole
-
-
-def _children(node: Node) -> Iterator[tuple[str, Any]]:
-    for keyword, value in node.items():
-        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
-            for name, child in value.items():
-                yield f"{keyword}/{name.replace('~', '~0').replace('/', '~1')}", child
-        elif keyword in _SCHEMA_LISTS and isinstance(value, list):
-            for index, child in enumerate(value):
-                yield f"{keyword}/{index}", child
-        elif keyword in _SCHEMAS:
-            yield keyword, value
 
 
 def _close_objects(root: Node) -> None:
@@ -246,14 +204,6 @@ def _drop_decimal_strings(node: Node) -> None:
             node["anyOf"] = [number, *rest]
 
 
-def _error(schema: Node) -> str:
-    return grammar_error(f"start: {json_rule(schema)}").removeprefix("failed to compile JSON schema: ")
-
-
-def _without(node: Node, keyword: str) -> Node:
-    return {key: value for key, value in node.items() if key != keyword}
-
-
 def _as_dict(value: Any) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"it holds a {type(value).__name__}")
@@ -264,7 +214,7 @@ def _depth(value: Any) -> int:
     """How deep containers nest, counted no further than the limit."""
     level, depth = [value], 0
     while level and depth <= MAX_SCHEMA_DEPTH:
-        children = (child for item in level for child in (item.values() if isinstance(item, Mapping) else item))
-        containers = {id(child): child for child in children if isinstance(child, Mapping | list | tuple)}
+        parts = (child for item in level for child in (item.values() if isinstance(item, Mapping) else item))
+        containers = {id(child): child for child in parts if isinstance(child, Mapping | list | tuple)}
         level, depth = list(containers.values()), depth + 1
     return depth
