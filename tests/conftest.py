@@ -1,9 +1,11 @@
 import pytest
 from hypothesis import settings
+from openai import OpenAI
 from source import llama_cpp_source
 
-from llamasrv import native
+from llamasrv import LLM, native
 from llamasrv.models import resolve
+from tests.servers import serving
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -26,3 +28,22 @@ def model(model_path):
 def upstream():
     """The pinned llama.cpp source, for its real chat templates and vocabulary-only GGUFs."""
     return llama_cpp_source()
+
+
+@pytest.fixture(scope="session")
+def llm(model_path):
+    with LLM(model_path, n_ctx=2048) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def url(llm):
+    """The address of a server in this process, in front of `llm`."""
+    with serving(llm) as url:
+        yield url
+
+
+@pytest.fixture
+def client(url):
+    with OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, _strict_response_validation=True) as client:
+        yield client

@@ -257,13 +257,12 @@ def _scores(rows: list[Floats]) -> Floats:
 def _pooling(model: native.Model, asked: Pooling | None) -> Pooling:
     names: dict[str, Pooling] = {str(getattr(raw, f"LLAMA_POOLING_TYPE_{n.upper()}")): n for n in get_args(Pooling)}
     own = names.get(model.metadata.get(f"{model.architecture}.pooling_type", ""))
-    is_encoder = model.metadata.get(f"{model.architecture}.attention.causal") == "false"
     # Many published encoder rerankers do not state their pooling. Other models lack the head that ranking needs.
-    if asked == "rank" and own != "rank" and (own or not is_encoder):
+    if asked == "rank" and own != "rank" and (own or not model._is_encoder):
         raise RequestError(f"{model.path.name} is not a reranker, so pooling='rank' has no meaning for it.", "pooling")
     if chosen := asked or own:
         return chosen
-    choices = "'mean', 'last' or 'cls'" + (" ('rank' if it is a reranker)" if is_encoder else "")
+    choices = "'mean', 'last' or 'cls'" + (" ('rank' if it is a reranker)" if model._is_encoder else "")
     raise RequestError(
         f"{model.path.name} does not say how to pool its tokens into an embedding. "
         f"Use an embedding model, or set pooling to {choices}.",

@@ -18,7 +18,7 @@ INT32_MAX = 2**31 - 1
 
 
 @cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
+def adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
@@ -26,7 +26,7 @@ def checked(kind: type[T], given: Mapping[str, Any]) -> T:
     """`given`, validated and with every default filled in. `None` means the default."""
     try:
         present = {name: value for name, value in given.items() if value is not None}
-        return cast(T, _adapter(cast(type, kind)).validate_python(present))
+        return cast(T, adapter(cast(type, kind)).validate_python(present))
     except ValidationError as error:
         raise request_error(error.errors(), list(kind.__annotations__)) from None
 

@@ -67,7 +67,7 @@ def _params(model: Model, options: ContextOptions) -> Any:
     params.n_seq_max = options["n_seq"]
     if params.n_seq_max > params.n_batch:
         raise RequestError(f"n_seq={params.n_seq_max} exceeds the batch size, {params.n_batch}.", "n_seq")
-    every_token = options["embeddings"] or model._why_it_cannot_generate()
+    every_token = options["embeddings"] or model._is_encoder
     params.n_outputs_max = min(params.n_batch, max(options["n_outputs"], params.n_seq_max))
     params.n_outputs_max = params.n_batch if every_token else params.n_outputs_max
     params.n_threads = params.n_threads_batch = options["n_threads"] or machine.default_threads()
@@ -121,7 +121,7 @@ class Context(Owner):
         self._memory = raw.llama_get_memory(address)
         self._is_asynchronous = bool(machine.gpus())
         self._outputs: list[int] = []
-        self._row_type = ctypes.c_float * model.vocab.size
+        self._row_type: Any = ctypes.c_float * model.vocab.size
         self._slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
         self._slot_batch = Batch(self)
 

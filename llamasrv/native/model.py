@@ -77,6 +77,9 @@ class Model(Owner):
         self.n_layer = raw.llama_model_n_layer(address)
         self.n_params = raw.llama_model_n_params(address)
         self.n_bytes = raw.llama_model_size(address)
+        self._is_encoder = self.metadata.get(f"{self.architecture}.attention.causal") == "false" or not (
+            raw.llama_model_has_decoder(address)
+        )
         self.n_swa = raw.llama_model_n_swa(address)
         """The width of the attention window, or 0 if attention sees everything."""
         self.is_recurrent = raw.llama_model_is_recurrent(address) or raw.llama_model_is_hybrid(address)
@@ -85,12 +88,3 @@ class Model(Owner):
     def context(self, **options: Unpack[ContextOptions]) -> Context:
         """A new KV cache to decode with."""
         return Context(self, **options)
-
-    def _why_it_cannot_generate(self) -> str | None:
-        if raw.llama_model_is_diffusion(self._handle):
-            return "a diffusion model"
-        if raw.llama_model_has_encoder(self._handle):
-            return "an encoder-decoder model"
-        if self.metadata.get(f"{self.architecture}.attention.causal") == "false":
-            return "an encoder for embeddings or reranking"
-        return None

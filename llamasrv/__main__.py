@@ -1,0 +1,5 @@
+import sys
+
+from llamasrv.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The high-level API. Its public names are exported by `llamasrv` itself."""

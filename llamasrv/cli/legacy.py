@@ -1,0 +1,7 @@
+import argparse
+
+
+def configure(parser: argparse.ArgumentParser) -> None: ...
+
+
+def translate(arguments: argparse.Namespace) -> None: ...

@@ -1,0 +1,169 @@
+"""Decides which jobs run and how a step's token budget is spent. It only keeps books, so it needs no weights."""
+
+from __future__ import annotations
+
+from collections import deque
+from itertools import islice
+from typing import Generic
+
+from llamasrv.engine.job import J, Run
+from llamasrv.engine.prefixes import Match, Pool, Slot
+
+# Admission looks this far down the queue for cached prompts, and no job is overtaken more often than this.
+LOOKAHEAD = 8
+# Waiting a step for a prefix that another job is computing pays from about this many tokens.
+WORTH_WAITING = 16
+# Cells left free for each running job, so that an admission is not undone by a preemption at the next step.
+HEADROOM = 16
+# A repeatable job computes its prompt in chunks of this size, and reuses whole chunks only.
+EXACT_CHUNK = 256
+
+
+class Scheduler(Generic[J]):
+    def __init__(self, pool: Pool, n_batch: int, n_rows: int) -> None:
+        self.pool = pool
+        self.n_batch = n_batch
+        self.n_rows = n_rows
+        self.waiting: deque[J] = deque()
+        self.running: list[J] = []  # The oldest comes first.
+        self.preemptions = 0
+        self._chunk = min(EXACT_CHUNK, n_batch)
+        self._alone: J | None = None
+        self._may_admit = False
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether this step must be decided without looking at clocks or at earlier traffic."""
+        return all(job.repeatable for job in self.running)
+
+    def add(self, job: J) -> None:
+        self.waiting.append(job)
+        self._may_admit = True
+
+    def remove(self, job: J) -> None:
+        """Forget a job that finished, failed or was cancelled. What it computed stays cached."""
+        if job.slot:
+            self.running.remove(job)
+            self.pool.release(job.slot)
+            job.slot = None
+        elif job in self.waiting:
+            self.waiting.remove(job)
+        self._alone = None
+        self._may_admit = True
+
+    def admit(self) -> list[J]:
+        """Start the waiting jobs that fit, those with the longest cached prefix first."""
+        admitted: list[J] = []
+        if not self._may_admit:
+            return admitted
+        self._may_admit = False
+        while self.waiting and len(self.running) < len(self.pool.slots):
+            before = len(admitted)
+            for job in self._in_order():
+                if len(self.running) == len(self.pool.slots) or self._is_overtaking_too_often(job):
+                    break
+                match = self._match(job)
+                if match.promised >= match.length + WORTH_WAITING:
+                    self._may_admit = True
+                elif self._fits(job, match):
+                    self._start(job, match)
+                    admitted.append(job)
+                else:
+                    return admitted
+            if len(admitted) == before:
+                break
+        return admitted
+
+    def plan(self, budget: int) -> list[Run[J]]:
+        """Spend `budget` tokens on the running jobs' gaps, and make room for them."""
+        while True:
+            runs = self._divide(self._chunk if self.repeatable else min(budget, self.n_batch))
+            if self.pool.reserve(sum(run.count for run in runs)):
+                return runs
+            self._preempt_newest()
+
+    def commit(self, run: Run[J]) -> None:
+        """Record that a run was decoded, draft and all."""
+        slot = run.slot
+        if run.job is self._alone and run.position == slot.exact and run.count == self._chunk and not run.draft:
+            slot.exact += run.count
+        self.pool.grow(slot, run.count + len(run.draft))
+
+    def shed(self) -> bool:
+        """Free something when llama.cpp finds no room though the books show some, as in a sliding window's cache."""
+        if self.pool.evict_oldest():
+            return True
+        if len(self.running) < 2:
+            return False
+        self._preempt_newest()
+        self.pool.evict_oldest()
+        return True
+
+    def _in_order(self) -> list[J]:
+        jobs = list(islice(self.waiting, LOOKAHEAD))
+        if jobs[0].repeatable and not self.running:
+            return jobs[:1]
+        if len(jobs) > 1 and not jobs[0].repeatable and jobs[0].passed_over < LOOKAHEAD:
+            jobs.sort(key=lambda job: -self.pool.match(job.tokens, job.first_row, job.scope).length)
+        return jobs
+
+    def _is_overtaking_too_often(self, job: J) -> bool:
+        return job is not self.waiting[0] and self.waiting[0].passed_over >= LOOKAHEAD
+
+    def _match(self, job: J) -> Match:
+        if job.repeatable and not self.running:
+            # With others waiting, a head start would change which of their tokens meet in a batch.
+            limit = job.first_row if len(self.waiting) == 1 else 0
+            return self.pool.match_exact(job.tokens, limit, job.scope, self._chunk)
+        return self.pool.match(job.tokens, job.first_row, job.scope, archived=not (job.repeatable and self.repeatable))
+
+    def _fits(self, job: J, match: Match) -> bool:
+        if not self.running:
+            return True
+        is_shared = isinstance(match.source, Slot) and match.source.busy
+        needed = len(job.tokens) - (match.length if is_shared else 0)
+        owed = sum(other.gap + HEADROOM for other in self.running)
+        return self.pool.pinned() + owed + needed + HEADROOM <= self.pool.capacity
+
+    def _start(self, job: J, match: Match) -> None:
+        is_alone = job.repeatable and not self.running
+        # Attention adds up cells in the order that they lie in, so equal bits need a pool with nothing else in it.
+        while is_alone and self.pool.evict_oldest(sparing=match.source):
+            pass
+        job.slot = self.pool.claim(job.tokens, job.scope, match)
+        while is_alone and self.pool.evict_oldest():
+            pass
+        self._alone = job if is_alone else None
+        if job.cached is None:
+            job.cached = min(job.slot.length, job.prompt_length)
+        for ahead in islice(self.waiting, self.waiting.index(job)):
+            ahead.passed_over += 1
+        self.waiting.remove(job)
+        self.running.append(job)
+
+    def _divide(self, budget: int) -> list[Run[J]]:
+        """Short gaps come first, so no reply waits for a prompt; a share is kept so the oldest job cannot starve."""
+        runs, rows_left = [], self.n_rows
+        oldest = self.running[0] if self.running else None
+        kept = min(oldest.gap, max(1, budget // 4)) if oldest else 0
+        for job in sorted(self.running, key=lambda job: job.gap):
+            assert job.slot
+            kept = 0 if job is oldest else kept
+            unscored = max(0, job.first_row - job.computed)
+            count = min(job.gap, budget - kept, unscored + rows_left - bool(kept))
+            if count > 0:
+                rows = max(0, count - unscored)
+                runs.append(Run(job, job.slot, job.computed, count, rows))
+                budget -= count
+                rows_left -= rows
+        # Recurrent memory takes an extra pass wherever sequence ids do not ascend.
+        return sorted(runs, key=lambda run: run.slot.seq)
+
+    def _preempt_newest(self) -> None:
+        job = self.running[-1]
+        self.remove(job)
+        job.passed_over = LOOKAHEAD
+        self.waiting.appendleft(job)
+        self.preemptions += 1
+        # It stays out until another job ends, or it would take back the room that it was made to give up.
+        self._may_admit = False

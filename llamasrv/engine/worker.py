@@ -1,0 +1,142 @@
+"""The thread that owns the context, and the door through which every other thread reaches it."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from time import perf_counter
+
+from llamasrv.engine.mailbox import Mailbox
+from llamasrv.engine.records import Step
+from llamasrv.engine.reply import Reply, Request
+from llamasrv.engine.stepper import Stepper
+from llamasrv.errors import ClosedError, DecodeError, LlamasrvError
+from llamasrv.native import Vocab
+from llamasrv.native._owner import process
+
+logger = logging.getLogger("llamasrv.engine")
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A request and its choices: where their deltas arrive, and the way to cancel them from any thread."""
+
+    jobs: list[Reply]
+    mailbox: Mailbox
+    cancel: Callable[[], None]
+
+
+class Engine:
+    def __init__(self, stepper: Stepper, vocab: Vocab) -> None:
+        self.stepper = stepper
+        self.failure: LlamasrvError | None = None
+        """Why the engine takes no more requests, once it does not."""
+        self._vocab = vocab
+        # A SimpleQueue may be written to from a finalizer, which can run in the middle of anything.
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._observers: list[Callable[[Step], None]] = []
+        self._door = threading.Lock()
+        self._process = process()
+        self._ready = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="llamasrv-engine", daemon=True)
+        self._thread.start()
+        self._ready.wait()
+        self.check()
+
+    def check(self) -> None:
+        if self._process != process():
+            raise ClosedError("This LLM belongs to the parent process. Create it after the fork.")
+        if self.failure:
+            raise type(self.failure)(*self.failure.args)
+
+    def prepare(self, requests: Sequence[Request]) -> Ticket:
+        """Build the samplers and matchers on the caller's thread. Each request is one choice of the ticket."""
+        self.check()
+        mailbox = Mailbox(len(requests))
+        jobs = [Reply(request, self._vocab, mailbox, choice) for choice, request in enumerate(requests)]
+        return Ticket(jobs, mailbox, partial(self._inbox.put, partial(self._cancel, jobs)))
+
+    def submit(self, *tickets: Ticket) -> None:
+        """Queue tickets as one, so that the same step sees them all."""
+        self.check()
+        jobs, now = [job for ticket in tickets for job in ticket.jobs], perf_counter()
+        for job in jobs:
+            job.tally.arrived = now
+        with self._door:
+            self.check()
+            self._inbox.put(partial(self._add, jobs))
+
+    @contextmanager
+    def observed(self, observer: Callable[[Step], None]) -> Iterator[None]:
+        """Call `observer` with each step's record, on the engine's thread, so it must be brief."""
+        with self._door:
+            self._observers = [*self._observers, observer]
+        try:
+            yield
+        finally:
+            # The last delta is posted before its step's record is made.
+            self._between_steps()
+            with self._door:
+                self._observers = [other for other in self._observers if other is not observer]
+
+    def close(self) -> None:
+        if self._process == process():
+            self._inbox.put(partial(self._stop, ClosedError("This LLM is closed.")))
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+
+    def _between_steps(self) -> None:
+        reached = threading.Event()
+        self._inbox.put(reached.set)
+        while self._thread.is_alive() and not reached.wait(0.1):
+            pass
+
+    def _add(self, jobs: list[Reply]) -> None:
+        for job in jobs:
+            if self.failure:
+                job.mailbox.close(self.failure)
+            else:
+                self.stepper.add(job)
+
+    def _cancel(self, jobs: list[Reply]) -> None:
+        for job in jobs:
+            self.stepper.remove(job)
+            job.mailbox.close()
+
+    def _stop(self, failure: LlamasrvError) -> None:
+        with self._door:
+            self.failure = self.failure or failure
+
+    def _run(self) -> None:
+        try:
+            self.stepper.warm_up()
+            self._ready.set()
+            while not self.failure:
+                self._turn()
+        except BaseException as error:
+            if self._ready.is_set():
+                logger.exception("The engine stopped")
+            self._stop(DecodeError(f"The engine stopped: {error}"))
+        finally:
+            self._ready.set()
+            scheduler = self.stepper.scheduler
+            for job in (*scheduler.running, *scheduler.waiting):
+                job.mailbox.close(self.failure)
+            while not self._inbox.empty():
+                self._inbox.get()()
+
+    def _turn(self) -> None:
+        errand = self._inbox.get() if self.stepper.is_idle else None
+        start = perf_counter()
+        if errand:
+            errand()
+        while not self._inbox.empty():
+            self._inbox.get()()
+        if not (self.failure or self.stepper.is_idle) and (record := self.stepper.step(start)):
+            for observer in self._observers:
+                observer(record)

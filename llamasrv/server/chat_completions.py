@@ -1,0 +1,123 @@
+"""`/v1/chat/completions`."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Annotated, Any, Literal, Required
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, with_config
+from typing_extensions import TypedDict
+
+from llamasrv import AsyncStream, Choice, Event, Logprob
+from llamasrv.api.options import MOST_ALTERNATIVES, ChatOptions, TurnOptions
+from llamasrv.errors import RequestError
+from llamasrv.native._options import STRICT_KEYS, only
+from llamasrv.server.access import cache_salt
+from llamasrv.server.bodies import documented, read_body
+from llamasrv.server.openai_shared import Ignored, WireFields, envelope, last_chunks, output_form, timings, usage
+from llamasrv.server.replies import Json, event_stream, json_reply, sse, unless_client_leaves
+from llamasrv.server.served import served
+
+router = APIRouter()
+
+
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(TypedDict):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+
+@with_config(STRICT_KEYS)
+class ChatBody(WireFields, TurnOptions, total=False):
+    messages: Required[Annotated[list[dict[str, Any]], Field(examples=[[{"role": "user", "content": "Hello"}]])]]
+    tools: list[dict[str, Any]]
+    max_completion_tokens: Annotated[int, Field(ge=0)]
+    logprobs: bool
+    top_logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+    prediction: Prediction
+    modalities: list[Literal["text"]]
+    verbosity: Literal["medium"]
+    metadata: Ignored
+    store: Ignored
+    service_tier: Ignored
+    safety_identifier: Ignored
+    prompt_cache_key: Ignored
+    prompt_cache_options: Ignored
+    prompt_cache_retention: Ignored
+
+
+@router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
+async def create_chat_completion(request: Request) -> Response:
+    """OpenAI's chat completions, with llama.cpp's samplers as further fields."""
+    body = await read_body(request, ChatBody)
+    model, llm = await served(request).llm(body.get("model"))
+    stream = llm.aio.stream(body["messages"], output=output_form(body), **_options(request, body))
+    if body.get("stream"):
+        head = envelope("chatcmpl", "chat.completion.chunk", model)
+        return event_stream(request, _chunks(await stream, head, body))
+    result = await unless_client_leaves(request, stream.wait())
+    choices = [_choice(index, choice, body) for index, choice in enumerate(result.choices)]
+    head = envelope("chatcmpl", "chat.completion", model)
+    return json_reply({**head, "choices": choices, "usage": usage(result), "timings": timings(result)})
+
+
+def _options(request: Request, body: ChatBody) -> ChatOptions:
+    if body.get("top_logprobs") and not body.get("logprobs"):
+        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    predicted = body["prediction"]["content"] if "prediction" in body else ""
+    return only(ChatOptions, body) | {
+        "max_tokens": body.get("max_completion_tokens", body.get("max_tokens")),
+        "logprobs": body.get("top_logprobs", 0) if body.get("logprobs") else None,
+        "prediction": predicted if isinstance(predicted, str) else "".join(part["text"] for part in predicted),
+        "cache_salt": cache_salt(request, body.get("cache_salt")),
+    }
+
+
+def _logprobs(entries: Sequence[Logprob]) -> Json:
+    def wire(entry: Logprob) -> Json:
+        return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.bytes)}
+
+    return {"content": [{**wire(e), "top_logprobs": list(map(wire, e.top))} for e in entries], "refusal": None}
+
+
+def _choice(index: int, choice: Choice, body: ChatBody) -> Json:
+    logprobs = _logprobs(choice.logprobs) if body.get("logprobs") else None
+    message = {**choice.message, "refusal": None}
+    return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+
+
+def _delta(event: Event) -> Json:
+    if call := event.tool_call:
+        opening = {"id": call.id, "type": "function"} if call.id else {}
+        function = {"name": call.name, "arguments": call.arguments} if call.name else {"arguments": call.arguments}
+        return {"tool_calls": [{"index": call.index, **opening, "function": function}]}
+    if event.reasoning:
+        return {"reasoning_content": event.reasoning}
+    return {"content": event.text} if event.text else {}
+
+
+async def _chunks(stream: AsyncStream, head: Json, body: ChatBody) -> AsyncGenerator[bytes, None]:
+    def part(index: int, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
+        return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
+
+    def chunk(choice: Json) -> bytes:
+        return sse({**head, "choices": [choice]})
+
+    unfinished = body.get("n", 1)
+    async with stream, aclosing(stream.events()) as events:
+        yield b"".join(chunk(part(index, {"role": "assistant", "content": ""})) for index in range(unfinished))
+        async for event in events:
+            delta, logprobs = _delta(event), _logprobs(event.logprobs) if event.logprobs else None
+            news = chunk(part(event.choice, delta, logprobs)) if delta or logprobs else b""
+            if event.finish_reason:
+                unfinished -= 1
+                final = part(event.choice, {}, finish_reason=event.finish_reason)
+                news += chunk(final) if unfinished else last_chunks(head, final, stream.result, body)
+            if news:
+                yield news

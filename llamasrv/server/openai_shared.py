@@ -1,0 +1,109 @@
+"""The wire fields that chat completions and text completions have in common."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from typing import Annotated, Any, Literal, NotRequired, Required
+
+from pydantic import Field, with_config
+from typing_extensions import TypedDict
+
+from llamasrv import Choices, Gbnf, JsonSchema, Regex, Result
+from llamasrv.errors import RequestError
+from llamasrv.native._options import STRICT_KEYS
+from llamasrv.server.replies import DONE, Json, sse
+
+Ignored = Annotated[Any, Field(description="Accepted, as it cannot change the output.")]
+
+
+class StreamOptions(TypedDict, total=False):
+    include_usage: bool | None
+
+
+class NamedSchema(TypedDict):
+    schema: dict[str, Any]
+    strict: NotRequired[bool | None]
+
+
+class ResponseFormat(TypedDict, total=False):
+    type: Required[Literal["text", "json_object", "json_schema"]]
+    json_schema: NamedSchema | None
+    schema: Annotated[dict[str, Any] | None, Field(description="Beside `json_object`, as llama-server takes it.")]
+
+
+@with_config(STRICT_KEYS)
+class WireFields(TypedDict, total=False):
+    model: str
+    stream: bool
+    stream_options: StreamOptions
+    response_format: ResponseFormat
+    regex: Annotated[str, Field(description="The whole reply matches this regular expression.")]
+    choices: Annotated[list[str], Field(description="The reply is one of these.")]
+    grammar: Annotated[str, Field(description="The reply follows this GBNF grammar.")]
+    user: Ignored
+
+
+def output_form(body: WireFields) -> JsonSchema | Regex | Choices | Gbnf | None:
+    forms: dict[str, JsonSchema | Regex | Choices | Gbnf] = {}
+    wanted = body.get("response_format") or ResponseFormat(type="text")
+    if wanted["type"] == "json_schema":
+        if not (named := wanted.get("json_schema")):
+            raise RequestError("A response_format of type json_schema needs `json_schema`.", "response_format")
+        forms["response_format"] = JsonSchema(named["schema"], strict=named.get("strict") is not False)
+    elif wanted["type"] == "json_object":
+        forms["response_format"] = JsonSchema(wanted.get("schema") or {"type": "object"})
+    if "regex" in body:
+        forms["regex"] = Regex(body["regex"])
+    if "choices" in body:
+        forms["choices"] = Choices(body["choices"])
+    if body.get("grammar"):
+        forms["grammar"] = Gbnf(body["grammar"])
+    if len(forms) > 1:
+        raise RequestError(f"Give only one of {' and '.join(forms)}.", next(iter(forms)))
+    return next(iter(forms.values()), None)
+
+
+def envelope(prefix: str, kind: str, model: str) -> Json:
+    return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+
+
+def usage(result: Result) -> Json:
+    used = result.usage
+    return {
+        "prompt_tokens": used.prompt_tokens,
+        "completion_tokens": used.completion_tokens,
+        "total_tokens": used.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": used.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": used.accepted_prediction_tokens,
+            "rejected_prediction_tokens": used.rejected_prediction_tokens,
+        },
+    }
+
+
+def timings(result: Result) -> Json:
+    """Under llama-server's names, so that tools which show its timings show ours."""
+    used, took = result.usage, result.timings
+    computed = used.prompt_tokens - used.cached_tokens
+    return {
+        "queue_ms": took.queue * 1000,
+        "cache_n": used.cached_tokens,
+        "prompt_n": computed,
+        "prompt_ms": took.prefill * 1000,
+        "prompt_per_second": computed / took.prefill if took.prefill else 0.0,
+        "predicted_n": used.completion_tokens,
+        "predicted_ms": took.decode * 1000,
+        "predicted_per_second": took.tokens_per_second,
+        "forward_passes": took.passes,
+        "draft_n": took.drafted,
+        "draft_n_accepted": took.accepted,
+    }
+
+
+def last_chunks(head: Json, final: Json, result: Result, body: WireFields) -> bytes:
+    """The chunk that finishes the last choice, with the timings; the usage chunk if it was asked for; the end."""
+    closing = sse({**head, "choices": [final], "timings": timings(result)})
+    if body.get("stream_options", {}).get("include_usage"):
+        closing += sse({**head, "choices": [], "usage": usage(result), "timings": timings(result)})
+    return closing + DONE
