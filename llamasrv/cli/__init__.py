@@ -15,6 +15,8 @@ COMMANDS = {
     "serve": "Serve a model over HTTP, as OpenAI's API does.",
     "chat": "Chat with a model in the terminal.",
     "pull": "Download or convert a model, and print the path of its GGUF.",
+    "profile": "Measure where time goes, and compare with native llama.cpp.",
+    "doctor": "Find the usual causes of slowness, and give each one's fix.",
 }
 MISUSE = 2
 INTERRUPTED = 130

@@ -1,0 +1,68 @@
+"""`llamasrv profile`.
+
+Each subcommand is a module here, with `configure(parser)` for its own flags and `run(arguments)`.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from llamasrv.api.options import LLMOptions, NamedModel
+from llamasrv.cli.flags import add_flags, given_options
+from llamasrv.models import DEFAULT_MODEL
+from llamasrv.native._options import only
+from llamasrv.profiling import documents
+from llamasrv.profiling.documents import Document
+
+TOOLS = {
+    "trace": "Say where each token's time goes.",
+    "compare": "Compare with native llama.cpp, and fail on a regression.",
+    "flame": "Record a flamegraph with Python and native frames.",
+    "step": "Time one decode step at fixed KV depths and batch sizes.",
+    "ops": "Time each ggml operation.",
+    "sweep": "Search a grid of settings for the fastest.",
+    "speculative": "Measure what each drafter gains on each task.",
+}
+
+
+class _ToolParser(argparse.ArgumentParser):
+    """Imports its tool only when that is the one asked for."""
+
+    def parse_known_args(self, *arguments: Any, **keywords: Any) -> Any:
+        tool = import_module(f"{__name__}.{self.prog.rpartition(' ')[2]}")
+        tool.configure(self)
+        self.add_argument("--json", action="store_true", help="Print one JSON document instead of tables.")
+        self.add_argument("--out", type=Path, metavar="DIR", help="Write the result's files into this folder.")
+        # A tool names in WITHOUT the options of LLM that it has no use for, or has a flag of its own for.
+        add_flags(self.add_argument_group("model"), NamedModel, without=getattr(tool, "WITHOUT", ()))
+        return super().parse_known_args(*arguments, **keywords)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    subparsers = parser.add_subparsers(dest="tool", required=True, metavar="TOOL", parser_class=_ToolParser)
+    for name, summary in TOOLS.items():
+        subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return int(import_module(f"{__name__}.{arguments.tool}").run(arguments) or 0)
+
+
+def model_and_options(arguments: argparse.Namespace) -> tuple[str, LLMOptions]:
+    """The model, and those options of `LLM` that a flag or a variable sets."""
+    given = given_options(arguments, NamedModel)
+    without = getattr(import_module(f"{__name__}.{arguments.tool}"), "WITHOUT", ())
+    options = only(LLMOptions, {name: value for name, value in given.items() if name not in without})
+    return given.get("model", DEFAULT_MODEL), options
+
+
+def present(arguments: argparse.Namespace, document: Document, show: Callable[[Document], None]) -> None:
+    """Print the document under `--json`, and otherwise have `show` print its tables."""
+    if arguments.json:
+        print(documents.dumps(document))
+    else:
+        show(document)

@@ -1,0 +1,142 @@
+"""How results are stored and shown: versioned JSON, CSV, Markdown, and tables and progress on a terminal."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from llamasrv.errors import RequestError
+from llamasrv.native._options import adapter, request_error
+
+Document = dict[str, Any]
+Rows = Iterable[Sequence[object]]
+
+VERSION = 1
+MOST_BYTES = 2**28
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def new(kind: str, **fields: Any) -> Document:
+    return {"format": f"llamasrv.{kind}", "version": VERSION, **fields}
+
+
+def dumps(document: Mapping[str, Any]) -> str:
+    return json.dumps(document, indent=1, allow_nan=False)
+
+
+def write(path: Path, document: Mapping[str, Any]) -> Path:
+    return write_text(path, dumps(document) + "\n")
+
+
+def write_text(path: Path, text: str) -> Path:
+    """The file appears whole or not at all. Its folder is made if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        scratch.write_text(text, encoding="utf-8", errors="replace", newline="")
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+    return path
+
+
+def read(path: str | os.PathLike[str], kind: str, shape: type | None = None) -> Document:
+    """A document of this kind. `shape` is a `TypedDict` of the fields that the caller relies on."""
+    return parse(read_bytes(Path(path)), os.fspath(path), kind, shape)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise RequestError(f"{path} is larger than {MOST_BYTES >> 20} MiB, so it is no result of llamasrv.")
+        return path.read_bytes()
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def parse(data: bytes, source: str, kind: str, shape: type | None = None) -> Document:
+    """As `read`, of bytes. `source` names them in errors."""
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{source} is damaged or is not JSON ({error}). Record it again.") from None
+    found = document.get("format") if isinstance(document, dict) else None
+    if found != f"llamasrv.{kind}":
+        held = f"its format is {found!r:.60}" if found else "it names no format"
+        raise RequestError(f"{source} is not a llamasrv.{kind} file: {held}.")
+    version = document.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise RequestError(f"{source} has format version {version}, and this llamasrv reads {VERSION}. Upgrade it.")
+    if version != VERSION:
+        raise RequestError(f"{source} is damaged: it has no valid version. Record it again.")
+    try:
+        return {**document, **(adapter(shape).validate_python(document) if shape else {})}
+    except ValidationError as error:
+        raise RequestError(f"{source} is damaged ({request_error(error.errors())}). Record it again.") from None
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Rows) -> Path:
+    text = io.StringIO()
+    csv.writer(text).writerows([columns, *([_inert(cell) for cell in row] for row in rows)])
+    return write_text(path, text.getvalue())
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
+    is_risky = isinstance(cell, str) and (cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(tuple("\t\r'")))
+    return f"'{cell}" if is_risky else cell
+
+
+def cell_text(cell: object) -> str:
+    """One printable line. Floats get two decimals."""
+    text = "" if cell is None else f"{cell:.2f}" if isinstance(cell, float) else str(cell)
+    return CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def markdown_text(cell: object) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", cell_text(cell))
+
+
+def markdown_table(columns: Sequence[str], rows: Rows) -> str:
+    lines = [columns, ["---"] * len(columns), *rows]
+    return "".join(f"| {' | '.join(map(markdown_text, line))} |\n" for line in lines)
+
+
+def print_table(columns: Sequence[str], rows: Rows, *, title: str | None = None) -> None:
+    """On stdout. The first column is set left and the others right."""
+    table = Table(title=Text(cell_text(title)) if title else None, title_justify="left", box=None, pad_edge=False)
+    for index, column in enumerate(columns):
+        table.add_column(Text(column), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(cell_text(cell)) for cell in row))
+    console = Console()
+    # A pipe or a log has no width to fold at.
+    (console if console.is_terminal else Console(width=1000)).print(table)
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+    """A bar on stderr, if that is a terminal. Call the result with the amount done so far, between measurements.
+
+    It draws only when called: a thread that refreshed it would disturb what is being timed.
+    """
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda done: bar.update(task, completed=done, refresh=True)

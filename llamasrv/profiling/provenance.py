@@ -1,0 +1,52 @@
+"""What a measurement was made with, so that two results can be told apart."""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from llamasrv import __version__
+from llamasrv.native import machine, raw
+
+CPU_INFO = Path("/proc/cpuinfo")
+
+
+def provenance(model: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`model` is the GGUF file, and `settings` the options in force, such as `llm.options`."""
+    gpus = machine.gpus() if settings.get("n_gpu_layers") != 0 else []
+    with model.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "model": model.name,
+        "model_sha256": digest,
+        "llamasrv": __version__,
+        "llama_cpp_version": raw.library.version,
+        "llama_cpp_commit": raw.ggml_commit().decode(),
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "cpu": cpu_name(),
+        "cores": machine.usable_cores(),
+        "cpu_features": machine.build_features(),
+        "backend": gpus[0].backend if gpus else "CPU",
+        "device": ", ".join(gpu.name for gpu in gpus) or cpu_name(),
+        "settings": dict(settings),
+    }
+
+
+def cpu_name() -> str:
+    lines = CPU_INFO.read_text().splitlines() if CPU_INFO.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def describe(origin: Mapping[str, Any]) -> str:
+    """One line for a caption."""
+    return (
+        f"{origin['model']} (SHA-256 {origin['model_sha256'][:12]}), llama.cpp {origin['llama_cpp_commit']}, "
+        f"{origin['backend']} on {origin['device']}, n_threads={origin['settings'].get('n_threads')}"
+    )
