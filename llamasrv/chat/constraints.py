@@ -15,11 +15,10 @@ from llamasrv.engine.constraint import Constraint
 from llamasrv.engine.grammars.combine import Either, Free
 from llamasrv.engine.grammars.gbnf import compile_gbnf
 from llamasrv.engine.grammars.guided import GrammarCache
-from llamasrv.engine.grammars.schema import Schema, json_rule
+from llamasrv.engine.grammars.schema import MAX_REGEX_BYTES, Schema, json_rule
 from llamasrv.engine.grammars.table import TokenTable
 from llamasrv.errors import RequestError
 
-MAX_REGEX_BYTES = 64 << 10
 MAX_CHOICES_BYTES = 1 << 20
 
 Maker = Callable[[], Constraint]

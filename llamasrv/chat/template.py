@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -17,6 +16,7 @@ from llamasrv.errors import RequestError
 Message = dict[str, Any]
 
 _PROBE = "a-text-to-look-for"
+_RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 _FIX = "Give another as the chat template, or use completions, which need none."
 
 
@@ -25,7 +25,7 @@ class Template:
 
     def __init__(self, source: str | None, bos: str, eos: str) -> None:
         self.source = (source or "").removeprefix("\ufeff")
-        self._special_tokens = {"bos_token": bos, "eos_token": eos}
+        self._constants = {"bos_token": bos, "eos_token": eos, "add_generation_prompt": True}
 
     def render(
         self,
@@ -34,16 +34,9 @@ class Template:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt that asks for the assistant's next turn."""
-        if isinstance(self._compiled, str):
-            raise RequestError(self._compiled, "messages")
-        ours = {"messages": messages, "tools": tools or self._no_tools, "add_generation_prompt": True, **self._special_tokens}
-        if taken := sorted(ours.keys() & (variables or {})):
+        if taken := sorted(_RESERVED.intersection(variables or ())):
             raise RequestError(f"chat_template_kwargs cannot set {', '.join(taken)}", "chat_template_kwargs")
-        try:
-            return self._compiled.render({"documents": None, **(variables or {}), **ours})
-        except Exception as error:  # A template is a program, and can fail as any program can.
-            reason = str(error).encode(errors="ignore").decode()
-            raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
+        return self._run({**(variables or {}), "messages": messages, "tools": tools or self._no_tools})
 
     def probe(
         self,
@@ -76,7 +69,20 @@ class Template:
     @cached_property
     def _no_tools(self) -> list[Any] | None:
         """None, as in transformers, unless the template is one made for tools, which loops over them regardless."""
-        return [] if re.search(r"for \w+ in tools\b", self.source) and not re.search(r"if .*\btools\b", self.source) else None
+        try:
+            self._run({"messages": _chat(user="a"), "tools": None})
+        except RequestError as error:
+            return [] if isinstance(error.__cause__, TypeError) else None
+        return None
+
+    def _run(self, variables: Mapping[str, Any]) -> str:
+        if isinstance(self._compiled, str):
+            raise RequestError(self._compiled, "messages")
+        try:
+            return self._compiled.render({"documents": None, **variables, **self._constants})
+        except Exception as error:  # A template is a program, and can fail as any program can.
+            reason = str(error).encode(errors="ignore").decode()
+            raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
 
     @cached_property
     def _compiled(self) -> jinja2.Template | str:

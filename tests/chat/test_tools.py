@@ -244,6 +244,15 @@ def test_free_form_arguments(harness):
     assert parse(turn, harness.written(call)).decoded == [call]
 
 
+def test_a_recursive_model_is_a_tool(harness):
+    schema = {"$ref": "#/$defs/Place", "$defs": SEARCH["$defs"]}
+    call = ("f", ARGUMENTS["near"])
+    turn = harness.turn(tools=[tool("f", schema, strict=True)], tool_choice="required")
+    assert accepts(turn.constraint, harness.vocab, harness.written(call))
+    assert not accepts(turn.constraint, harness.vocab, harness.written(("f", {"inside": {}, "name": "a"})))
+    assert parse(turn, harness.written(call)).decoded == [call]
+
+
 def test_a_strict_pattern_holds_or_is_refused(formats, vocabs):
     options = ChatOptions([tool("f", record(a={"type": "string", "pattern": "^x+$"}), strict=True)], "required")
     turn = formats("Qwen3-Coder", "qwen35").prepare(ASK, options)

@@ -29,7 +29,7 @@ class Cat(pydantic.BaseModel):
 
 class Dog(pydantic.BaseModel):
     kind: Literal["dog"]
-    friends: list["Dog"] = pydantic.Field(max_length=1)
+    friends: list[Annotated["Cat | Dog", pydantic.Field(discriminator="kind")]] = pydantic.Field(max_length=1)
 
 
 class Empty(pydantic.BaseModel):
@@ -58,6 +58,32 @@ def nested(depth):
     return functools.reduce(lambda inner, _: {"type": "array", "items": inner}, range(depth), {})
 
 
+def chain(length, last):
+    links = {str(n): {"properties": {"next": {"$ref": f"#/components/{n + 1}"}}} for n in range(length)}
+    return {"$ref": "#/components/0", "components": {**links, str(length): last}}
+
+
+def test_references_are_followed_up_to_the_limit(model, constrain):
+    assert accepts(constrain(JsonSchema(chain(190, {}))), model.vocab, '{"next":{"next":{}}}')
+
+
+@pytest.mark.parametrize(
+    ("name", "valid", "invalid"),
+    [
+        ("date", ["2024-02-29", "2000-02-29", "2023-02-28", "2023-12-29"], ["2023-02-29", "2100-02-29", "2023-04-31"]),
+        (
+            "date-time",
+            ["2024-02-29T23:59:59Z", "2023-01-29T00:00:00Z"],
+            ["2023-02-29T00:00:00Z", "2023-01-01T10:00:60Z"],
+        ),
+        ("time", ["10:00:59+01:00"], ["10:00:60+01:00"]),
+    ],
+)
+def test_dates_and_times_exist(model, constrain, name, valid, invalid):
+    make = constrain(JsonSchema({"type": "string", "format": name}))
+    assert [text for text in valid + invalid if accepts(make, model.vocab, f'"{text}"')] == valid
+
+
 def test_pydantic_schemas_give_valid_objects(model, constrain):
     schema = Owner.model_json_schema()
     before = copy.deepcopy(schema)
@@ -70,7 +96,7 @@ def test_pydantic_schemas_give_valid_objects(model, constrain):
 def test_mcp_schemas_compile(model, constrain):
     schema = record(
         url={"type": "string", "format": "uri"},
-        count={"type": "integer", "format": "int32", "nullable": True},
+        count={"type": "integer", "format": "int64", "minimum": -(2**63), "maximum": 2**63 - 1, "nullable": True},
         env={"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "string"}},
         again={"$ref": "#/properties/count"},
         decimal={"anyOf": [{"type": "number"}, {"type": "string", "pattern": "^(?!^[-+.]*$)[0-9.]*$"}]},
@@ -155,7 +181,7 @@ def test_strict_names_the_path_and_loose_relaxes(model, constrain, part, place, 
     ("output", "message"),
     [
         (JsonSchema(record(a={"$ref": "other.json"}), strict=False), r"#/properties/a/\$ref: only references within"),
-        (JsonSchema(record(a={"$ref": "#/$defs/A"})), r"nothing at #/\$defs/A"),
+        (JsonSchema(record(a={"$ref": "#/$defs/A"})), r"no schema at #/\$defs/A"),
         (JsonSchema({"$ref": "#"}), "cannot be enforced"),
         (JsonSchema(record(a={"type": "text"}), strict=False), "#/properties/a/type"),
         (JsonSchema(record(a={"type": "integer", "minimum": 2, "maximum": 1})), "#/properties/a/m"),
@@ -164,12 +190,14 @@ def test_strict_names_the_path_and_loose_relaxes(model, constrain, part, place, 
         (JsonSchema({"required": [["a" + "é" * 200]]}), "cannot be enforced"),
         (JsonSchema({"const": float("nan")}), "not JSON"),
         (JsonSchema("{}"), "must be a JSON Schema"),
+        (JsonSchema(chain(2000, {})), "references lead more than"),
+        (JsonSchema(chain(2000, {"$ref": "#"})), "references lead more than"),
         (JsonSchema(nested(5000)), "nested more than"),
         (JsonSchema({"description": "x" * 2**20}), "larger than"),
-        (JsonSchema(record(**{f"p{n}": {} for n in range(1001)})), "at most 1,000 properties"),
+        (JsonSchema(record(**{f"p{n}": {} for n in range(1001)})), "at most 1,000 members"),
         (Regex("(a"), "unclosed group"),
         (Regex(r"(a)\1"), "backreferences"),
-        (Regex("(" * 5000 + ")" * 5000), "nested"),
+        (Regex("(" * 4000 + ")" * 4000), "nested"),
         (Regex("a" * 70_000), "larger than"),
         (Regex(r"[^\s\S]"), "cannot be enforced"),
         (Choices([]), "at least one"),

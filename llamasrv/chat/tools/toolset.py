@@ -42,7 +42,7 @@ class Tool:
         types = resolve(schema, schema).get("type", "object")
         if "object" not in (types if isinstance(types, list) else [types]):
             self.schema.refuse("#/type", "the arguments of a tool are an object")
-        return {**schema, "type": "object"}
+        return schema if resolve(schema, schema).get("type") == "object" else {**schema, "type": "object"}
 
 
 @dataclass(frozen=True)

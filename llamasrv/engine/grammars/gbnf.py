@@ -13,11 +13,14 @@ from llamasrv.engine.grammars.gbnf_check import check_gbnf
 from llamasrv.engine.grammars.table import TokenTable
 from llamasrv.errors import DecodeError
 from llamasrv.native.grammar import Grammar
+from llamasrv.native.sampler import likeliest
 
 # An ambiguous grammar can double its work with each character. Its request ends, so that the others go on.
 MAX_STEP_SECONDS = 0.25
 
 _SHORT_PIECE = 4
+_LONGEST_SHORTLIST = 256
+_NONE = np.zeros(0, np.intp)
 
 
 def compile_gbnf(text: str, table: TokenTable) -> Callable[[], Constraint]:
@@ -37,28 +40,22 @@ class GbnfConstraint:
         self._eog = np.fromiter(table.eog, np.int32)
         self._bytes = np.fromiter(table.byte_tokens, np.int32)
         self._byte_tokens = np.fromiter(table.byte_tokens.values(), np.int32)
-        # llama.cpp matches a marker by its spelling, which the reply would then lack.
-        self._banned = frozenset() if names_tokens else table.markers - table.eog
 
     def allowed(self, tokens: Sequence[int]) -> int:
         grammar = self._grammar.copy() if len(tokens) > 1 else self._grammar
         for index, token in enumerate(tokens):
-            if token in self._banned or not grammar.permits(np.array([token], np.int32))[0]:
+            # llama.cpp matches a marker by its spelling, which the reply would then lack.
+            is_hidden = self._table.hidden[token] and not self._names_tokens
+            if is_hidden or not grammar.permits(np.array([token]))[0]:
                 return index
             if token in self._table.eog or index + 1 == len(tokens) or not self._advance(grammar, token):
                 return index + 1
         return 0
 
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
-        possible = self._first_bytes().take(self._table.first_bytes)
-        possible[list(self._banned)] = False
-        possible[self._eog] = True
-        candidates = np.flatnonzero(possible)
-        permitted = candidates[:0]
-        if 0 < (likeliest := 4 * keep) < len(candidates):
-            permitted = self._permitted(candidates[np.argpartition(logits[candidates], -likeliest)[-likeliest:]])
+        permitted = self._permitted(likeliest(logits, 2 * keep)) if 0 < keep <= _LONGEST_SHORTLIST else _NONE
         if len(permitted) < max(keep, 1):
-            permitted = self._permitted(candidates)
+            permitted = self._permitted(self._possible())
         if not len(permitted):
             raise DecodeError("The grammar has reached a dead end: it allows no token, and no end of the reply")
         kept = logits[permitted]
@@ -79,20 +76,23 @@ class GbnfConstraint:
         if self._grammar.permits(self._byte_tokens).any():
             return False
         # A vocabulary may lack a byte as a token of its own, and still have tokens that start with it.
-        others = np.flatnonzero(self._first_bytes().take(self._table.first_bytes))
-        return self._table.eog.issuperset(self._permitted(others).tolist())
+        return self._table.eog.issuperset(self._permitted(self._possible()).tolist())
 
-    def _first_bytes(self) -> NDArray[np.bool_]:
-        """Which bytes may come next. It rules out most tokens far sooner than llama.cpp would."""
-        possible = np.ones(256, np.bool_)
+    def _possible(self) -> NDArray[np.intp]:
+        """The tokens whose first byte may come next. That rules out most far sooner than llama.cpp would."""
+        first_bytes = np.ones(256, np.bool_)
         if not self._names_tokens:
-            possible[self._bytes] = self._grammar.permits(self._byte_tokens)
-        return possible
+            first_bytes[self._bytes] = self._grammar.permits(self._byte_tokens)
+        possible = first_bytes.take(self._table.first_bytes)
+        possible[self._eog] = True
+        return np.flatnonzero(possible)
 
     def _permitted(self, candidates: NDArray[np.intp]) -> NDArray[np.intp]:
         """Short tokens are tried first, so that work which grows with each character is noticed before it explodes."""
         deadline = time.thread_time() + MAX_STEP_SECONDS
-        tiers = np.maximum(self._table.lengths[candidates], _SHORT_PIECE) // 2
+        if not self._names_tokens:
+            candidates = candidates[~self._table.hidden[candidates]]
+        tiers = self._table.lengths[candidates] // _SHORT_PIECE
         permitted = np.zeros(len(candidates), np.bool_)
         for tier in np.unique(tiers):
             members = tiers == tier

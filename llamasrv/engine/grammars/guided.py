@@ -6,9 +6,10 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from llamasrv.engine.constraint import Constraint
@@ -21,7 +22,7 @@ MAX_GRAMMAR_BYTES = 4 << 20
 _LIMITS = LLParserLimits(verbose_errors=False)
 # llguidance does not say how much memory a grammar takes. These bound what typical schemas were seen to take.
 _BYTES_PER_GRAMMAR = 256 << 10
-_BYTES_PER_CHARACTER = 200
+_BYTES_PER_CHARACTER = 64
 # For each byte of a bit mask, the highest logits that its eight tokens may have.
 _CEILINGS = np.where(
     np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), np.inf, -np.inf
@@ -100,8 +101,14 @@ class GrammarCache:
 def grammar_error(lark: str, param: str) -> str:
     """Why llguidance refuses a grammar that names no tokens, or nothing if it does not."""
     with _panics_refused(param):
-        failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark), limits=_LIMITS)
-    return _brief(messages[0]) if failed else ""
+        # Unlike `validate_grammar`, the constructor lets go of the GIL, and so of the engine.
+        matcher = LLMatcher(_byte_tokenizer(), LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+    return _brief(matcher.get_error()) if matcher.is_error() else ""
+
+
+@cache
+def _byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer("byte")
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from llamasrv.engine.grammars.guided import grammar_error
+from llamasrv.engine.grammars.schema_narrowing import close_objects, narrow_node, separate_by_tags
 from llamasrv.engine.grammars.schema_tree import (
     MAX_SCHEMA_DEPTH,
     NESTING,
@@ -15,19 +16,25 @@ from llamasrv.engine.grammars.schema_tree import (
     Node,
     children,
     lookup,
-    resolve,
+    reference_depth,
     walk,
+    walk_all,
     without,
 )
 from llamasrv.errors import RequestError
 
 MAX_SCHEMA_BYTES = 1 << 20
-MAX_PROPERTIES = 1000
+MAX_SUBSCHEMAS = 20_000
+# Compiling takes time that grows with the square of these two.
+MAX_MEMBERS = 1000
+MAX_REGEX_BYTES = 8 << 10
+# llguidance follows references by recursion, and overflows a stack of 8 MB at three times this.
+MAX_REFERENCE_DEPTH = 600
 
 _SHAPES: list[tuple[str, tuple[type, ...], tuple[str, ...]]] = [
     ("an object of schemas", (dict,), SCHEMA_MAPS),
     ("a list", (list,), ("anyOf", "oneOf", "allOf", "prefixItems", "required", "enum")),
-    ("a string", (str,), ("pattern", "$ref")),
+    ("a string", (str,), ("pattern", "format", "$ref")),
     ("a number", (int, float), ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")),
     ("a number", (int, float), ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")),
 ]
@@ -37,17 +44,20 @@ _UNSUPPORTED = (
     *("$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor"),
 )
 _NO_EFFECT: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
-_RELAXABLE = ("pattern", "multipleOf", "minProperties", "maxProperties", "minLength", "maxLength", "patternProperties")
-_ANNOTATIONS = ("title", "description", "default", "examples", "$comment", "deprecated", "contentSchema", "x-guidance")
+_RELAXABLE = (
+    *("pattern", "minLength", "maxLength", "patternProperties", "minProperties", "maxProperties"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+)
+# llguidance takes some of these for rules when they stand beside a reference, and `x-guidance` for its own options.
+_ANNOTATIONS = (
+    *("title", "description", "default", "examples", "deprecated", "nullable"),
+    *("$comment", "$schema", "contentSchema", "x-guidance"),
+)
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _UNSUPPORTED_FORMATS = (
     *("idn-email", "idn-hostname", "iri", "iri-reference", "uri-reference", "uri-template"),
     *("json-pointer", "relative-json-pointer", "regex"),
 )
-_UUID_PATTERNS = {
-    f"uuid{version}": f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{version}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
-    for version in range(1, 9)
-}
 
 
 @dataclass(frozen=True)
@@ -79,9 +89,18 @@ class Schema:
         if root is False:
             self.refuse("#", "no document is valid under `false`")
         root = {} if root is True else root
-        for path, node in walk(root):
+        for count, (path, node) in enumerate(walk_all(root)):
+            if count == MAX_SUBSCHEMAS:
+                self.refuse(path, f"a schema may have at most {MAX_SUBSCHEMAS:,} subschemas")
             self._tidy(node, path, root)
-        _close_objects(root)
+        if reference_depth(root) > MAX_REFERENCE_DEPTH:
+            self.refuse("#", f"its references lead more than {MAX_REFERENCE_DEPTH} levels deep")
+        unions = [node for _, node in walk_all(root) if "oneOf" in node and "anyOf" not in node]
+        if separate_by_tags(root) or not self.strict:
+            for node in unions:
+                node["anyOf"] = node.pop("oneOf")
+                node.pop("discriminator", None)
+        close_objects(root)
         if error := self._error(root):
             self._repair(root, error)
         return dict(root)
@@ -104,10 +123,9 @@ class Schema:
             else:
                 self.relax(node, keyword, path)
         self._check_shape(node, path, root)
-        self._tidy_format(node, path)
-        _drop_decimal_strings(node)
-        if "oneOf" in node and "anyOf" not in node and (_require_tag(node, root) or not self.strict):
-            node["anyOf"] = node.pop("oneOf")
+        narrow_node(node)
+        if "format" in node:
+            self._tidy_format(node, path)
 
     def _check_shape(self, node: Node, path: str, root: Node) -> None:
         for expected, types, keywords in _SHAPES:
@@ -117,28 +135,41 @@ class Schema:
         for step, child in children(node):
             if not isinstance(child, dict | bool):
                 self.refuse(f"{path}/{step}", "expected a schema, which is an object")
-        if max(len(node.get("properties", ())), len(node.get("required", ()))) > MAX_PROPERTIES:
-            self.refuse(path, f"an object may have at most {MAX_PROPERTIES:,} properties")
+        for keyword in (
+            "properties",
+            "patternProperties",
+            "required",
+            "anyOf",
+            "oneOf",
+            "allOf",
+            "prefixItems",
+            "items",
+        ):
+            if isinstance(node.get(keyword), dict | list) and len(node[keyword]) > MAX_MEMBERS:
+                self.refuse(f"{path}/{keyword}", f"it may have at most {MAX_MEMBERS:,} members")
+        if max(map(len, [node.get("pattern", ""), *node.get("patternProperties", ())])) > MAX_REGEX_BYTES:
+            self.refuse(path, f"a pattern may have at most {MAX_REGEX_BYTES:,} characters")
         reference = node.get("$ref", "#")
-        if not reference.startswith("#"):
-            self.refuse(f"{path}/$ref", "only references within the schema, which start with #, are followed")
-        if reference.startswith("#/") and lookup(root, reference) is None:
-            self.refuse(f"{path}/$ref", f"the schema has nothing at {reference[:100]}")
+        if reference.partition("/")[0] != "#":
+            self.refuse(f"{path}/$ref", "only references within the schema, such as #/$defs/Name, are followed")
+        if not isinstance(lookup(root, reference), dict | bool):
+            self.refuse(f"{path}/$ref", f"there is no schema at {reference[:100]}")
+        base = str(node.pop("$id", "#"))
+        if node is not root and not base.startswith("#") and any("$ref" in part for _, part in walk(node)):
+            self.refuse(f"{path}/$id", "references are followed from the root only. Remove the inner $id")
 
     def _tidy_format(self, node: Node, path: str) -> None:
-        name = node.get("format", _FORMATS[0])
+        name = node["format"]
         if name in _UNSUPPORTED_FORMATS:
             self.relax(node, "format", path, f"the format {name} is not supported")
         elif name not in _FORMATS:
             # The standard makes a format that it does not define an annotation.
             del node["format"]
-            if pattern := _UUID_PATTERNS.get(str(name)):
-                node.setdefault("pattern", pattern)
 
     def _repair(self, root: Node, error: str) -> None:
         """Find the keywords that llguidance objects to, by showing it one node at a time."""
         unexplained = None
-        for path, node in walk(root):
+        for path, node in walk_all(root):
             own = {key: value for key, value in node.items() if key not in NESTING and not key.startswith("$")}
             if "patternProperties" in node:
                 own["patternProperties"] = dict.fromkeys(node["patternProperties"], True)
@@ -163,45 +194,6 @@ def json_rule(schema: Node, *, spaced: bool = False) -> str:
     space = " ?" if spaced else ""
     options = {"whitespace_flexible": False, "item_separator": "," + space, "key_separator": ":" + space}
     return "%json " + json.dumps({**schema, "x-guidance": options})
-
-
-def _close_objects(root: Node) -> None:
-    """Allow no properties but the listed ones, unless the schema says otherwise: given leave, models invent more."""
-    nodes = [node for _, node in walk(root)]
-    # Where several schemas describe one object, closing one would shut out the properties of the rest.
-    for node in nodes:
-        parts = len(node.get("allOf", ())) + len(node.keys() & {"$ref", "anyOf", "enum", "const", "properties"})
-        if parts > 1 or "oneOf" in node:
-            return
-    for node in nodes:
-        unlisted = any(name not in node.get("properties", ()) for name in map(str, node.get("required", ())))
-        if "properties" in node and not unlisted and not node.keys() & {"minProperties", "patternProperties"}:
-            node.setdefault("additionalProperties", False)
-
-
-def _require_tag(node: Node, root: Node) -> bool:
-    """If the branches of a `oneOf` differ in a discriminator, as pydantic's do, require it: then only one can match."""
-    discriminator = node.get("discriminator")
-    tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
-    if not isinstance(tag, str):
-        return False
-    values: list[Any] = []
-    for branch in node["oneOf"]:
-        properties = resolve(root, branch).get("properties")
-        field = resolve(root, properties.get(tag) if isinstance(properties, dict) else None)
-        choices = [field["const"]] if "const" in field else field.get("enum")
-        if not isinstance(choices, list) or any(choice in values for choice in choices):
-            return False
-        values += choices
-    node["oneOf"] = [{"allOf": [branch], "type": "object", "required": [tag]} for branch in node["oneOf"]]
-    return True
-
-
-def _drop_decimal_strings(node: Node) -> None:
-    """pydantic's Decimal is a number, or a string whose pattern looks ahead. The number is enough."""
-    match node.get("anyOf"):
-        case [{"type": "number"} as number, {"type": "string", "pattern": str(pattern)}, *rest] if "(?!" in pattern:
-            node["anyOf"] = [number, *rest]
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:

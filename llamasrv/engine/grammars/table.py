@@ -42,6 +42,11 @@ class TokenTable:
         return np.frombuffer(b"".join(piece[:1] or b"\0" for piece in self.pieces), np.uint8)
 
     @cached_property
+    def hidden(self) -> NDArray[np.bool_]:
+        """Which tokens are markers that do not end a reply."""
+        return np.isin(np.arange(len(self.pieces)), list(self.markers - self.eog))
+
+    @cached_property
     def lengths(self) -> NDArray[np.int32]:
         return np.fromiter(map(len, self.pieces), np.int32)
 

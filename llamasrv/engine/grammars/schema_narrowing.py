@@ -1,0 +1,85 @@
+"""Changes that make a schema allow less, so that llguidance can enforce it, or a model does better under it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llamasrv.engine.grammars.schema_tree import Node, lookup, resolve, walk_all
+
+# Schemas made from typed languages give the range of a 64-bit type, which llguidance cannot compile.
+_HUGE = 2**62
+_CEILINGS = {"maximum": 2**53, "exclusiveMaximum": 2**53, "maxLength": 2**31 - 1}
+_LEAP = "(0[48]|[2468][048]|[13579][26])"
+_REAL_DAY = f"(....-(0[^2]|1|02-([^2]|2[^9]))|(..{_LEAP}|{_LEAP}00)-02-29)"
+# llguidance has 29 February in any year, a leap second in any minute, any punycode, and no versions of UUID.
+_FORMAT_PATTERNS = {
+    "date": f"^{_REAL_DAY}",
+    "time": "^..:..:[0-5]",
+    "date-time": f"^{_REAL_DAY}[^Tt]*[Tt]..:..:[0-5]",
+    "hostname": "^([^-]|-[^-]){1,126}$",
+    **{
+        f"uuid{n}": f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{n}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+        for n in range(1, 9)
+    },
+}
+
+
+def narrow_node(node: Node) -> None:
+    """Make formats exact and bounds finite. The types of the keywords have been checked."""
+    if node.get("format") in _FORMAT_PATTERNS:
+        node.setdefault("pattern", _FORMAT_PATTERNS[node["format"]])
+    for keyword, ceiling in _CEILINGS.items():
+        if node.get(keyword, 0) > (ceiling if keyword == "maxLength" else _HUGE):
+            node[keyword] = ceiling
+    for keyword in ("minimum", "exclusiveMinimum"):
+        if node.get(keyword, 0) < -_HUGE:
+            node[keyword] = -_CEILINGS["maximum"]
+    # pydantic's Decimal may be a number, or a string whose pattern looks ahead. The number is enough.
+    match node.get("anyOf"):
+        case [{"type": "number"} as number, {"type": "string", "pattern": str(pattern)}, *rest] if "(?!" in pattern:
+            node["anyOf"] = [number, *rest]
+
+
+def close_objects(root: Node) -> None:
+    """Allow no properties but the listed ones, unless the schema says otherwise: given leave, models invent more."""
+    nodes = [node for _, node in walk_all(root)]
+    # Where several schemas describe one object, closing one would shut out the properties of the rest.
+    for node in nodes:
+        parts = len(node.get("allOf", ())) + len(node.keys() & {"$ref", "anyOf", "enum", "const", "properties"})
+        if parts > 1 or "oneOf" in node:
+            return
+    for node in nodes:
+        unlisted = any(name not in node.get("properties", ()) for name in map(str, node.get("required", ())))
+        if "properties" in node and not unlisted and not node.keys() & {"minProperties", "patternProperties"}:
+            node.setdefault("additionalProperties", False)
+
+
+def separate_by_tags(root: Node) -> bool:
+    """If each `oneOf` has a discriminator, as pydantic's do, require it. Then no two branches can match at once."""
+    tagged = [_tagged_branches(root, node) for _, node in walk_all(root) if "oneOf" in node]
+    if not all(tagged):
+        return False
+    for branches in tagged:
+        for branch, tag in branches:
+            if tag not in branch.setdefault("required", []):
+                branch["required"].append(tag)
+    return True
+
+
+def _tagged_branches(root: Node, union: Node) -> list[tuple[Node, str]]:
+    """The objects of a union with the name of their tag, or none if its values do not tell them apart."""
+    discriminator = union.get("discriminator")
+    tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    branches: list[tuple[Node, str]] = []
+    values: set[Any] = set()
+    for branch in union["oneOf"]:
+        target = lookup(root, branch["$ref"]) if isinstance(branch, dict) and "$ref" in branch else branch
+        if not isinstance(tag, str) or not isinstance(target, dict) or target.get("type") != "object":
+            return []
+        field = resolve(root, target.get("properties", {}).get(tag))
+        choices = [field["const"]] if "const" in field else field.get("enum", [None])
+        if not all(isinstance(choice, str | int) and choice not in values for choice in choices):
+            return []
+        values.update(choices)
+        branches.append((target, tag))
+    return branches

@@ -1,0 +1,113 @@
+"""Finds the way around a JSON Schema: its subschemas and its references."""
+
+from __future__ import annotations
+
+import graphlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+MAX_SCHEMA_DEPTH = 100
+
+Node = dict[str, Any]
+
+SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_SCHEMAS = ("items", "additionalItems", "additionalProperties")
+NESTING = {*SCHEMA_MAPS, *_SCHEMA_LISTS, *_SCHEMAS, "$ref"}
+
+
+def walk(node: Any, path: str = "#") -> Iterator[tuple[str, Node]]:
+    """Every object schema with its JSON Pointer, each before its children, so it may be changed on the way."""
+    if isinstance(node, dict):
+        yield path, node
+        for step, child in list(children(node)):
+            yield from walk(child, f"{path}/{step}")
+
+
+def walk_all(root: Node) -> Iterator[tuple[str, Node]]:
+    """As `walk`, and also the schemas that only a reference leads to, such as OpenAPI's components."""
+    seen: set[int] = set()
+    starts = [("#", root)]
+    for start, target in starts:
+        for path, node in walk(target, start) if id(target) not in seen else ():
+            if id(node) not in seen:
+                seen.add(id(node))
+                yield path, node
+                if isinstance(reference := node.get("$ref"), str):
+                    starts.append((reference, lookup(root, reference)))
+
+
+def reference_depth(root: Node) -> int:
+    """A bound on how many keys deep one can go by following references, each of them once."""
+    depths: dict[str, int] = {}
+    leads_to: dict[str, set[str]] = {}
+    references = ["#"]
+    for reference in references:
+        if reference not in depths:
+            found = [(path, node["$ref"]) for path, node in walk(lookup(root, reference)) if "$ref" in node]
+            depths[reference] = 1 + max((path.count("/") for path, _ in found), default=0)
+            leads_to[reference] = {target for _, target in found} - {reference}
+            references += leads_to[reference]
+    order = graphlib.TopologicalSorter(leads_to)
+    with suppress(graphlib.CycleError):
+        order.prepare()
+    longest: dict[str, int] = {}
+    while ready := order.get_ready():
+        for reference in ready:
+            longest[reference] = depths[reference] + max((longest[target] for target in leads_to[reference]), default=0)
+        order.done(*ready)
+    # What is left is in a cycle or leads to one, and a path might visit all of it.
+    return max(longest.values(), default=0) + sum(depths[reference] for reference in depths.keys() - longest.keys())
+
+
+def lookup(root: Any, reference: str) -> Any:
+    """What a reference such as `#/$defs/City` points at, or None."""
+    start, *steps = unquote(reference).split("/")
+    node = root if start == "#" else None
+    for step in steps:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node
+
+
+def resolve(root: Any, node: Any) -> Node:
+    """`node` with its references followed, and their keywords beneath its own."""
+    merged: Node = dict(node) if isinstance(node, Mapping) else {}
+    for _ in range(MAX_SCHEMA_DEPTH):
+        if "$ref" not in merged:
+            break
+        target = lookup(root, str(merged.pop("$ref")))
+        merged = {**target, **merged} if isinstance(target, dict) else merged
+    return merged
+
+
+def detach(root: Node, node: Any) -> Node:
+    """A part of `root` as a schema of its own, whose references still hold."""
+    if not any("$ref" in part for _, part in walk(node)):
+        return {"allOf": [node]}
+    node, root = json.loads(json.dumps([node, root]))
+    whole = {"allOf": [node], "$defs": {"root": root}}
+    for _, part in [*walk(node), *walk_all(root)]:
+        if "$ref" in part:
+            part["$ref"] = "#/$defs/root" + part["$ref"][1:]
+    return whole
+
+
+def children(node: Node) -> Iterator[tuple[str, Any]]:
+    for keyword, value in node.items():
+        if keyword in SCHEMA_MAPS and isinstance(value, dict):
+            for name, child in value.items():
+                yield f"{keyword}/{name.replace('~', '~0').replace('/', '~1')}", child
+        elif keyword in _SCHEMA_LISTS and isinstance(value, list):
+            for index, child in enumerate(value):
+                yield f"{keyword}/{index}", child
+        elif keyword in _SCHEMAS:
+            yield keyword, value
+
+
+def without(node: Node, keyword: str) -> Node:
+    return {key: value for key, value in node.items() if key != keyword}
