@@ -101,13 +101,14 @@ class Reading(Generic[T]):
 
     def usage(self) -> Usage:
         # A prompt counts once, however many choices share it.
-        leaders, tallies = self.ticket.jobs[:: self._n], [job.tally for job in self.ticket.jobs]
+        jobs = self.ticket.jobs
+        leaders, predicted = jobs[:: self._n], sum(job.tally.predicted for job in jobs)
         return Usage(
             sum(job.prompt_length for job in leaders),
             sum(len(choice.tokens) for choice in self._choices),
             sum(job.cached or 0 for job in leaders),
-            sum(tally.predicted_accepted for tally in tallies),
-            sum(tally.predicted_rejected for tally in tallies),
+            predicted,
+            sum(len(job.request.prediction) for job in jobs) - predicted,
         )
 
     def _timings(self) -> Timings:

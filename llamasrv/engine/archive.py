@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 State = NDArray[np.uint8]
+Checkpoints = dict[int, State]
+"""Copies of the part of a sequence that cannot be rewound, by the length that it had."""
 
 # Every admission compares its prompt with each entry.
 MOST_ENTRIES = 256
@@ -24,12 +26,21 @@ def common_prefix(a: array[int], b: array[int], limit: int) -> int:
     return first if differs[first] else length
 
 
+def latest(checkpoints: Checkpoints, length: int) -> int:
+    return max((at for at in checkpoints if at <= length), default=0)
+
+
 @dataclass(frozen=True, eq=False)
 class Archived:
     tokens: array[int]
     scope: Hashable
     exact: int
     state: State
+    checkpoints: Checkpoints
+
+    @property
+    def size(self) -> int:
+        return self.state.nbytes + sum(state.nbytes for state in self.checkpoints.values())
 
 
 class Archive:
@@ -58,7 +69,7 @@ class Archive:
 
     def add(self, entry: Archived) -> None:
         self._entries.append(entry)
-        self.size += entry.state.nbytes
+        self.size += entry.size
 
     def touch(self, entry: Archived) -> None:
         if entry in self._entries:
@@ -67,4 +78,4 @@ class Archive:
 
     def _remove(self, entry: Archived) -> None:
         self._entries.remove(entry)
-        self.size -= entry.state.nbytes
+        self.size -= entry.size

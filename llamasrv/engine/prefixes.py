@@ -7,12 +7,13 @@ from array import array
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
-from llamasrv.engine.archive import Archive, Archived, State, common_prefix
+from llamasrv.engine.archive import Archive, Archived, Checkpoints, State, common_prefix, latest
 
 # A finished reply whose last few tokens the next turn spells differently is not worth a sequence of its own.
 WORTHLESS_TAIL = 8
 # Copying a sequence to or from RAM costs about as much as computing this many of its tokens on a small model.
 WORTH_A_COPY = 48
+CHECKPOINTS_A_SLOT = 8
 
 
 class Memory(Protocol):
@@ -24,9 +25,9 @@ class Memory(Protocol):
     def can_truncate(self, seq: int, length: int) -> bool: ...
     def truncate(self, seq: int, length: int) -> int: ...
     def copy(self, source: int, target: int) -> None: ...
-    def _state_size(self, seq: int) -> int: ...
-    def _read_state(self, seq: int) -> State: ...
-    def _write_state(self, seq: int, data: State) -> bool: ...
+    def _state_size(self, seq: int, *, partial: bool = False) -> int: ...
+    def _read_state(self, seq: int, *, partial: bool = False) -> State: ...
+    def _write_state(self, seq: int, data: State, *, rewind_to: int | None = None) -> bool: ...
 
 
 class Slot:
@@ -43,6 +44,9 @@ class Slot:
         self.last_used = 0
         self.shared: dict[Slot, int] = {}
         """How many leading cells are also another slot's. Equal tokens computed twice are not shared."""
+        self.checkpoints: Checkpoints = {}
+        self.marks: set[int] = set()
+        """Lengths at which the running job is to end a chunk and leave a checkpoint."""
 
     @property
     def own_cells(self) -> int:
@@ -52,18 +56,23 @@ class Slot:
 class Match(NamedTuple):
     length: int
     source: Slot | Archived | None
+    common: int = 0
+    """The longest prefix of equal tokens, which memory that cannot rewind may be unable to serve."""
     promised: int = 0
-    """The longest prefix that a running job has not computed yet, but will."""
+    """The longest prefix that a running job, in the slot `leader`, has not computed yet but will."""
+    leader: Slot | None = None
 
 
 class Pool:
-    def __init__(self, memory: Memory, archive: Archive, *, rewinds: bool = True) -> None:
+    def __init__(self, memory: Memory, cache_bytes: int, *, rewinds: bool = True) -> None:
+        """Memory that cannot always rewind, recurrent or windowed, spends half of `cache_bytes` on checkpoints."""
         self.capacity = memory.n_ctx
         self.used = 0
         self.slots = [Slot(seq) for seq in range(memory.n_seq)]
-        self.archive = archive
+        self.rewinds = rewinds
+        self.archive = Archive(cache_bytes if rewinds else cache_bytes // 2)
+        self._checkpoint_bytes = (cache_bytes - self.archive.capacity) // memory.n_seq
         self._memory = memory
-        self._rewinds = rewinds
         self._clock = itertools.count(1)
 
     def pinned(self) -> int:
@@ -77,21 +86,24 @@ class Pool:
 
     def match(self, tokens: array[int], limit: int, scope: Hashable, *, archived: bool = True) -> Match:
         """The longest usable prefix of `tokens[:limit]`, in the pool or in RAM."""
-        length, promised = 0, 0
+        length = longest = promised = 0
         source: Slot | Archived | None = None
+        leader = None
         for slot in self.slots:
             if slot.scope == scope and (slot.busy or slot.length > length):
                 common = common_prefix(slot.tokens, tokens, limit)
-                if slot.busy and common > slot.length and self._rewinds:
-                    promised = max(promised, common)
+                if slot.busy and common > max(slot.length, promised):
+                    promised, leader = common, slot
                 common = min(common, slot.length)
-                if common > length and self._memory.can_truncate(slot.seq, common):
-                    length, source = common, slot
+                longest = max(longest, common)
+                if common > length and (reach := self._reach(slot, common)) > length:
+                    length, source = reach, slot
         for saved in self.archive.within(scope) if archived and limit >= length + WORTH_A_COPY else ():
             common = common_prefix(saved.tokens, tokens, limit)
-            if common >= length + WORTH_A_COPY and (self._rewinds or common == len(saved.tokens)):
-                length, source = common, saved
-        return Match(length, source, promised)
+            reach = common if self.rewinds or common == len(saved.tokens) else latest(saved.checkpoints, common)
+            if reach >= length + WORTH_A_COPY:
+                length, source = reach, saved
+        return Match(length, source, longest, promised, leader)
 
     def match_exact(self, tokens: array[int], limit: int, scope: Hashable, chunk: int) -> Match:
         """The longest prefix that is whole chunks of bits which a cold run would repeat. The pool must be idle."""
@@ -115,7 +127,7 @@ class Pool:
             elif isinstance(source, Archived):
                 self._restore(source, slot)
         self.trim(slot, match.length)
-        slot.tokens, slot.scope, slot.busy = tokens, scope, True
+        slot.tokens, slot.scope, slot.busy, slot.marks = tokens, scope, True, set()
         return slot
 
     def grow(self, slot: Slot, count: int) -> None:
@@ -123,10 +135,14 @@ class Pool:
         self.used += count
 
     def trim(self, slot: Slot, length: int) -> None:
-        """Keep the first `length` tokens, or none if this kind of memory cannot go back that far."""
+        """Keep the first `length` tokens, or as many as this kind of memory can go back to."""
         if length >= slot.length:
             return
-        length = self._memory.truncate(slot.seq, length)
+        if (reach := self._reach(slot, length)) and not self._memory.can_truncate(slot.seq, reach):
+            length = reach * self._memory._write_state(slot.seq, slot.checkpoints[reach], rewind_to=reach)
+        else:
+            length = self._memory.truncate(slot.seq, reach)
+        slot.checkpoints = {at: state for at, state in slot.checkpoints.items() if at <= length}
         self.used -= min(slot.own_cells, slot.length - length)
         slot.length, slot.exact = length, min(slot.exact, length)
         for other, cells in list(slot.shared.items()):
@@ -134,6 +150,19 @@ class Pool:
                 del slot.shared[other], other.shared[slot]
             elif cells > length:
                 slot.shared[other] = other.shared[slot] = length
+
+    def checkpoint(self, slot: Slot) -> bool:
+        """Make it possible to come back to the slot's present length, if the cap allows."""
+        room = self._checkpoint_bytes - self._memory._state_size(slot.seq, partial=True)
+        if room < 0:
+            return False
+        kept = slot.checkpoints
+        kept.pop(slot.length, None)
+        while len(kept) >= CHECKPOINTS_A_SLOT or sum(state.nbytes for state in kept.values()) > room:
+            # The first is usually the end of a system prompt, which other conversations share, so it goes last.
+            del kept[sorted(kept)[:2][-1]]
+        kept[slot.length] = self._memory._read_state(slot.seq, partial=True)
+        return True
 
     def discard(self, slot: Slot) -> None:
         """Empty a slot after a failed pass, which may have left it more cells than the books show."""
@@ -167,8 +196,14 @@ class Pool:
         """Copy a prefix to RAM, if enough of it is about to be lost."""
         if slot.own_cells >= WORTH_A_COPY and self.archive.capacity:
             tokens = slot.tokens[: slot.length]
-            if self.archive.make_room(tokens, slot.scope, self._memory._state_size(slot.seq), self._rewinds):
-                self.archive.add(Archived(tokens, slot.scope, slot.exact, self._memory._read_state(slot.seq)))
+            size = self._memory._state_size(slot.seq) + sum(state.nbytes for state in slot.checkpoints.values())
+            if self.archive.make_room(tokens, slot.scope, size, self.rewinds):
+                state = self._memory._read_state(slot.seq)
+                self.archive.add(Archived(tokens, slot.scope, slot.exact, state, dict(slot.checkpoints)))
+
+    def _reach(self, slot: Slot, length: int) -> int:
+        can_truncate = self.rewinds or self._memory.can_truncate(slot.seq, length)
+        return length if can_truncate else latest(slot.checkpoints, length)
 
     def _vacant(self, sparing: object) -> Slot:
         """An empty slot, or else the one to spare, for want of any other."""
@@ -184,6 +219,7 @@ class Pool:
     def _share(self, source: Slot, slot: Slot) -> None:
         self._memory.copy(source.seq, slot.seq)
         slot.length, slot.exact, source.last_used = source.length, source.exact, next(self._clock)
+        slot.checkpoints = dict(source.checkpoints)
         for other, cells in [*source.shared.items(), (source, source.length)]:
             slot.shared[other] = other.shared[slot] = cells
 
@@ -191,5 +227,6 @@ class Pool:
         if self.reserve(len(saved.tokens)) and self._memory._write_state(slot.seq, saved.state):
             # Attention adds up cells in the order that they lie in, which only an empty pool reproduces.
             slot.exact = 0 if self.used else saved.exact
+            slot.checkpoints = dict(saved.checkpoints)
             self.grow(slot, len(saved.tokens))
             self.archive.touch(saved)

@@ -56,5 +56,5 @@ class Tally:
     passes: int = 0
     drafted: int = 0
     accepted: int = 0
-    predicted_accepted: int = 0
-    predicted_rejected: int = 0
+    predicted: int = 0
+    """Tokens of the reply that the caller's prediction foresaw."""

@@ -17,6 +17,8 @@ WORTH_WAITING = 16
 HEADROOM = 16
 # A repeatable job computes its prompt in chunks of this size, and reuses whole chunks only.
 EXACT_CHUNK = 256
+# The next turn repeats this prompt but for its last few tokens, which open the reply, so a checkpoint goes before them.
+REPLY_OPENING = 8
 
 
 class Scheduler(Generic[J]):
@@ -63,7 +65,8 @@ class Scheduler(Generic[J]):
                 if len(self.running) == len(self.pool.slots) or self._is_overtaking_too_often(job):
                     break
                 match = self._match(job)
-                if match.promised >= match.length + WORTH_WAITING:
+                if match.leader and match.promised >= match.length + WORTH_WAITING:
+                    self._mark(match.leader, match.promised)
                     self._may_admit = True
                 elif self._fits(job, match):
                     self._start(job, match)
@@ -85,9 +88,13 @@ class Scheduler(Generic[J]):
     def commit(self, run: Run[J]) -> None:
         """Record that a run was decoded, draft and all."""
         slot = run.slot
-        if run.job is self._alone and run.position == slot.exact and run.count == self._chunk and not run.draft:
+        is_exact = run.job is self._alone and run.position == slot.exact and self.pool.rewinds
+        if is_exact and run.count == self._chunk and not run.draft and run.rows <= 1:
             slot.exact += run.count
         self.pool.grow(slot, run.count + len(run.draft))
+        if slot.length in slot.marks:
+            slot.marks.remove(slot.length)
+            self.pool.checkpoint(slot)
 
     def shed(self) -> bool:
         """Free something when llama.cpp finds no room though the books show some, as in a sliding window's cache."""
@@ -134,12 +141,20 @@ class Scheduler(Generic[J]):
         while is_alone and self.pool.evict_oldest():
             pass
         self._alone = job if is_alone else None
+        # Where this prompt left another, a later one is likely to leave it too.
+        for length in (match.common, job.prompt_length - REPLY_OPENING):
+            if length >= job.slot.length + WORTH_WAITING:
+                self._mark(job.slot, length)
         if job.cached is None:
             job.cached = min(job.slot.length, job.prompt_length)
         for ahead in islice(self.waiting, self.waiting.index(job)):
             ahead.passed_over += 1
         self.waiting.remove(job)
         self.running.append(job)
+
+    def _mark(self, slot: Slot, length: int) -> None:
+        if not self.pool.rewinds:
+            slot.marks.add(length)
 
     def _divide(self, budget: int) -> list[Run[J]]:
         """Short gaps come first, so no reply waits for a prompt; a share is kept so the oldest job cannot starve."""
@@ -150,7 +165,8 @@ class Scheduler(Generic[J]):
             assert job.slot
             kept = 0 if job is oldest else kept
             unscored = max(0, job.first_row - job.computed)
-            count = min(job.gap, budget - kept, unscored + rows_left - bool(kept))
+            end = min([len(job.tokens), *(mark for mark in job.slot.marks if mark > job.computed)])
+            count = min(end - job.computed, budget - kept, unscored + rows_left - bool(kept))
             if count > 0:
                 rows = max(0, count - unscored)
                 runs.append(Run(job, job.slot, job.computed, count, rows))

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
 
-from llamasrv.engine.archive import Archive
 from llamasrv.engine.drafts import Speculation
 from llamasrv.engine.job import Run
 from llamasrv.engine.mailbox import Delta
@@ -29,7 +28,7 @@ SMALLEST_CHUNK = 64
 class Stepper:
     def __init__(self, context: Context, speculation: Speculation | None, cache_bytes: int) -> None:
         model = context.model
-        pool = Pool(context, Archive(cache_bytes), rewinds=not (model.is_recurrent or model.n_swa))
+        pool = Pool(context, cache_bytes, rewinds=not (model.is_recurrent or model.n_swa))
         self.scheduler = Scheduler[Reply](pool, context.n_batch, context.n_outputs)
         self.speculation = speculation
         self._context = context
@@ -45,6 +44,8 @@ class Stepper:
         """Page the weights in and start the compute threads now, rather than during the first request."""
         with self._context.slot() as slot:
             slot.eval([0, 0], copy=False)
+        if self.speculation:
+            self.speculation.costs.calibrate(self._context)
 
     def add(self, job: Reply) -> None:
         self.scheduler.add(job)
@@ -134,7 +135,7 @@ class Stepper:
         if failure:
             self._fail(job, failure)
         elif self.speculation:
-            self.speculation.settle(run, accepted)
+            self.speculation.settle(run)
         return accepted
 
     def _post(self, job: Reply, delta: Delta | None) -> None:

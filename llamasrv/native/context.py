@@ -29,6 +29,7 @@ CacheType = Annotated[
     BeforeValidator(lambda name: str(name).lower()),
 ]
 DEFAULT_CONTEXT = 4096
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 
 @with_config(STRICT_KEYS)
@@ -102,6 +103,7 @@ class Context(Owner):
         if raw.llama_model_has_encoder(model._handle) and raw.llama_model_has_decoder(model._handle):
             raise ModelError(f"{model.architecture} is an encoder-decoder model, which llamasrv cannot run.")
         params = _params(model, self.options)
+        self._adjust(params)
         with _log.captured_errors() as errors:
             address = raw.llama_init_from_model(model._handle, params)
         if not address:
@@ -124,6 +126,9 @@ class Context(Owner):
         self._row_type: Any = ctypes.c_float * model.vocab.size
         self._slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
         self._slot_batch = Batch(self)
+
+    def _adjust(self, params: Any) -> None:
+        """Lets a subclass change llama.cpp's parameters before the context is made."""
 
     def slot(self) -> Slot:
         """An empty sequence that keeps its own tokens. It is given back when closed or dropped."""
@@ -204,10 +209,9 @@ class Context(Owner):
         if length < 0:
             raise RequestError(f"Cannot keep {length} tokens.", "length")
         with self._lock:
-            held = self.length(seq)
-            if length >= held:
+            if length and length >= (held := self.length(seq)):
                 return held
-            if self.can_truncate(seq, length) and raw.llama_memory_seq_rm(self._memory, seq, length, -1):
+            if length and self.can_truncate(seq, length) and raw.llama_memory_seq_rm(self._memory, seq, length, -1):
                 return length
             raw.llama_memory_seq_rm(self._memory, seq, -1, -1)
             return 0
@@ -228,24 +232,31 @@ class Context(Owner):
             for slot in self._slots.values():
                 slot._tokens.clear()
 
-    def _state_size(self, seq: int) -> int:
+    def _state_size(self, seq: int, *, partial: bool = False) -> int:
         handle = self._checked(seq)
         with self._lock:
-            return raw.llama_state_seq_get_size(handle, seq)
+            return raw.llama_state_seq_get_size_ext(handle, seq, partial * raw.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
 
-    def _read_state(self, seq: int) -> NDArray[np.uint8]:
+    def _read_state(self, seq: int, *, partial: bool = False) -> NDArray[np.uint8]:
+        """With `partial`, only what cannot be rewound: the recurrent state, or the sliding window."""
         with self._lock:
-            data = np.empty(self._state_size(seq), np.uint8)
-            raw.llama_state_seq_get_data(self._handle, np.ctypeslib.as_ctypes(data), data.size, seq)
+            data = np.empty(self._state_size(seq, partial=partial), np.uint8)
+            flags = partial * raw.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+            raw.llama_state_seq_get_data_ext(self._handle, data.ctypes.data_as(_BYTES), data.size, seq, flags)
             return data
 
-    def _write_state(self, seq: int, data: NDArray[np.uint8]) -> bool:
-        """llama.cpp trusts these bytes: they must come from `_read_state` with the same model and settings."""
+    def _write_state(self, seq: int, data: NDArray[np.uint8], *, rewind_to: int | None = None) -> bool:
+        """Load what `_read_state` gave, or else leave the sequence empty. llama.cpp trusts these bytes.
+
+        A partial state takes the sequence back to `rewind_to`, the length that it had when the state was read.
+        """
         handle = self._checked(seq)
         with self._lock, _log.captured_errors():
-            self.truncate(seq, 0)
-            pointer = data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-            if raw.llama_state_seq_set_data(handle, pointer, data.size, seq):
+            if rewind_to is None:
+                self.truncate(seq, 0)
+            flags = 0 if rewind_to is None else raw.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+            is_loaded = raw.llama_state_seq_set_data_ext(handle, data.ctypes.data_as(_BYTES), data.size, seq, flags)
+            if is_loaded and (rewind_to is None or raw.llama_memory_seq_rm(self._memory, seq, rewind_to, -1)):
                 return True
             self.truncate(seq, 0)
             return False

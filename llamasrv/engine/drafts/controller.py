@@ -1,0 +1,99 @@
+"""Chooses each step's drafts: those, if any, that give the most expected tokens a second."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from llamasrv.engine.drafts.costs import LARGEST, Costs
+from llamasrv.engine.drafts.drafter import Drafter, Offer
+from llamasrv.engine.job import Run
+from llamasrv.engine.reply import Reply
+from llamasrv.engine.scheduler import Scheduler
+
+LONGEST_DRAFT = 31
+# Recurrent memory takes a miss back by restoring a checkpoint, and then computes the accepted tokens again.
+LEAST_CHANCE_WITHOUT_REWIND = 0.6
+
+
+def best_count(gains: Sequence[float], extras: Sequence[float], size: int, costs: Sequence[float]) -> tuple[int, float]:
+    """How many drafted tokens to add to a batch of `size`, and the tokens for each unit of cost that it then yields.
+
+    Each adds its chance of being accepted, in `gains`, and what it costs to make, in `extras`. Under load `size` is
+    large, a token costs nearly as much as it could gain, and so the answer falls to zero by itself.
+    """
+    best, expected, extra = (0, size / costs[size]), float(size), 0.0
+    for count, (gain, cost) in enumerate(zip(gains, extras, strict=True), 1):
+        expected += gain
+        extra += cost
+        if (rate := expected / (costs[size + count] + extra)) > best[1]:
+            best = count, rate
+    return best
+
+
+class Speculation:
+    def __init__(self, drafters: Sequence[Drafter], *, on_gpu: bool, is_recurrent: bool) -> None:
+        self.costs = Costs(on_gpu)
+        self.n_params = sum(drafter.n_params for drafter in drafters)
+        self._drafters = drafters
+        self._is_recurrent = is_recurrent
+
+    def draft(self, runs: Sequence[Run[Reply]], scheduler: Scheduler[Reply]) -> None:
+        """Fill in the runs' drafts."""
+        size = sum(run.count for run in runs)
+        room = min(min(LARGEST, scheduler.n_batch) - size, scheduler.n_rows - sum(run.rows for run in runs))
+        if room <= 0 or not runs or any(run.position < run.job.prompt_length or not run.closes_gap for run in runs):
+            return
+        depth = sum(run.position for run in runs) / len(runs)
+        costs = self.costs.typical if scheduler.repeatable else self.costs.at(depth)
+        offers = [(run, offer) for run in runs if (offer := self._best_offer(run, size, room, costs))]
+        # Chances fall along each draft, so the likeliest tokens overall are a prefix of each.
+        ranked = sorted(
+            (-chance, depth, index, extra)
+            for index, (_, offer) in enumerate(offers)
+            for depth, (chance, extra) in enumerate(zip(offer.chances, self._extras(offer), strict=True))
+        )[:room]
+        count, _ = best_count([-item[0] for item in ranked], [item[3] for item in ranked], size, costs)
+        if not (count and scheduler.pool.reserve(size + count)):
+            return
+        owners = [item[2] for item in ranked[:count]]
+        for index, (run, offer) in enumerate(offers):
+            if (share := owners.count(index)) and (not self._is_recurrent or scheduler.pool.checkpoint(run.slot)):
+                draft = offer.tokens(share)
+                run.draft = draft[: run.job.constraint.allowed(draft)] if run.job.constraint else draft
+
+    def settle(self, run: Run[Reply]) -> None:
+        if self._is_recurrent and run.draft:
+            run.slot.checkpoints.pop(run.position, None)
+        for drafter in self._drafters:
+            drafter.settle(run.job)
+
+    def forget(self, job: Reply) -> None:
+        for drafter in self._drafters:
+            drafter.forget(job)
+
+    def _best_offer(self, run: Run[Reply], size: int, room: int, costs: Sequence[float]) -> Offer | None:
+        job = run.job
+        # The row after the last drafted token gives one token more.
+        longest = min(LONGEST_DRAFT, room, job.limit - len(job.tokens) - 1)
+        if longest <= 0 or job.ending or (self._is_recurrent and run.count > 1):
+            return None
+        offers = [self._usable(offer, job) for drafter in self._drafters if (offer := drafter.offer(job, longest))]
+        if len(offers) < 2:
+            return offers[0] if offers else None
+        return max(offers, key=lambda offer: best_count(offer.chances, self._extras(offer), size, costs)[1])
+
+    def _usable(self, offer: Offer, job: Reply) -> Offer:
+        chances = offer.chances
+        if job.constraint and not offer.seconds_a_token:
+            chances = chances[: job.constraint.allowed(offer.tokens(len(chances)))]
+        if self._is_recurrent:
+            chances = list(takewhile(LEAST_CHANCE_WITHOUT_REWIND.__le__, chances))
+        return offer._replace(chances=chances)
+
+    def _extras(self, offer: Offer) -> list[float]:
+        level = self.costs.level or 1.0
+        extras = [offer.seconds_a_token / level] * len(offer.chances)
+        if extras:
+            extras[0] += offer.seconds_to_start / level
+        return extras

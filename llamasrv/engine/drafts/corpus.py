@@ -1,0 +1,80 @@
+"""Tokens, indexed so that earlier occurrences of a suffix are found in constant time."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+# Longest first. A chain of a short n-gram can be too crowded to reach the one occurrence that matches at length.
+ORDERS = (4, 2, 1)
+MULTIPLIER = 0x9E3779B1
+CHAIN_STEPS = 8
+LONGEST_MATCH = 24
+WORTH_VECTORIZING = 64
+
+
+class Corpus:
+    """Hash chains, as in an LZ77 compressor: 16 bytes a token beside a fixed table, and no Python object for any."""
+
+    def __init__(self, table_bits: int) -> None:
+        self.tokens = array("i")
+        self._mask = (1 << table_bits) - 1
+        # A position stands for the n-gram that ends just before it, so 0 can mean "none".
+        self._latest = {order: array("i", bytes(4 << table_bits)) for order in ORDERS}
+        self._earlier = {order: array("i") for order in ORDERS}
+
+    def extend(self, new: Sequence[int]) -> None:
+        start = len(self.tokens)
+        self.tokens.extend(new)
+        for order in ORDERS:
+            self._earlier[order].frombytes(bytes(4 * len(new)))
+            if len(new) >= WORTH_VECTORIZING:
+                self._index_many(order, max(start, order))
+                continue
+            latest, earlier = self._latest[order], self._earlier[order]
+            for position in range(max(start, order), len(self.tokens)):
+                key = self._key(self.tokens[position - order : position])
+                earlier[position], latest[key] = latest[key], position
+
+    def matches(self, context: Sequence[int]) -> list[tuple[int, int]]:
+        """Recent places where the end of `context` occurred: how many tokens match, and where the next one is."""
+        tokens, found = self.tokens, []
+        for order in ORDERS:
+            if order > len(context):
+                continue
+            position, earlier = self._latest[order][self._key(context[-order:])], self._earlier[order]
+            for _ in range(CHAIN_STEPS):
+                if not position:
+                    break
+                length, most = 0, min(LONGEST_MATCH, position, len(context))
+                while length < most and tokens[position - 1 - length] == context[-1 - length]:
+                    length += 1
+                if length >= order:
+                    found.append((length, position))
+                position = earlier[position]
+            if found:
+                break
+        return found
+
+    def _key(self, ngram: Sequence[int]) -> int:
+        key = 0
+        for token in ngram:
+            key = (key + token) * MULTIPLIER & 0xFFFFFFFF
+        return key >> 12 & self._mask
+
+    def _index_many(self, order: int, start: int) -> None:
+        tokens, end = np.frombuffer(self.tokens, np.uint32), len(self.tokens)
+        keys = np.zeros(end - start, np.uint32)
+        for back in range(order, 0, -1):
+            keys = (keys + tokens[start - back : end - back]) * np.uint32(MULTIPLIER)
+        keys = keys >> 12 & self._mask
+        by_key = np.argsort(keys, kind="stable")
+        keys, positions = keys[by_key], by_key + start
+        latest, earlier = np.frombuffer(self._latest[order], np.int32), np.frombuffer(self._earlier[order], np.int32)
+        repeats = keys[1:] == keys[:-1]
+        earlier[positions] = latest[keys]
+        earlier[positions[1:][repeats]] = positions[:-1][repeats]
+        is_last = np.append(~repeats, True)
+        latest[keys[is_last]] = positions[is_last]

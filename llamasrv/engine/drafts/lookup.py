@@ -1,0 +1,178 @@
+"""Drafts for free: find where the last few tokens occurred before, and guess that the same will follow.
+
+A guess costs nothing to check, since the true token comes a step later whether or not it was drafted. So the
+odds of each kind of guess are learned all the time, even while no draft is worth running.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from llamasrv.engine.drafts.corpus import LONGEST_MATCH, Corpus
+from llamasrv.engine.drafts.drafter import Offer
+from llamasrv.engine.drafts.odds import Odds
+from llamasrv.engine.reply import Reply
+
+# These bound the memory: about 1.3 MB for each running job, and 3 MB for each scope's history.
+PROMPT_TOKENS = 2**15
+HISTORY_TOKENS = 2**17
+HISTORY_SCOPES = 16
+
+HOPELESS = 0.04
+# Kinds of guess by the length of their match: each bucket's least length, and its chance before any evidence.
+BUCKETS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.65, 6: 0.78, 10: 0.87, 18: 0.93}
+BUCKET_OF = [max((least for least in BUCKETS if least <= length), default=1) for length in range(LONGEST_MATCH + 1)]
+
+
+class Kind(NamedTuple):
+    bucket: int
+    is_contested: bool
+    """Whether other occurrences went on differently."""
+    is_from_history: bool
+    is_greedy: bool
+
+    @property
+    def prior(self) -> float:
+        return BUCKETS[self.bucket] * (0.75 if self.is_contested else 1) * (1 if self.is_greedy else 0.9)
+
+
+class Place(NamedTuple):
+    length: int
+    is_own: bool
+    position: int
+    tokens: array[int]
+
+
+@dataclass
+class _Following:
+    corpus: Corpus
+    known: int
+    """How many of the job's tokens have been looked at."""
+    odds: Odds = field(default_factory=lambda: Odds(prior_weight=6, memory=32))
+    guesses: list[tuple[int, Kind]] = field(default_factory=list)
+
+
+def _corpus_of(tokens: array[int]) -> Corpus:
+    corpus = Corpus(table_bits=max(12, len(tokens).bit_length()))
+    corpus.extend(tokens)
+    return corpus
+
+
+class _Lookup:
+    n_params = 0
+
+    def __init__(self, endings: frozenset[int]) -> None:
+        self._endings = endings
+        self._jobs: dict[Reply, _Following] = {}
+        self._odds = Odds(prior_weight=12, memory=512)
+
+    def _offer(self, job: Reply, state: _Following, places: list[Place], longest: int) -> Offer | None:
+        chances, chance, state.guesses = [], 1.0, []
+        for token, kind in self._walk(places, job.is_greedy):
+            usual = kind.prior if job.repeatable else self._odds.chance(kind, kind.prior)
+            chance *= state.odds.chance(kind, usual)
+            state.guesses.append((token, kind))
+            chances.append(chance)
+            if chance < HOPELESS or len(chances) >= longest:
+                break
+        tokens = [token for token, _ in state.guesses]
+        return Offer(chances, lambda count: tokens[:count]) if tokens else None
+
+    def _walk(self, places: list[Place], is_greedy: bool) -> Iterator[tuple[int, Kind]]:
+        """Follow the places for as long as any goes on. Where they disagree, longer matches outvote shorter ones."""
+        places.sort(key=lambda place: place[:3], reverse=True)
+        depth = 0
+        while places := [place for place in places if place.position + depth < len(place.tokens)]:
+            votes: dict[int, int] = {}
+            for length, _, position, tokens in places:
+                votes[tokens[position + depth]] = votes.get(tokens[position + depth], 0) + (length + depth) ** 3
+            token = max(votes, key=votes.__getitem__)
+            if token in self._endings:
+                return
+            if len(votes) > 1:
+                places = [place for place in places if place.tokens[place.position + depth] == token]
+            bucket = BUCKET_OF[min(places[0].length + depth, LONGEST_MATCH)]
+            yield token, Kind(bucket, votes[token] < 0.8 * sum(votes.values()), not places[0].is_own, is_greedy)
+            depth += 1
+
+    def _learn(self, job: Reply, state: _Following) -> int:
+        """Returns how many of the new tokens were guessed."""
+        right = 0
+        for token, (guess, kind) in zip(job.tokens[state.known :], state.guesses, strict=False):
+            state.odds.record(kind, token == guess)
+            self._odds.record(kind, token == guess)
+            if token != guess:
+                break
+            right += 1
+        state.known, state.guesses = len(job.tokens), []
+        return right
+
+
+def _places(corpus: Corpus, job: Reply, *, is_own: bool) -> list[Place]:
+    found = corpus.matches(job.tokens[-LONGEST_MATCH:])
+    return [Place(length, is_own, position, corpus.tokens) for length, position in found]
+
+
+class LookupDrafter(_Lookup):
+    """Looks in the job's prompt, in its reply so far, and in the earlier replies of its scope."""
+
+    def __init__(self, endings: frozenset[int]) -> None:
+        super().__init__(endings)
+        self._histories: OrderedDict[Hashable, Corpus] = OrderedDict()
+
+    def offer(self, job: Reply, longest: int) -> Offer | None:
+        if job not in self._jobs:
+            self._jobs[job] = _Following(_corpus_of(job.tokens[-PROMPT_TOKENS:]), len(job.tokens))
+        state = self._jobs[job]
+        places = _places(state.corpus, job, is_own=True)
+        if not job.repeatable and (history := self._histories.get(job.scope)):
+            places += _places(history, job, is_own=False)
+        return self._offer(job, state, places, longest)
+
+    def settle(self, job: Reply) -> None:
+        if state := self._jobs.get(job):
+            state.corpus.extend(job.tokens[state.known :])
+            self._learn(job, state)
+
+    def forget(self, job: Reply) -> None:
+        if self._jobs.pop(job, None) is None:
+            return
+        # With the end of the prompt, so that the start of the next reply has something to match.
+        reply = job.tokens[max(0, job.prompt_length - 2) :][-HISTORY_TOKENS // 2 :]
+        history = self._histories.pop(job.scope, None) or Corpus(table_bits=16)
+        if len(history.tokens) + len(reply) > HISTORY_TOKENS:
+            history, reply = Corpus(table_bits=16), history.tokens[-HISTORY_TOKENS // 2 :] + reply
+        history.extend(reply)
+        self._histories[job.scope] = history
+        if len(self._histories) > HISTORY_SCOPES:
+            self._histories.popitem(last=False)
+
+
+class PredictionDrafter(_Lookup):
+    """Looks in the text that the caller expects, and counts how much of it the reply follows."""
+
+    def offer(self, job: Reply, longest: int) -> Offer | None:
+        state = self._state(job)
+        return self._offer(job, state, _places(state.corpus, job, is_own=True), longest) if state else None
+
+    def settle(self, job: Reply) -> None:
+        if state := self._state(job):
+            if not state.guesses:
+                # No draft is asked for while the prompt is computed, or beside another job's.
+                found = state.corpus.matches(job.tokens[max(0, state.known - LONGEST_MATCH) : state.known])
+                self._offer(job, state, [Place(n, True, at, state.corpus.tokens) for n, at in found], LONGEST_MATCH)
+            job.tally.predicted = min(len(job.request.prediction), job.tally.predicted + self._learn(job, state))
+
+    def forget(self, job: Reply) -> None:
+        self._jobs.pop(job, None)
+
+    def _state(self, job: Reply) -> _Following | None:
+        if job.request.prediction and job not in self._jobs:
+            # After the end of the prompt, so that the reply's first token is guessed as the others are.
+            opening = job.tokens[max(0, job.prompt_length - LONGEST_MATCH) : job.prompt_length]
+            self._jobs[job] = _Following(_corpus_of(opening + array("i", job.request.prediction)), job.prompt_length)
+        return self._jobs.get(job)
