@@ -6,10 +6,12 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
+from weakref import WeakSet
 
 from llamasrv.engine.mailbox import Mailbox
 from llamasrv.engine.records import Step
@@ -20,6 +22,9 @@ from llamasrv.native import Vocab
 from llamasrv.native._owner import process
 
 logger = logging.getLogger("llamasrv.engine")
+
+on_submit = ContextVar[Callable[[Sequence[Reply]], None] | None]("on_submit", default=None)
+"""Sees the jobs that the current task submits, and may raise to refuse them."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,10 @@ class Engine:
         self.stepper = stepper
         self.failure: LlamasrvError | None = None
         """Why the engine takes no more requests, once it does not."""
+        self.busy_since: float | None = None
+        """When the present step began, on the clock of `Step.start`."""
         self._vocab = vocab
+        self._mailboxes = WeakSet[Mailbox]()
         # A SimpleQueue may be written to from a finalizer, which can run in the middle of anything.
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._observers: list[Callable[[Step], None]] = []
@@ -65,11 +73,22 @@ class Engine:
         """Queue tickets as one, so that the same step sees them all."""
         self.check()
         jobs, now = [job for ticket in tickets for job in ticket.jobs], perf_counter()
+        if hook := on_submit.get():
+            hook(jobs)
         for job in jobs:
             job.tally.arrived = now
         with self._door:
             self.check()
+            self._mailboxes.update(ticket.mailbox for ticket in tickets)
             self._inbox.put(partial(self._add, jobs))
+
+    def abort(self, failure: LlamasrvError) -> None:
+        """End every request and take no more. It does not wait for the engine's thread, which may be stuck."""
+        self._stop(failure)
+        self._inbox.put(lambda: None)
+        # Nothing is added to the set once there is a failure.
+        for mailbox in list(self._mailboxes):
+            mailbox.close(self.failure)
 
     @contextmanager
     def observed(self, observer: Callable[[Step], None]) -> Iterator[None]:
@@ -93,15 +112,27 @@ class Engine:
     def _between_steps(self) -> None:
         reached = threading.Event()
         self._inbox.put(reached.set)
-        while self._thread.is_alive() and not reached.wait(0.1):
+        while not self.failure and not reached.wait(0.1):
             pass
 
     def _add(self, jobs: list[Reply]) -> None:
         for job in jobs:
             if self.failure:
                 job.mailbox.close(self.failure)
-            else:
+                continue
+            try:
                 self.stepper.add(job)
+            except Exception as error:
+                self._fail([job], error)
+
+    def _fail(self, jobs: list[Reply], error: Exception) -> None:
+        """What these jobs computed may be half written, so it is not kept. If this fails too, the engine stops."""
+        logger.error("%d replies failed", len(jobs), exc_info=error)
+        for job in jobs:
+            job.mailbox.close(DecodeError(str(error) or type(error).__name__))
+            if job.slot:
+                self.stepper.scheduler.pool.discard(job.slot)
+            self.stepper.remove(job)
 
     def _cancel(self, jobs: list[Reply]) -> None:
         for job in jobs:
@@ -124,19 +155,31 @@ class Engine:
             self._stop(DecodeError(f"The engine stopped: {error}"))
         finally:
             self._ready.set()
-            scheduler = self.stepper.scheduler
-            for job in (*scheduler.running, *scheduler.waiting):
-                job.mailbox.close(self.failure)
+            self.abort(ClosedError("This LLM is closed."))
             while not self._inbox.empty():
                 self._inbox.get()()
 
     def _turn(self) -> None:
         errand = self._inbox.get() if self.stepper.is_idle else None
-        start = perf_counter()
+        start = self.busy_since = perf_counter()
         if errand:
             errand()
         while not self._inbox.empty():
             self._inbox.get()()
-        if not (self.failure or self.stepper.is_idle) and (record := self.stepper.step(start)):
+        if not (self.failure or self.stepper.is_idle) and (record := self._step(start)):
             for observer in self._observers:
-                observer(record)
+                try:
+                    observer(record)
+                except Exception:
+                    logger.exception("An observer of steps failed")
+        self.busy_since = None
+
+    def _step(self, start: float) -> Step | None:
+        try:
+            return self.stepper.step(start)
+        except Exception as error:
+            # With no job to blame, the next step would fail in the same way.
+            if not self.stepper.scheduler.running:
+                raise
+            self._fail(list(self.stepper.scheduler.running), error)
+            return None

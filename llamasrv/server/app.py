@@ -1,38 +1,81 @@
-"""Puts the routes together."""
+"""Puts the routes together, behind the checks that they all share."""
 
 from __future__ import annotations
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 from fastapi import Depends, FastAPI
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from llamasrv import __version__
 from llamasrv.errors import LlamasrvError
-from llamasrv.server import catalog, chat_completions, completions, embeddings, extras, health, messages, responses
-from llamasrv.server.access import require_key
-from llamasrv.server.bodies import component_schemas
+from llamasrv.server import (
+    catalog,
+    chat_completions,
+    completions,
+    embeddings,
+    extras,
+    health,
+    messages,
+    metrics,
+    reference,
+    responses,
+)
+from llamasrv.server.access import BrowserGate, require_key, require_key_or_password
 from llamasrv.server.replies import error_reply
 from llamasrv.server.served import Served
 from llamasrv.server.settings import ServerOptions
+from llamasrv.server.traffic import Room, Traffic
 
-GUARDED = (chat_completions, completions, responses, messages, embeddings, extras, catalog)
+GUARDED = (chat_completions, completions, responses, messages, embeddings, extras, catalog, metrics)
 
 
 class App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        document = super().openapi()
-        document.setdefault("components", {}).setdefault("schemas", {}).update(component_schemas())
-        return document
+        return reference.complete(super().openapi(), has_keys=bool(self.state.options["api_key"]))
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Around FastAPI's own, so that even a 500 has its id, its CORS headers and its line in the log."""
+        app, options = super().build_middleware_stack(), self.state.options
+        if origins := options["cors_origins"]:
+            app = CORSMiddleware(
+                app,
+                allow_origins=origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                allow_private_network=True,
+                expose_headers=["Retry-After", "X-Request-Id"],
+            )
+        return Traffic(BrowserGate(app, options), self.state.room, self.state.metrics)
+
+
+@asynccontextmanager
+async def _counting_steps(app: FastAPI) -> AsyncIterator[None]:
+    engine = app.state.served.engine
+    with engine.observed(app.state.metrics.count_step) if engine else nullcontext():
+        yield
 
 
 def create_app(served: Served, options: ServerOptions) -> FastAPI:
-    app = App(title="llamasrv", version=__version__, redoc_url=None, root_path=options["root_path"])
+    app = App(
+        title="llamasrv",
+        version=__version__,
+        openapi_url=None,
+        root_path=options["root_path"],
+        lifespan=_counting_steps,
+    )
+    slots = len(served.engine.stepper.scheduler.pool.slots) if served.engine else 1
     app.state.served, app.state.options = served, options
+    app.state.room, app.state.metrics = Room(slots + options["max_queue"]), metrics.Metrics(served.engine)
     for kind in (LlamasrvError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, error_reply)
     app.include_router(health.router)
     for routes in GUARDED:
         app.include_router(routes.router, dependencies=[Depends(require_key)])
+    app.include_router(reference.router, dependencies=[Depends(require_key_or_password)])
     return app

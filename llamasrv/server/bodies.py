@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 from fastapi import HTTPException, Request
-from pydantic_core import from_json
+from pydantic_core import ValidationError, from_json, to_json
 
 from llamasrv.errors import RequestError
-from llamasrv.native._options import adapter, checked
+from llamasrv.native._options import adapter, request_error
+from llamasrv.server.traffic import exchange
 
 T = TypeVar("T")
 
 MOST_BODY_BYTES = 32 * 2**20
+MOST_VALUES = 1_000_000
+# The limit of pydantic's parser.
+MOST_DEPTH = 200
+# Choosing the most telling problem takes a dictionary for each.
+_MOST_PROBLEMS = 50_000
 
 _documented: list[type] = []
 
@@ -23,19 +28,46 @@ async def read_body(request: Request, kind: type[T]) -> T:
     # A web page can send text/plain to any address without asking; JSON needs the server's consent.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise RequestError("Send the body as JSON, with the header 'Content-Type: application/json'.")
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > MOST_BODY_BYTES:
-            raise HTTPException(413, f"The body is larger than {MOST_BODY_BYTES // 2**20} MiB.")
+    given = _parse(await _receive(request))
+    present = {name: value for name, value in given.items() if value is not None}
     try:
-        given = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        body = adapter(cast(type, kind)).validate_python(present)
+    except ValidationError as error:
+        if error.error_count() <= _MOST_PROBLEMS:
+            raise request_error(error.errors(), list(kind.__annotations__)) from None
+        largest = max(present, key=lambda name: len(to_json(present[name])))[:200]
+        raise RequestError(f"Thousands of values have the wrong name or type: check {largest!r}.", largest) from None
+    return cast(T, {name: value for name, value in body.items() if name in present})
+
+
+async def _receive(request: Request) -> bytearray:
+    """A request joins the queue here, so that one which has to be refused is not read first."""
+    too_large = f"The body is larger than {MOST_BODY_BYTES // 2**20} MiB."
+    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise HTTPException(413, too_large)
+    current, data = exchange(request), bytearray()
+    current.take_places(1)
+    async for chunk in request.stream():
+        if len(data) + len(chunk) > MOST_BODY_BYTES:
+            raise HTTPException(413, too_large)
+        current.hold(len(chunk))
+        data += chunk
+    return data
+
+
+def _parse(data: bytearray) -> dict[str, Any]:
+    # Parsed, a value of two bytes takes sixty, and it is too late to count them then.
+    if len(data) > MOST_VALUES and sum(map(data.count, b",[{")) > MOST_VALUES:
+        raise HTTPException(413, f"The body has more than {MOST_VALUES:,} commas and opening brackets. Split it.")
+    try:
+        given = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
+        if str(error).startswith("recursion limit"):
+            raise RequestError(f"The body is nested more than {MOST_DEPTH} levels deep.") from None
         raise RequestError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(given, dict):
         raise RequestError("The body must be a JSON object.")
-    body = cast(Mapping[str, Any], checked(kind, given))
-    return cast(T, {name: value for name, value in body.items() if given.get(name) is not None})
+    return given
 
 
 def documented(kind: type) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from llamasrv import LLM
 from llamasrv.server.replies import json_reply
 from llamasrv.server.served import served
 
@@ -13,7 +12,7 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(request: Request) -> Response:
-    model = served(request).model
-    if isinstance(model, LLM) and model._engine.failure:
+    """200 for as long as requests can be served. It never waits for the model."""
+    if (engine := served(request).engine) and engine.failure:
         raise HTTPException(503, "The engine has stopped.")
     return json_reply({"status": "ok"})

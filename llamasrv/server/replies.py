@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from llamasrv.errors import ClosedError, LlamasrvError, RequestError
+from llamasrv.server.traffic import CLIENT_LEFT, exchange
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -22,7 +23,6 @@ Json = dict[str, Any]
 logger = logging.getLogger("llamasrv.server")
 
 DONE = b"data: [DONE]\n\n"
-CLIENT_LEFT = 499
 
 
 def json_reply(document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -88,6 +88,7 @@ def event_stream(
         except Exception as error:
             if not isinstance(error, LlamasrvError):
                 logger.exception("A stream failed")
+            exchange(request).status = describe(error)[0]
             yield failure(error)
 
     return EventSourceResponse(guarded(), ping=request.app.state.options["ping_interval"], sep="\n")

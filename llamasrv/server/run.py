@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import gc
+import logging
+import signal
 import socket
+import ssl
 import sys
+import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext
-
-import uvicorn
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
 from llamasrv import LLM
 from llamasrv.errors import RequestError
 from llamasrv.native import machine, raw
-from llamasrv.server.app import create_app
+from llamasrv.server.access import is_loopback
+from llamasrv.server.lifecycle import Server
+from llamasrv.server.logs import configure_log
 from llamasrv.server.served import Served
 from llamasrv.server.settings import ServerOptions
+
+logger = logging.getLogger("llamasrv.server")
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -34,7 +40,7 @@ def banner(served: Served, listener: socket.socket, options: ServerOptions) -> s
     backend = ", ".join(f"{gpu.backend} ({gpu.name})" for gpu in gpus) or "CPU"
     sharing = f", shared by up to {settings['n_parallel']} requests" if isinstance(model, LLM) else ""
     return (
-        f"llamasrv is serving at {url}/v1 (reference: {url}/docs)\n"
+        f"llamasrv is serving at {url}/v1 (chat: {url}/, reference: {url}/docs)\n"
         f"  model    {served.id}\n"
         f"  backend  {backend}, llama.cpp {raw.library.commit}\n"
         f"  threads  {settings['n_threads'] or machine.default_threads()}\n"
@@ -42,17 +48,41 @@ def banner(served: Served, listener: socket.socket, options: ServerOptions) -> s
     )
 
 
+def check_certificate(options: ServerOptions) -> None:
+    certificate, key = options["ssl_certfile"], options["ssl_keyfile"]
+    if key and not certificate:
+        raise RequestError("--ssl-keyfile needs --ssl-certfile.")
+    try:
+        if certificate:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        advice = "--ssl-certfile and --ssl-keyfile take a PEM certificate and its unencrypted key"
+        raise RequestError(f"Cannot serve HTTPS with {certificate}: {error.strerror}. {advice}.") from None
+
+
 def serve(options: ServerOptions, observe: Callable[[Served], AbstractContextManager[object]] = nullcontext) -> None:
-    with listen(options["host"], options["port"]) as listener, closing(Served(options)) as served, observe(served):
-        config = uvicorn.Config(
-            create_app(served, options),
-            log_level="warning",
-            access_log=False,
-            ssl_certfile=options["ssl_certfile"],
-            ssl_keyfile=options["ssl_keyfile"],
-        )
-        config.load()
-        print(banner(served, listener, options), file=sys.stderr, flush=True)
+    """Returns once SIGTERM has drained the server. If the engine dies or hangs, the process exits with status 1."""
+    configure_log(options)
+    check_certificate(options)
+    with listen(options["host"], options["port"]) as listener, closing(Served(options)) as served, ExitStack() as stack:
+        server = Server(served, options)
+        stack.callback(server.exit_if_stuck)
+        stack.enter_context(observe(served))
+        if threading.current_thread() is threading.main_thread():
+            # uvicorn raises the signal again when it is done, which by default would kill us before the model closes.
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, server.handle_exit))
+        _announce(served, listener, options)
         # What exists by now lives as long as the process, so no collection should stall a token to walk it.
         gc.freeze()
-        uvicorn.Server(config).run([listener])
+        server.run([listener])
+    if server.exit_status:
+        raise SystemExit(server.exit_status)
+
+
+def _announce(served: Served, listener: socket.socket, options: ServerOptions) -> None:
+    if not options["api_key"] and not is_loopback(listener.getsockname()[0]):
+        logger.warning("Anyone who can reach %s can use this server. Set --api-key.", options["host"])
+    if options["log_format"] == "json":
+        logger.info("%s", banner(served, listener, options))
+    else:
+        print(banner(served, listener, options), file=sys.stderr, flush=True)

@@ -12,6 +12,7 @@ from llamasrv.api.embedder import Embedder
 from llamasrv.api.llm import LLM
 from llamasrv.api.loading import EmbeddingModelError
 from llamasrv.api.options import LLMOptions
+from llamasrv.engine.worker import Engine
 from llamasrv.errors import RequestError
 from llamasrv.native._options import only
 from llamasrv.server.settings import ServerOptions
@@ -41,6 +42,11 @@ class Served:
         name = Path(options["model"])
         self.id = options["alias"] or (name.name if name.exists() or name.is_absolute() else options["model"])
         self.created = int(time.time())
+
+    @property
+    def engine(self) -> Engine | None:
+        """An embedding model has none."""
+        return self.model._engine if isinstance(self.model, LLM) else None
 
     async def llm(self, name: str | None) -> tuple[str, LLM]:
         """The id to report, and the model."""
