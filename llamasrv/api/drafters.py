@@ -8,7 +8,6 @@ from llamasrv.engine.drafts import Drafter, LookupDrafter, ModelDrafter, Predict
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import memory, resolve
 from llamasrv.models.early_exit import first_layers
-from llamasrv.native import machine
 
 # A draft model runs its jobs one by one, which stops paying long before this many.
 DRAFT_SEQUENCES = 4
@@ -20,8 +19,7 @@ def load_speculation(context: native.Context, options: LLMOptions) -> Speculatio
         return None
     model = context.model
     drafters = [PredictionDrafter(model.vocab.eog), *(_drafter(name, context) for name in dict.fromkeys(names))]
-    on_gpu = bool(options["n_gpu_layers"] and machine.gpus())
-    return Speculation(drafters, on_gpu=on_gpu, is_recurrent=model.is_recurrent)
+    return Speculation(drafters, is_recurrent=model.is_recurrent)
 
 
 def _drafter(name: str, context: native.Context) -> Drafter:

@@ -56,7 +56,8 @@ def start_engine(model: native.Model, options: LLMOptions) -> Engine:
     if (cache_ram := options["cache_ram"]) is None:
         cache_ram = options["cache_ram"] = min(4096, machine.available_memory() // 8 // MIB)
     context = model.context(**only(ComputeOptions, options), n_seq=n_seq, n_outputs=max(64, 2 * n_seq))
-    return Engine(Stepper(context, load_speculation(context, options), cache_ram * MIB), model.vocab)
+    on_gpu = bool(options["n_gpu_layers"] and machine.gpus())
+    return Engine(Stepper(context, load_speculation(context, options), cache_ram * MIB, on_gpu=on_gpu), model.vocab)
 
 
 def read_template(given: str | None) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
 
+from llamasrv.engine.costs import Costs
 from llamasrv.engine.drafts import Speculation
 from llamasrv.engine.job import Run
 from llamasrv.engine.mailbox import Delta
@@ -16,6 +17,7 @@ from llamasrv.engine.reply import Reply
 from llamasrv.engine.scheduler import Scheduler
 from llamasrv.errors import CacheFullError, DecodeError, LlamasrvError
 from llamasrv.native import Batch, Context
+from llamasrv.native._kernels import rowwise_switch
 
 logger = logging.getLogger("llamasrv.engine")
 
@@ -26,11 +28,13 @@ SMALLEST_CHUNK = 64
 
 
 class Stepper:
-    def __init__(self, context: Context, speculation: Speculation | None, cache_bytes: int) -> None:
+    def __init__(self, context: Context, speculation: Speculation | None, cache_bytes: int, *, on_gpu: bool) -> None:
         model = context.model
         pool = Pool(context, cache_bytes, rewinds=not (model.is_recurrent or model.n_swa))
         self.scheduler = Scheduler[Reply](pool, context.n_batch, context.n_outputs)
         self.speculation = speculation
+        self._use_rowwise = None if on_gpu else rowwise_switch(context)
+        self.costs = Costs(on_gpu=on_gpu, has_rowwise=self._use_rowwise is not None)
         self._context = context
         self._batch = Batch(context)
         self._logits = partial(context.logits, copy=False)
@@ -44,8 +48,18 @@ class Stepper:
         """Page the weights in and start the compute threads now, rather than during the first request."""
         with self._context.slot() as slot:
             slot.eval([0, 0], copy=False)
-        if self.speculation:
-            self.speculation.costs.calibrate(self._context)
+        self.costs.calibrate(self._trial, self._context.n_outputs)
+
+    def _trial(self, size: int, rowwise: bool) -> float:
+        self._batch.clear()
+        self._batch.add([0] * size, seq=0, position=0, outputs=size)
+        if self._use_rowwise:
+            self._use_rowwise(rowwise)
+        start = perf_counter()
+        self._context.decode(self._batch)
+        seconds = perf_counter() - start
+        self._context.truncate(0, 0)
+        return seconds
 
     def add(self, job: Reply) -> None:
         self.scheduler.add(job)
@@ -64,11 +78,16 @@ class Stepper:
         admitted = perf_counter()
         runs = scheduler.plan(self._budget())
         planned = perf_counter()
+        if not runs:
+            return None
+        depth = sum(run.position for run in runs) / len(runs)
+        prices = self.costs.cautious if scheduler.repeatable else self.costs.at(depth)
         if self.speculation:
-            self.speculation.draft(runs, scheduler)
+            self.speculation.draft(runs, scheduler, prices.costs, self.costs.level)
         rows = self._fill(runs)
+        rowwise = len(self._batch) in prices.rowwise
         drafted = perf_counter()
-        if not runs or not self._decode(runs):
+        if not self._decode(runs, rowwise):
             return None
         decoded = perf_counter()
         accepted = [self._sample(run, indices) for run, indices in zip(runs, rows, strict=True)]
@@ -78,7 +97,7 @@ class Stepper:
         work = tuple(map(_work, runs, accepted, deltas))
         for run, delta in zip(runs, deltas, strict=True):
             self._post(run.job, delta)
-        self._learn(work, decoded - drafted)
+        self._learn(runs, depth, rowwise, decoded - drafted)
         marks = start, admitted, planned, drafted, decoded, sampled, spoken, perf_counter()
         admit, plan, draft, decode, sample, text, post = map(float.__sub__, marks[1:], marks)
         return Step(start, admit, plan, draft, decode, sample, text, post, work, *self._load())
@@ -90,12 +109,12 @@ class Stepper:
         streaming = sum(job.computed >= job.prompt_length for job in self.scheduler.running)
         return streaming + self._chunk if streaming else self._context.n_batch
 
-    def _learn(self, work: Sequence[Work], seconds: float) -> None:
-        tokens = sum(part.tokens + part.drafted for part in work)
-        if tokens >= SMALLEST_CHUNK:
-            self._chunk = max(SMALLEST_CHUNK, int(tokens * LONGEST_PAUSE / seconds))
-        if self.speculation:
-            self.speculation.costs.observe(work, seconds)
+    def _learn(self, runs: Sequence[Run[Reply]], depth: float, rowwise: bool, seconds: float) -> None:
+        size = len(self._batch)
+        if size >= SMALLEST_CHUNK:
+            self._chunk = max(SMALLEST_CHUNK, int(size * LONGEST_PAUSE / seconds))
+        if all(run.position >= run.job.prompt_length for run in runs):
+            self.costs.observe(size, depth, rowwise, seconds)
 
     def _fill(self, runs: Sequence[Run[Reply]]) -> list[range]:
         self._batch.clear()
@@ -109,7 +128,9 @@ class Stepper:
             for run in runs
         ]
 
-    def _decode(self, runs: Sequence[Run[Reply]]) -> bool:
+    def _decode(self, runs: Sequence[Run[Reply]], rowwise: bool) -> bool:
+        if self._use_rowwise:
+            self._use_rowwise(rowwise)
         try:
             self._context.decode(self._batch)
         except LlamasrvError as error:

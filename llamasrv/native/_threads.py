@@ -11,7 +11,7 @@ from llamasrv.native import raw
 from llamasrv.native._owner import Handle, process
 
 
-def _cpu_function(name: bytes, *signature: Any) -> Any:
+def cpu_function(name: bytes, *signature: Any) -> Any:
     # Looked up through the registry, because a portable build loads its CPU backend at run time.
     registry = raw.ggml_backend_dev_backend_reg(raw.ggml_backend_dev_by_type(raw.GGML_BACKEND_DEVICE_TYPE_CPU))
     return ctypes.CFUNCTYPE(*signature)(raw.ggml_backend_reg_get_proc_address(registry, name))
@@ -19,8 +19,8 @@ def _cpu_function(name: bytes, *signature: Any) -> Any:
 
 def new_pool(n_threads: int) -> Handle:
     """Without a lasting pool, a build that lacks OpenMP starts new threads for every token."""
-    create = _cpu_function(b"ggml_threadpool_new", ctypes.c_void_p, ctypes.c_void_p)
-    free = _cpu_function(b"ggml_threadpool_free", None, ctypes.c_void_p)
+    create = cpu_function(b"ggml_threadpool_new", ctypes.c_void_p, ctypes.c_void_p)
+    free = cpu_function(b"ggml_threadpool_free", None, ctypes.c_void_p)
     return Handle(create(ctypes.byref(raw.ggml_threadpool_params_default(n_threads))), free)
 
 

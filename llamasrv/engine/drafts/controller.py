@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import takewhile
 
-from llamasrv.engine.drafts.costs import LARGEST, Costs
+from llamasrv.engine.costs import LARGEST
 from llamasrv.engine.drafts.drafter import Drafter, Offer
 from llamasrv.engine.job import Run
 from llamasrv.engine.reply import Reply
@@ -32,20 +32,21 @@ def best_count(gains: Sequence[float], extras: Sequence[float], size: int, costs
 
 
 class Speculation:
-    def __init__(self, drafters: Sequence[Drafter], *, on_gpu: bool, is_recurrent: bool) -> None:
-        self.costs = Costs(on_gpu)
+    def __init__(self, drafters: Sequence[Drafter], *, is_recurrent: bool) -> None:
         self.n_params = sum(drafter.n_params for drafter in drafters)
         self._drafters = drafters
         self._is_recurrent = is_recurrent
+        self._level = 1.0
 
-    def draft(self, runs: Sequence[Run[Reply]], scheduler: Scheduler[Reply]) -> None:
-        """Fill in the runs' drafts."""
+    def draft(
+        self, runs: Sequence[Run[Reply]], scheduler: Scheduler[Reply], costs: Sequence[float], level: float
+    ) -> None:
+        """Fill in the runs' drafts. A batch of each size takes `level` times its entry in `costs`, in seconds."""
+        self._level = level or 1.0
         size = sum(run.count for run in runs)
         room = min(min(LARGEST, scheduler.n_batch) - size, scheduler.n_rows - sum(run.rows for run in runs))
-        if room <= 0 or not runs or any(run.position < run.job.prompt_length or not run.closes_gap for run in runs):
+        if room <= 0 or any(run.position < run.job.prompt_length or not run.closes_gap for run in runs):
             return
-        depth = sum(run.position for run in runs) / len(runs)
-        costs = self.costs.typical if scheduler.repeatable else self.costs.at(depth)
         offers = [(run, offer) for run in runs if (offer := self._best_offer(run, size, room, costs))]
         # Chances fall along each draft, so the likeliest tokens overall are a prefix of each.
         ranked = sorted(
@@ -92,8 +93,7 @@ class Speculation:
         return offer._replace(chances=chances)
 
     def _extras(self, offer: Offer) -> list[float]:
-        level = self.costs.level or 1.0
-        extras = [offer.seconds_a_token / level] * len(offer.chances)
+        extras = [offer.seconds_a_token / self._level] * len(offer.chances)
         if extras:
-            extras[0] += offer.seconds_to_start / level
+            extras[0] += offer.seconds_to_start / self._level
         return extras

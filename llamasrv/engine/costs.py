@@ -1,0 +1,128 @@
+"""What a forward pass of each size costs on this machine, with each kernel, learned from the passes themselves.
+
+The cost is neither linear nor monotonic, because kernels work in tiles, and it drifts with whatever else the
+machine is doing. So it is kept as a `level` that moves quickly times a shape, by size, that moves slowly.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Curve = NDArray[np.float64]
+
+LARGEST = 64
+SIZES = np.maximum(np.arange(LARGEST + 1), 1)
+# Attention makes the shape steeper as sequences grow, so each fourfold depth has its own.
+DEPTHS = (256, 1024, 4096, 16384)
+TRIALS = ((1, False), (4, False), (1, False), (4, True), (16, False), (1, False), (2, True), (8, False), (2, False))
+TRIAL_SECONDS = 0.3
+LEVEL_RATE = 0.3
+SLOWEST_SHAPE_RATE = 0.05
+# A size looks this much cheaper until it has been tried, or one unlucky measurement would rule it out for good.
+OPTIMISM = 0.1
+
+# Before any measurement, in units of one token. Tiles are four tokens wide, and leftovers cost an extra sweep.
+GPU = 1 + 0.04 * (SIZES - 1)
+TILED = np.where(SIZES == 1, 1, 1 + 0.24 * SIZES + 0.25 * (SIZES % 4 > 0))
+ROWWISE = 1 + 0.45 * (SIZES - 1)
+# The worst seen of each, for jobs that must not depend on measurements and should lose nowhere by drafting.
+WORST_TILED = np.where(SIZES == 1, 1, 3 + 0.33 * SIZES + 0.5 * (SIZES % 4 > 0))
+WORST_ROWWISE = 1 + 0.6 * (SIZES - 1)
+
+
+class Prices(NamedTuple):
+    costs: list[float]
+    """By size, with the cheaper kernel."""
+    rowwise: frozenset[int]
+    """The sizes for which that is the row-wise one."""
+
+
+def _prices(usual: Curve, rowwise: Curve | None) -> Prices:
+    if rowwise is None:
+        return Prices(usual.tolist(), frozenset())
+    return Prices(np.minimum(usual, rowwise).tolist(), frozenset(np.nonzero(rowwise < usual)[0].tolist()) - {0, 1})
+
+
+class _Shape:
+    """A prior, corrected at the sizes that have been tried and, by interpolation, between them."""
+
+    def __init__(self, prior: Curve) -> None:
+        self._prior = prior
+        self._errors = np.zeros(len(prior))  # The logarithm of the true cost over the prior.
+        self._tries = np.zeros(len(prior))
+        self._tries[1] = math.inf  # The unit.
+
+    def cost(self, size: int) -> float:
+        return float(self._prior[size] * math.exp(self._errors[size]))
+
+    def curve(self, optimism: float = 0) -> Curve:
+        curve: Curve = self._prior * np.exp(self._errors - optimism / (1 + self._tries))
+        return curve
+
+    def correct(self, size: int, surprise: float) -> None:
+        self._tries[size] += 1
+        tries = self._tries[size]
+        bound = 1.0 if tries == 1 else 0.3  # A pass that the operating system interrupted says little.
+        self._errors[size] += max(-bound, min(bound, surprise)) * max(1 / tries, SLOWEST_SHAPE_RATE)
+        tried = np.nonzero(self._tries)[0]
+        self._errors = np.interp(np.arange(len(self._prior)), tried, self._errors[tried])
+
+
+class Costs:
+    def __init__(self, *, on_gpu: bool, has_rowwise: bool) -> None:
+        self.cautious = _prices(2 * GPU - 1 if on_gpu else WORST_TILED, WORST_ROWWISE if has_rowwise else None)
+        self.level = 0.0
+        """Seconds for a cost of 1."""
+        self._shapes = {0: [_Shape(GPU if on_gpu else TILED), *[_Shape(ROWWISE)][:has_rowwise]]}
+        self._prices: dict[int, Prices] = {}
+        self._last = (0, 0, False)
+
+    def at(self, depth: float) -> Prices:
+        """For tokens this deep in their sequences."""
+        band = _band(depth)
+        if band not in self._prices:
+            usual, *rowwise = (shape.curve(OPTIMISM) for shape in self._shapes_of(band))
+            self._prices[band] = _prices(usual, rowwise[0] if rowwise else None)
+        return self._prices[band]
+
+    def observe(self, size: int, depth: float, rowwise: bool, seconds: float) -> None:
+        if size > LARGEST:
+            return
+        band, last = _band(depth), self._last
+        shape, self._last = self._shapes_of(band)[rowwise], (size, band, rowwise)
+        if band != last[1] or not self.level:
+            self.level = seconds / shape.cost(size)
+            return
+        surprise = math.log(seconds / (self.level * shape.cost(size)))
+        # Only a change of size tells the shape from the level.
+        if self._last != last and size > 1:
+            shape.correct(size, surprise)
+            surprise = math.log(seconds / (self.level * shape.cost(size)))
+            self._prices.pop(band, None)
+        self.level *= math.exp(LEVEL_RATE * max(-1.0, min(0.5, surprise)))
+
+    def calibrate(self, trial: Callable[[int, bool], float], largest: int) -> None:
+        """A head start, for as long as it does not hold up the start noticeably."""
+        spent = 0.0
+        for size, rowwise in TRIALS:
+            if size <= largest and rowwise < len(self._shapes[0]):
+                if spent + self.level * self._shapes[0][rowwise].cost(size) > TRIAL_SECONDS:
+                    break
+                seconds = trial(size, rowwise)
+                self.observe(size, 0, rowwise, seconds)
+                spent += seconds
+
+    def _shapes_of(self, band: int) -> list[_Shape]:
+        if band not in self._shapes:
+            nearest = min(self._shapes, key=lambda other: abs(other - band))
+            self._shapes[band] = [_Shape(shape.curve()) for shape in self._shapes[nearest]]
+        return self._shapes[band]
+
+
+def _band(depth: float) -> int:
+    return sum(depth >= least for least in DEPTHS)
