@@ -1,0 +1,23 @@
+"""`llamasrv profile compare`."""
+
+from __future__ import annotations
+
+import argparse
+
+from llamasrv.cli.flags import add_flags, given_options
+from llamasrv.cli.profile import model_and_options, present
+from llamasrv.profiling.gate import GateOptions, compare, summary
+
+WITHOUT = ("draft",)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 0 within the budget, 1 for a regression, 2 for misuse, 3 if noise leaves it open."
+    add_flags(parser, GateOptions)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    model, options = model_and_options(arguments)
+    document = compare(model, out=arguments.out, **options, **given_options(arguments, GateOptions))
+    present(arguments, document, summary.show)
+    return summary.EXIT_CODES[document["verdict"]]

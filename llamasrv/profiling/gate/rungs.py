@@ -1,0 +1,168 @@
+"""Starts the rungs, and has each carry out orders while all the others are suspended."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from llamasrv.api.options import LLMOptions
+from llamasrv.errors import RequestError
+from llamasrv.native._options import checked, only
+from llamasrv.native.model import ModelOptions
+from llamasrv.native.sampling import SamplingOptions
+from llamasrv.profiling.gate.worker import BIAS, Arrivals, Order, Runner
+from llamasrv.profiling.servers import Client, Json, MeasurementError, Process, flags, serving
+
+WORKERS = ("native", "control", "low-level", "llm")
+WORKER = "import sys; from llamasrv.profiling.gate.worker import main; main(sys.argv[1])"
+# A server that we did not start cannot be suspended, so its threads get this long to stop spinning.
+SPIN_DOWN = 0.05
+
+
+@dataclass
+class Rung:
+    name: str
+    run: Runner
+    process: Process | None
+
+    def block(self, orders: Sequence[Order]) -> list[Arrivals]:
+        with self._awake():
+            replies = [self.run(order) for order in orders]
+        for order, arrivals in zip(orders, replies, strict=True):
+            if [token for _, tokens in arrivals for token in tokens] != [order.token] * order.length:
+                raise MeasurementError(
+                    f"{self.name} did not give the tokens that it was asked for, so its time says nothing. "
+                    "It must run the same model, and honour logit_bias and max_tokens."
+                )
+        return replies
+
+    @contextmanager
+    def _awake(self) -> Iterator[None]:
+        """Compute threads spin on after their last graph, which would slow whichever rung comes next."""
+        if self.process is None:
+            yield
+            time.sleep(SPIN_DOWN)
+            return
+        try:
+            self.process.child.resume()
+            yield
+            self.process.child.suspend()
+        except psutil.NoSuchProcess:
+            raise self.process.failure() from None
+
+
+def _ask(process: Process, message: object) -> Any:
+    try:
+        process.child.stdin.write(json.dumps(message).encode() + b"\n")
+        process.child.stdin.flush()
+        return json.loads(process.child.stdout.readline())
+    except (OSError, ValueError):
+        raise process.failure() from None
+
+
+def _over_http(client: Client, piece: str, fields: Callable[[Order], Json]) -> Runner:
+    def run(order: Order) -> Arrivals:
+        body = {"prompt": order.prompt, "max_tokens": order.length, "logit_bias": {order.token: BIAS}}
+        events = client.stream("/v1/completions", body | fields(order))
+        texts = [
+            (seconds, choice.get("text") or "") for seconds, event in events for choice in event.get("choices", ())
+        ]
+        return [(seconds, [order.token] * text.count(piece)) for seconds, text in texts if piece in text]
+
+    return run
+
+
+def _llama_server(binary: str, model: Path, o: LLMOptions) -> list[str]:
+    attention = {None: "auto", True: "on", False: "off"}[o["flash_attn"]]
+    settings = {
+        "--model": model,
+        "--host": "127.0.0.1",
+        "--port": "{port}",
+        "--ctx-size": o["n_ctx"],
+        "--threads": o["n_threads"],
+        "--batch-size": o["n_batch"],
+        "--ubatch-size": o["n_batch"],
+        "--flash-attn": attention,
+        "--cache-type-k": o["type_k"],
+        "--cache-type-v": o["type_v"],
+        "--cache-ram": o["cache_ram"],
+        "--n-gpu-layers": o["n_gpu_layers"],
+        "--rope-freq-base": o["rope_freq_base"],
+        "--rope-freq-scale": o["rope_freq_scale"],
+    }
+    return [binary, *(str(word) for pair in settings.items() if pair[1] is not None for word in pair)]
+
+
+def _is_url(rival: str) -> bool:
+    return rival.lower().startswith(("http://", "https://"))
+
+
+def check_rivals(rivals: Sequence[str]) -> None:
+    for rival in rivals:
+        if not (_is_url(rival) or shutil.which(rival)):
+            raise RequestError(
+                f"{rival} is neither a program nor a URL that starts with http:// or https://.", "against"
+            )
+
+
+class Ladder(ExitStack):
+    """All the rungs, by name, and the settings that they share."""
+
+    def __init__(self, model: Path, piece: str) -> None:
+        super().__init__()
+        self.rungs: dict[str, Rung] = {}
+        self.settings = LLMOptions()
+        self._model = model
+        self._piece = piece
+
+    def start(self, options: LLMOptions, loop: Path) -> None:
+        # They import at the same time but load in turn, since loading runs the model.
+        command = [sys.executable, "-c", WORKER]
+        workers = {name: self.enter_context(closing(Process(name, [*command, name], piped=True))) for name in WORKERS}
+        facts = _ask(workers["llm"], {"model": str(self._model), "options": options})
+        self.settings = facts["options"]
+        setup = {"model": str(self._model), "options": only(ModelOptions, self.settings), "loop": str(loop)}
+        for name, process in workers.items():
+            if name != "llm":
+                _ask(process, setup | {"context": facts["context"]})
+            self._add(name, partial(_ask, process), process)
+        settings = flags({**self.settings, "model": self._model})
+        process, client = self.enter_context(
+            serving("http", [sys.executable, "-m", "llamasrv.server", "--port={port}", *settings])
+        )
+        self._add("http", _over_http(client, self._piece, lambda order: {"cache_salt": order.salt}), process)
+
+    def add_rival(self, rival: str, api_key: str | None) -> None:
+        sampling: Mapping[str, Any] = checked(SamplingOptions, {})
+        fields = {name: sampling[name] for name in ("temperature", "top_p")}
+        if _is_url(rival):
+            process, client = None, Client(rival, api_key)
+            fields["model"] = _first_model(client)
+        else:
+            command = _llama_server(rival, self._model, self.settings)
+            process, client = self.enter_context(serving(Path(rival).name, command))
+            fields["cache_prompt"] = False
+        name = client.name if client.name not in self.rungs else f"{client.name} ({len(self.rungs)})"
+        self._add(name, _over_http(client, self._piece, lambda _: fields), process)
+
+    def _add(self, name: str, run: Runner, process: Process | None) -> None:
+        self.rungs[name] = Rung(name, run, process)
+        if process:
+            process.child.suspend()
+
+
+def _first_model(client: Client) -> str:
+    try:
+        return str(client.call("/v1/models")["data"][0]["id"])
+    except (LookupError, TypeError):
+        raise MeasurementError(f"{client.name} lists no model at /v1/models.") from None

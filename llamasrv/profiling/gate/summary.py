@@ -1,0 +1,64 @@
+"""The gate's result in words and tables."""
+
+from __future__ import annotations
+
+from llamasrv.profiling import documents
+from llamasrv.profiling.documents import Document
+from llamasrv.profiling.gate.blocks import TYPICAL_REPLY
+from llamasrv.profiling.intervals import CONFIDENCE, spelled
+from llamasrv.profiling.provenance import describe
+
+EXIT_CODES = {"pass": 0, "regression": 1, "undecided": 3}
+COLUMNS = ("phase", "rung", "ms", "over native", "ratio", f"{CONFIDENCE:.0%} interval", "limit", "rounds", "verdict")
+LEGEND = (
+    "Ratios are time over native's, so lower is faster. Prefill and decode are per token; "
+    f"request is the wait for the first token plus {TYPICAL_REPLY} native steps."
+)
+
+
+def table(document: Document) -> list[list[object]]:
+    return [
+        [
+            row["phase"],
+            row["rung"],
+            row["ms"],
+            "" if row["rung"] == "native" else f"{row['extra_ms']:+.2f}",
+            f"{row['ratio']:.3f}",
+            "" if row["rung"] == "native" else spelled(row["low"], row["high"]),
+            row["limit"] and f"{row['limit']:.3f}",
+            row["rounds"],
+            row["verdict"],
+        ]
+        for row in document["rows"]
+    ]
+
+
+def headline(document: Document) -> str:
+    verdict = document["verdict"]
+    named = ", ".join(
+        f"{row['rung']} {row['phase']} ({row['ratio'] - 1:+.1%})"
+        for row in document["rows"]
+        if row["verdict"] == verdict
+    )
+    budget = f"{document['budget']:g}% of {'the baseline' if document['baseline'] else 'native'}"
+    return {
+        "pass": f"Pass: every rung is within {budget}.",
+        "regression": f"Regression: not within {budget}: {named}.",
+        "undecided": f"Undecided: noise leaves open whether these are within {budget}: {named}. "
+        "Raise --time-limit, or use a quieter machine.",
+    }[verdict]
+
+
+def footnotes(document: Document) -> list[str]:
+    return [*document["notes"], LEGEND, f"{describe(document['provenance'])}, {document['seconds']:.0f} s."]
+
+
+def markdown(document: Document) -> str:
+    notes = "\n\n".join(map(documents.markdown_text, footnotes(document)))
+    rows = documents.markdown_table(COLUMNS, table(document))
+    return f"### llamasrv against native llama.cpp\n\n**{headline(document)}**\n\n{rows}\n{notes}\n"
+
+
+def show(document: Document) -> None:
+    documents.print_table(COLUMNS, table(document))
+    print("", *footnotes(document), "", headline(document), sep="\n")
