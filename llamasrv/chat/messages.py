@@ -35,7 +35,8 @@ def fit_system(chat: list[Message], template: Template) -> list[Message]:
 def add_instructions(chat: list[Message], text: str) -> list[Message]:
     """The chat with `text` at the end of its opening system message."""
     if chat[0]["role"] != "system":
-        return [{"role": "system", "content": text}, *chat]
+        # Told of nothing but its tools, a small model calls them for everything.
+        return [{"role": "system", "content": f"You are a helpful assistant. {text}"}, *chat]
     return [{**chat[0], "content": f"{chat[0]['content']}\n\n{text}"}, *chat[1:]]
 
 

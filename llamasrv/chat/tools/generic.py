@@ -14,16 +14,18 @@ from llamasrv.chat.tools.base import ToolFormat, Tools, json_arguments
 from llamasrv.chat.tools.json_calls import read_named_object
 from llamasrv.chat.tools.toolset import Tool
 
+# Small changes of wording decide whether a small model calls a tool for everything, or repeats a call for ever.
+# tests/chat/test_round_trip.py checks these on SmolLM2-1.7B-Instruct.
 _INSTRUCTIONS = """\
-You are an assistant that can call functions. You have access to the following tools:
+You have access to the following tools:
 <tools>{tools}</tools>
 
-When a tool helps with the request, reply with nothing but the calls, in this format:
+If one of the tools fits the request, call it like this:
 <tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
-When no tool is needed, or a tool has given its result, answer in plain words."""
+If none of them fits, do not call any: answer the question yourself, as you would without tools."""
 
 _RESULT = "The function {name} returned:\n{content}"
-_AFTER_RESULTS = "Use this to answer my request."
+_AFTER_RESULTS = "The call is done, so do not repeat it. If this is enough, tell me the answer in a plain sentence."
 
 
 class Generic(ToolFormat):
