@@ -16,13 +16,23 @@ from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS, only
 from llamasrv.server.access import cache_salt
 from llamasrv.server.bodies import documented, read_body
-from llamasrv.server.openai_shared import Ignored, WireFields, envelope, last_chunks, output_form, timings, usage
+from llamasrv.server.openai_shared import (
+    Ignored,
+    WireFields,
+    envelope,
+    last_chunks,
+    output_form,
+    scored_tokens,
+    timings,
+    usage,
+)
 from llamasrv.server.replies import Json, event_stream, json_reply, sse, unless_client_leaves
 from llamasrv.server.served import served
 
 router = APIRouter()
 
 
+@with_config(extra="ignore")
 class TextPart(TypedDict):
     type: Literal["text"]
     text: str
@@ -80,10 +90,7 @@ def _options(request: Request, body: ChatBody) -> ChatOptions:
 
 
 def _logprobs(entries: Sequence[Logprob]) -> Json:
-    def wire(entry: Logprob) -> Json:
-        return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.bytes)}
-
-    return {"content": [{**wire(e), "top_logprobs": list(map(wire, e.top))} for e in entries], "refusal": None}
+    return {"content": scored_tokens(entries), "refusal": None}
 
 
 def _choice(index: int, choice: Choice, body: ChatBody) -> Json:

@@ -1,29 +1,36 @@
-"""The wire fields that chat completions and text completions have in common."""
+"""The wire fields and translations that several routes have in common."""
 
 from __future__ import annotations
 
 import secrets
 import time
-from typing import Annotated, Any, Literal, NotRequired, Required
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, Required
 
 from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
-from llamasrv import Choices, Gbnf, JsonSchema, Regex, Result
+from llamasrv import Choices, Gbnf, JsonSchema, Logprob, Regex, Result
 from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS
 from llamasrv.server.replies import DONE, Json, sse
 
 Ignored = Annotated[Any, Field(description="Accepted, as it cannot change the output.")]
 
+ANY_OBJECT = {"type": "object"}
+
 
 class StreamOptions(TypedDict, total=False):
     include_usage: bool | None
+    include_obfuscation: Ignored
 
 
-class NamedSchema(TypedDict):
-    schema: dict[str, Any]
-    strict: NotRequired[bool | None]
+class NamedSchema(TypedDict, total=False):
+    schema: dict[str, Any] | None
+    strict: bool | None
+    name: str
+    description: Annotated[str | None, Field(description="The model sees neither this nor the schema.")]
 
 
 class ResponseFormat(TypedDict, total=False):
@@ -44,15 +51,30 @@ class WireFields(TypedDict, total=False):
     user: Ignored
 
 
+@contextmanager
+def renaming(fields: Mapping[str, str]) -> Iterator[None]:
+    """Has an error blame the route's own field, where the Python API has another name for it, or none."""
+    try:
+        yield
+    except RequestError as error:
+        error.param = fields.get((error.param or "").partition("[")[0], error.param)
+        raise
+
+
+def schema_form(named: NamedSchema) -> JsonSchema:
+    schema = named.get("schema")
+    return JsonSchema(ANY_OBJECT if schema is None else schema, strict=named.get("strict") is not False)
+
+
 def output_form(body: WireFields) -> JsonSchema | Regex | Choices | Gbnf | None:
     forms: dict[str, JsonSchema | Regex | Choices | Gbnf] = {}
     wanted = body.get("response_format") or ResponseFormat(type="text")
     if wanted["type"] == "json_schema":
-        if not (named := wanted.get("json_schema")):
+        if (named := wanted.get("json_schema")) is None:
             raise RequestError("A response_format of type json_schema needs `json_schema`.", "response_format")
-        forms["response_format"] = JsonSchema(named["schema"], strict=named.get("strict") is not False)
+        forms["response_format"] = schema_form(named)
     elif wanted["type"] == "json_object":
-        forms["response_format"] = JsonSchema(wanted.get("schema") or {"type": "object"})
+        forms["response_format"] = JsonSchema(wanted.get("schema") or ANY_OBJECT)
     if "regex" in body:
         forms["regex"] = Regex(body["regex"])
     if "choices" in body:
@@ -62,6 +84,13 @@ def output_form(body: WireFields) -> JsonSchema | Regex | Choices | Gbnf | None:
     if len(forms) > 1:
         raise RequestError(f"Give only one of {' and '.join(forms)}.", next(iter(forms)))
     return next(iter(forms.values()), None)
+
+
+def scored_tokens(entries: Sequence[Logprob]) -> list[Json]:
+    def wire(entry: Logprob) -> Json:
+        return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.bytes)}
+
+    return [{**wire(entry), "top_logprobs": list(map(wire, entry.top))} for entry in entries]
 
 
 def envelope(prefix: str, kind: str, model: str) -> Json:

@@ -1,0 +1,69 @@
+"""Anthropic's `/v1/messages` and `/v1/messages/count_tokens`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+
+from llamasrv.errors import LlamasrvError
+from llamasrv.server.access import cache_salt
+from llamasrv.server.bodies import documented, read_body
+from llamasrv.server.messages import reply
+from llamasrv.server.messages.request import (
+    CountBody,
+    MessagesBody,
+    chat_messages,
+    chat_options,
+    output_form,
+    refuse_prefill,
+)
+from llamasrv.server.replies import event_stream, json_reply, logger, sse, unless_client_leaves
+from llamasrv.server.served import served
+
+
+class AnthropicRoute(APIRoute):
+    """Errors take Anthropic's shape. The check of the key runs inside the handler, so a 401 does too."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            try:
+                return await handler(request)
+            except Exception as error:
+                status, document = reply.error(error)
+                if status >= 500 and not isinstance(error, LlamasrvError | HTTPException):
+                    logger.exception("A request failed")
+                return json_reply(document, status, getattr(error, "headers", None))
+
+        return handle
+
+
+router = APIRouter(route_class=AnthropicRoute)
+
+
+@router.post("/v1/messages", openapi_extra=documented(MessagesBody))
+async def create_message(request: Request) -> Response:
+    """Anthropic's messages, with llama.cpp's samplers as further fields."""
+    body = await read_body(request, MessagesBody)
+    refuse_prefill(body)
+    model, llm = await served(request).llm(body.get("model"))
+    options = chat_options(body)
+    options["cache_salt"] = cache_salt(request, body.get("cache_salt"))
+    stream = llm.aio.stream(chat_messages(body), output=output_form(body), **options)
+    if body.get("stream"):
+        events = reply.events(await stream, model, body)
+        return event_stream(request, events, lambda error: sse(reply.error(error)[1], "error"))
+    return json_reply(reply.message(await unless_client_leaves(request, stream.wait()), model, body))
+
+
+@router.post("/v1/messages/count_tokens", openapi_extra=documented(CountBody))
+async def count_message_tokens(request: Request) -> Response:
+    """The length of the prompt that `/v1/messages` would run. It may exceed the context."""
+    body = await read_body(request, CountBody)
+    _, llm = await served(request).llm(body.get("model"))
+    return json_reply({"input_tokens": len(await llm.aio.prompt_tokens(chat_messages(body), **chat_options(body)))})

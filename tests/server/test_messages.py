@@ -1,0 +1,131 @@
+import anthropic
+import pytest
+from anthropic.types import ErrorResponse
+
+from llamasrv.server.messages.request import chat_messages
+from tests.server.forcing import HELLO, OSLO, TOO_LONG, Place, thinking_server
+from tests.servers import serving
+
+ASK = {"model": "any", "messages": HELLO, "extra_body": {"temperature": 0}}
+TOOLS = [{"name": "weather", "input_schema": OSLO, "strict": True, "cache_control": {"type": "ephemeral"}}]
+NAMED = {"type": "tool", "name": "weather"}
+
+
+def connect(url, key="none"):
+    return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, _strict_response_validation=True)
+
+
+@pytest.fixture
+def claude(url):
+    with connect(url) as client:
+        yield client
+
+
+def both_ways(client, **ask):
+    """The whole message, once it is seen to equal the one that the SDK makes of the stream."""
+    whole = client.messages.create(**ask)
+    with client.messages.stream(**ask) as stream:
+        kinds = [event.type for event in stream]
+        streamed = stream.get_final_message()
+
+    def essence(message):
+        blocks = [block.model_dump(include={"type", "text", "thinking", "name", "input"}) for block in message.content]
+        return blocks, message.stop_reason, message.stop_sequence, message.usage.output_tokens
+
+    assert essence(whole) == essence(streamed)
+    frames = ["content_block_start", "content_block_stop"] * len(whole.content)
+    assert [kind for kind in kinds if kind.endswith(("start", "stop"))] == ["message_start", *frames, "message_stop"]
+    return whole
+
+
+def test_text_and_its_count_are_the_librarys(claude, llm):
+    chat = [{"role": "system", "content": "Be brief."}, *HELLO]
+    system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
+    message = both_ways(claude, **ASK, system=system, max_tokens=3)
+    assert (message.content[0].text, message.stop_reason) == (
+        llm.chat(chat, max_tokens=3, temperature=0).text,
+        "max_tokens",
+    )
+    counted = claude.messages.count_tokens(model="any", messages=HELLO, system="Be brief.").input_tokens
+    assert counted == message.usage.input_tokens + message.usage.cache_read_input_tokens == len(llm.prompt_tokens(chat))
+
+
+def test_structured_output_and_stop_sequences(claude):
+    message = claude.messages.parse(**ASK, max_tokens=30, output_format=Place)
+    assert (message.parsed_output, message.stop_reason) == (Place(city="Oslo"), "end_turn")
+    config = {"format": {"type": "json_schema", "schema": OSLO}}
+    cut = both_ways(claude, **ASK, max_tokens=30, output_config=config, stop_sequences=["ity"])
+    assert (cut.content[0].text, cut.stop_reason, cut.stop_sequence) == ('{"c', "stop_sequence", "ity")
+
+
+def test_a_tool_call_goes_back_as_history(claude):
+    message = both_ways(claude, **ASK, max_tokens=60, tools=TOOLS, tool_choice=NAMED)
+    (call,) = message.content
+    assert (message.stop_reason, call.name, call.input) == ("tool_use", "weather", {"city": "Oslo"})
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "text", "text": "Rain"}]}
+    history = [*HELLO, {"role": "assistant", "content": message.content}, {"role": "user", "content": [result]}]
+    assert claude.messages.create(model="any", messages=history, tools=TOOLS, max_tokens=1).usage.output_tokens == 1
+    cut = both_ways(claude, **ASK, max_tokens=message.usage.output_tokens - 9, tools=TOOLS, tool_choice={"type": "any"})
+    assert (cut.stop_reason, cut.content[0].input) == ("max_tokens", {})
+
+
+def test_blocks_become_messages():
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
+    failed = {"type": "tool_result", "tool_use_id": "1", "content": "No", "is_error": True}
+    a, b = ({"type": "text", "text": text} for text in "ab")
+    messages = [
+        {"role": "user", "content": "a"},
+        {"role": "user", "content": [b]},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm", "signature": ""}, a, use]},
+        {"role": "user", "content": [failed, b]},
+    ]
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    assert chat_messages({"messages": messages}) == [
+        {"role": "user", "content": [a, b]},
+        {"role": "assistant", "content": [a], "reasoning_content": "Hm", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Error: No"},
+        {"role": "user", "content": [b]},
+    ]
+
+
+def test_thinking_and_a_full_window(model_path):
+    ask = {**ASK, "max_tokens": 40, "output_config": {"format": {"type": "json_schema", "schema": OSLO}}}
+    with thinking_server(model_path) as url, connect(url) as client:
+        for thinking, kinds in [
+            ({"type": "enabled", "budget_tokens": 3}, ["thinking", "text"]),
+            ({"type": "enabled", "budget_tokens": 3, "display": "omitted"}, ["text"]),
+            ({"type": "disabled"}, ["text"]),
+        ]:
+            assert [block.type for block in both_ways(client, **ask, thinking=thinking).content] == kinds
+        n_ctx = client.get("/v1/models", cast_to=object)["data"][0]["max_model_len"]
+        used = client.messages.count_tokens(model="any", messages=HELLO).input_tokens
+        ask["messages"] = [{"role": "user", "content": "Hello" + " a" * (n_ctx - used - 2)}]
+        assert client.messages.create(**ask).stop_reason == "model_context_window_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"messages": [{"role": "user", "content": TOO_LONG}]}, "prompt is too long"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0], of type 'image'"),
+        ({"messages": [*HELLO, {"role": "assistant", "content": "{"}]}, "prefill"),
+        ({"max_tokens": None}, "max_tokens"),
+        ({"container": "x"}, "container"),
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"tool_choice": NAMED}, "tool_choice"),
+    ],
+)
+def test_bad_input_is_a_400_in_anthropics_shape(claude, fields, words):
+    with pytest.raises(anthropic.BadRequestError) as caught:
+        claude.messages.create(model="any", messages=HELLO, max_tokens=1, stream=True, extra_body=fields)
+    error = ErrorResponse.model_validate(caught.value.body).error
+    assert error.type == "invalid_request_error"
+    assert words in error.message
+
+
+def test_a_wrong_key_is_a_401_in_anthropics_shape(llm):
+    with serving(llm, api_key="secret") as url, connect(url, "secret") as right, connect(url, "wrong") as wrong:
+        assert right.messages.count_tokens(model="any", messages=HELLO).input_tokens == len(llm.prompt_tokens(HELLO))
+        with pytest.raises(anthropic.AuthenticationError) as caught:
+            wrong.messages.create(**ASK, max_tokens=1)
+    assert ErrorResponse.model_validate(caught.value.body).error.type == "authentication_error"
