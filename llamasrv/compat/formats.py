@@ -1,0 +1,55 @@
+"""Chat templates for the values of `chat_format` that programs commonly give."""
+
+from __future__ import annotations
+
+from llamasrv.errors import RequestError
+
+_CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' }}"
+)
+_LLAMA_3 = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ '<|start_header_id|>' + m.role + '<|end_header_id|>\\n\\n' + m.content + '<|eot_id|>' }}{% endfor %}"
+    "{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' }}"
+)
+_LLAMA_2 = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content + ' ' + eos_token }}"
+    "{% elif m.role == 'user' %}{{ bos_token + '[INST] ' }}"
+    "{% if loop.index0 == 1 and messages[0].role == 'system' %}"
+    "{{ '<<SYS>>\\n' + messages[0].content + '\\n<</SYS>>\\n\\n' }}{% endif %}"
+    "{{ m.content + ' [/INST]' }}{% endif %}{% endfor %}"
+)
+# These two have no system role. The chat layer notices, and moves such text into the first user message.
+_MISTRAL = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}{{ '[INST] ' + m.content + ' [/INST]' }}"
+    "{% elif m.role == 'assistant' %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
+)
+_GEMMA = (
+    "{{ bos_token }}{% for m in messages if m.role != 'system' %}"
+    "{{ '<start_of_turn>' + ('model' if m.role == 'assistant' else 'user') + '\\n' + m.content + '<end_of_turn>\\n' }}"
+    "{% endfor %}{{ '<start_of_turn>model\\n' }}"
+)
+
+TEMPLATES = {
+    "chatml": _CHATML,
+    "chatml-function-calling": _CHATML,
+    "qwen": _CHATML,
+    "llama-2": _LLAMA_2,
+    "llama-3": _LLAMA_3,
+    "mistral-instruct": _MISTRAL,
+    "gemma": _GEMMA,
+}
+
+
+def chat_template(chat_format: str) -> str | None:
+    """None stands for the model's own."""
+    if chat_format == "chat_template.default":
+        return None
+    if chat_format not in TEMPLATES:
+        raise RequestError(
+            f"chat_format {chat_format[:40]!r} is not one of {', '.join(TEMPLATES)}. "
+            "Leave it out to use the model's own template, or give chat_template, which is Jinja or a file of it.",
+            "chat_format",
+        )
+    return TEMPLATES[chat_format]

@@ -1,0 +1,160 @@
+import json
+
+import numpy as np
+import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from llamasrv import native
+from llamasrv.chat import ChatFormat, ChatOptions
+from llamasrv.compat import Llama, LlamaGrammar
+from llamasrv.compat.formats import TEMPLATES
+from llamasrv.errors import ClosedError, RequestError
+from tests.conftest import SMALL_MODEL
+from tests.server.forcing import HELLO, OSLO, WEATHER
+
+PROMPT = "The capital of France is"
+
+
+@pytest.fixture(scope="module")
+def llama(model_path):
+    usual = {"n_gpu_layers": 0, "verbose": False, "use_mlock": False, "rope_freq_base": 0.0, "lora_path": None}
+    llama = Llama(model_path=str(model_path), n_ctx=512, seed=1, chat_format="chatml", type_k=1, **usual)
+    yield llama
+    llama.close()
+
+
+def test_a_completion_whole_and_streamed(llama):
+    ask = {"max_tokens": 32, "stop": ["."], "echo": True, "temperature": 0}
+    whole, chunks = llama(PROMPT, **ask), list(llama.create_completion(PROMPT, stream=True, **ask))
+    assert whole["choices"] == [{"index": 0, "text": f"{PROMPT} Paris", "logprobs": None, "finish_reason": "stop"}]
+    assert (whole["object"], whole["model"], whole["usage"]["prompt_tokens"]) == (
+        "text_completion",
+        llama.model_path,
+        5,
+    )
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == f"{PROMPT} Paris"
+    assert chunks[-1]["choices"][0]["finish_reason"] == "stop"
+
+
+def test_logprobs_count_offsets_from_the_prompts_start(llama):
+    scores = llama(PROMPT, max_tokens=2, logprobs=2, temperature=0)["choices"][0]["logprobs"]
+    assert (scores["tokens"][0], scores["text_offset"]) == (" Paris", [len(PROMPT), len(PROMPT) + 6])
+    assert scores["top_logprobs"][0][" Paris"] == scores["token_logprobs"][0]
+
+
+def test_a_seed_fixes_a_series_of_different_replies(llama):
+    def series():
+        llama.set_seed(7)
+        return [llama("a", max_tokens=3, temperature=3, top_k=0, min_p=0)["choices"][0]["text"] for _ in range(2)]
+
+    first = series()
+    assert first == series()
+    assert first[0] != first[1]
+
+
+def test_a_chat_whole_and_streamed(llama):
+    ask = {"response_format": {"type": "json_object", "schema": OSLO}, "max_tokens": -1, "logprobs": True}
+    whole = ChatCompletion.model_validate(llama.create_chat_completion(messages=HELLO, **ask)).choices[0]
+    chunks = map(ChatCompletionChunk.model_validate, llama.create_chat_completion(HELLO, stream=True, **ask))
+    assert json.loads(whole.message.content) == {"city": "Oslo"}
+    assert json.loads("".join(chunk.choices[0].delta.content or "" for chunk in chunks)) == {"city": "Oslo"}
+    assert "".join(entry.token for entry in whole.logprobs.content) == whole.message.content
+
+
+def test_a_tool_call_whole_and_streamed(llama):
+    ask = {
+        "tools": [{"type": "function", "function": WEATHER}],
+        "tool_choice": {"type": "function", "function": WEATHER},
+    }
+    (call,) = llama.create_chat_completion(HELLO, **ask)["choices"][0]["message"]["tool_calls"]
+    chunks = map(ChatCompletionChunk.model_validate, llama.create_chat_completion(HELLO, stream=True, **ask))
+    streamed = "".join(part.function.arguments for chunk in chunks for part in chunk.choices[0].delta.tool_calls or [])
+    assert json.loads(call["function"]["arguments"]) == json.loads(streamed) == {"city": "Oslo"}
+
+
+def test_grammars(llama, tmp_path):
+    saved = tmp_path / "yes.gbnf"
+    saved.write_bytes(b'\xef\xbb\xbfroot ::= word\r\n\r\nword ::= "yes"\r\n')
+    for grammar, text in [
+        (LlamaGrammar.from_string('root ::= "no"', verbose=False), "no"),
+        (LlamaGrammar.from_file(saved), "yes"),
+        (LlamaGrammar.from_json_schema('{"const": 12}'), "12"),
+    ]:
+        assert llama("a", grammar=grammar)["choices"][0]["text"] == text
+
+
+def test_tokens_are_bytes_and_need_no_weights():
+    llama = Llama.from_pretrained(repo_id=SMALL_MODEL, vocab_only=True, verbose=False)
+    tokens = llama.tokenize("🦙 x".encode())
+    assert b"".join(llama.detokenize([token]) for token in tokens) == llama.detokenize(tokens) == "🦙 x".encode()
+    assert llama.tokenize(b"<|im_end|>", special=True) == [llama.token_eos()] != llama.tokenize(b"<|im_end|>")
+    assert (llama.n_vocab(), llama.metadata["general.architecture"]) == (49152, "llama")
+    with pytest.raises(RequestError, match="cannot generate"):
+        llama("a")
+    llama.close()
+    with pytest.raises(ClosedError):
+        llama.tokenize(b"a")
+
+
+def test_embeddings_are_not_normalized_unless_asked():
+    llama = Llama("sentence-transformers/all-MiniLM-L6-v2", embedding=True, n_ctx=32)
+    reply = llama.create_embedding("a")
+    (raw,) = (item["embedding"] for item in reply["data"])
+    assert (len(raw), reply["usage"]["total_tokens"]) == (llama.n_embd(), 3)
+    assert np.linalg.norm(raw) > 2
+    np.testing.assert_allclose(llama.embed(["a"], normalize=True), [raw / np.linalg.norm(raw)], atol=1e-6)
+    assert llama.embed("a " * 999, truncate=True, return_count=True)[1] == llama.n_ctx()
+    with pytest.raises(ValueError, match="maximum context length"):
+        llama.embed("a " * 999)
+    llama.close()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"lora_path": "a"}, {"tensor_split": [1, 1]}, {"chat_format": "snoozy"}, {"n_cxt": 1}, {"type_k": 99}],
+)
+def test_settings_without_meaning_are_refused_by_name(model_path, setting):
+    with pytest.raises(RequestError, match=next(iter(setting))):
+        Llama(model_path, **setting)
+
+
+@pytest.mark.parametrize("argument", [{"logits_processor": [print]}, {"tfs_z": 0.9}, {"suffix": "a"}, {"grammar": "a"}])
+def test_arguments_without_meaning_are_refused_by_name(llama, argument):
+    with pytest.raises(RequestError, match=next(iter(argument))):
+        llama("a", **argument)
+
+
+def test_missing_methods_say_what_to_use(llama):
+    with pytest.raises(AttributeError, match=r"llamasrv\.native"):
+        llama.eval([1])
+
+
+@pytest.mark.parametrize(
+    ("name", "vocabulary", "prompt"),
+    [
+        ("llama-2", "llama-spm", "<s> [INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST] A </s><s> [INST] U [/INST]"),
+        ("mistral-instruct", "llama-spm", "<s> [INST] S\n\nU [/INST]A</s> [INST] U [/INST]"),
+        (
+            "llama-3",
+            "llama-bpe",
+            "<|begin_of_text|>"
+            + "".join(
+                f"<|start_header_id|>{role}<|end_header_id|>\n\n{text}<|eot_id|>"
+                for role, text in [("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "U")]
+            )
+            + "<|start_header_id|>assistant<|end_header_id|>\n\n",
+        ),
+        (
+            "gemma",
+            "gemma-4",
+            "<bos><start_of_turn>user\nS\n\nU<end_of_turn>\n<start_of_turn>model\nA<end_of_turn>\n"
+            "<start_of_turn>user\nU<end_of_turn>\n<start_of_turn>model\n",
+        ),
+    ],
+)
+@pytest.mark.slow
+def test_chat_formats(upstream, name, vocabulary, prompt):
+    chat = [{"role": role, "content": role[0].upper()} for role in ("system", "user", "assistant", "user")]
+    with native.Model(upstream / "models" / f"ggml-vocab-{vocabulary}.gguf", vocab_only=True) as model:
+        tokens = ChatFormat(model.vocab, TEMPLATES[name]).prepare(chat, ChatOptions()).tokens
+        assert model.vocab.decode(tokens, special=True) == prompt
