@@ -31,7 +31,7 @@ SEMICOLONS = separated_by(";")
 
 def split(kind: type[T], given: Mapping[str, Any]) -> tuple[T, LLMOptions]:
     """A tool's own options, checked and with their defaults, and those for `LLM` as they were given."""
-    rest = {name: value for name, value in given.items() if name not in kind.__annotations__ and value is not None}
-    return checked(kind, only(kind, given)), only(
-        LLMOptions, {k: v for k, v in checked(LLMOptions, rest).items() if k in rest}
-    )
+    own = {name: value for name, value in given.items() if name in kind.__annotations__}
+    rest = {name: value for name, value in given.items() if name not in own and value is not None}
+    settings = {name: value for name, value in checked(LLMOptions, rest).items() if name in rest}
+    return checked(kind, own), only(LLMOptions, settings)

@@ -1,0 +1,161 @@
+"""One decode step, repeated at fixed KV depths and batch sizes."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, product
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, with_config
+from typing_extensions import TypedDict
+
+from llamasrv import native
+from llamasrv.api import loading
+from llamasrv.api.options import LLMOptions
+from llamasrv.errors import DecodeError, RequestError
+from llamasrv.models import DEFAULT_MODEL, memory
+from llamasrv.native import machine
+from llamasrv.native._options import STRICT_KEYS, checked, only
+from llamasrv.native.context import ComputeOptions
+from llamasrv.native.model import ModelOptions
+from llamasrv.profiling import documents
+from llamasrv.profiling.documents import Document
+from llamasrv.profiling.options import COMMAS, split
+from llamasrv.profiling.provenance import describe, provenance
+
+# These belong to the engine, which takes no part, or follow from the depths and batch sizes.
+UNUSED = ("n_ctx", "n_parallel", "draft", "cache_ram", "chat_template")
+WARM_UP = 2
+# Larger than any CPU's cache.
+BANDWIDTH_BYTES = 2**30
+COLUMNS = {
+    "depth": "depth",
+    "batch": "batch",
+    "tokens": "tokens each",
+    "median_ms": "median ms",
+    "mean_ms": "mean",
+    "min_ms": "min",
+    "max_ms": "max",
+    "p99_ms": "p99",
+    "tokens_per_second": "tokens/s",
+    "gb_per_second": "GB/s",
+    "bandwidth_percent": "% of bandwidth",
+}
+
+Size = Annotated[int, Field(ge=1, le=256)]
+
+
+@with_config(STRICT_KEYS)
+class StepOptions(TypedDict, total=False):
+    depth: Annotated[
+        list[Annotated[int, Field(ge=0, le=2**22)]],
+        COMMAS,
+        Field(default=[33], min_length=1, description="Tokens already in each sequence, joined by commas."),
+    ]
+    batch: Annotated[list[Size], COMMAS, Field(default=[1], min_length=1, description="Sequences in the step.")]
+    tokens: Annotated[
+        list[Size], COMMAS, Field(default=[1], min_length=1, description="Tokens of each sequence, as with a draft.")
+    ]
+    repeat: Annotated[int, Field(default=100, ge=1, le=10**6, description="Timed steps at each point.")]
+
+
+def step(
+    model: str | os.PathLike[str] = DEFAULT_MODEL, *, out: str | os.PathLike[str] | None = None, **options: Any
+) -> Document:
+    """`options` are those of `StepOptions`, and those of `LLM` that concern the model or a forward pass.
+
+    Writes step.json and step.csv under `out`.
+    """
+    grid, given = split(StepOptions, options)
+    if unused := [name for name in UNUSED if name in given]:
+        raise RequestError(f"{unused[0]} has no bearing on a single step. Leave it out.", unused[0])
+    settings = checked(LLMOptions, given)
+    settings["n_threads"] = n_threads = settings["n_threads"] or machine.default_threads()
+    if max(grid["batch"]) * max(grid["tokens"]) > settings["n_batch"]:
+        raise RequestError(f"batch times tokens must not exceed n_batch, which is {settings['n_batch']}.", "batch")
+    points, rows = list(product(grid["depth"], grid["batch"], grid["tokens"])), []
+    with loading.load_model(model, settings) as loaded, documents.progress("Timing steps", len(points)) as report:
+        origin = provenance(loaded.path, {**only(ModelOptions, settings), **only(ComputeOptions, settings)})
+        bandwidth = memory_bandwidth(n_threads) if origin["backend"] == "CPU" else None
+        for done, point in enumerate(points, 1):
+            rows.append(_measure(loaded, settings, *point, grid["repeat"], bandwidth))
+            report(done)
+    document = documents.new(
+        "step", rows=rows, repeat=grid["repeat"], bandwidth_gb_per_second=bandwidth, provenance=origin
+    )
+    if out is not None:
+        documents.write(Path(out) / "step.json", document)
+        documents.write_csv(Path(out) / "step.csv", list(COLUMNS), _table(document))
+    return document
+
+
+def memory_bandwidth(n_threads: int) -> float:
+    """GB a second that this many threads read from RAM, at best. NumPy's `max` is vectorized and frees the GIL."""
+    parts = np.array_split(np.ones(min(BANDWIDTH_BYTES, machine.available_memory() // 4) // 4, np.int32), n_threads)
+    seconds = []
+    with ThreadPoolExecutor(n_threads) as pool:
+        for _ in range(7):
+            start = perf_counter()
+            list(pool.map(np.max, parts))
+            seconds.append(perf_counter() - start)
+    return sum(part.nbytes for part in parts) / min(seconds) / 1e9
+
+
+def _measure(
+    model: native.Model, settings: LLMOptions, depth: int, batch: int, tokens: int, repeat: int, bandwidth: float | None
+) -> dict[str, Any]:
+    types = settings["type_k"], settings["type_v"]
+    n_ctx = memory.fitted_context(model, max(2, batch * (depth + tokens)), *types, settings["n_gpu_layers"] or 0)
+    compute = only(ComputeOptions, {**settings, "n_ctx": n_ctx})
+    with model.context(**compute, n_seq=batch, n_outputs=batch * tokens) as context:
+        seconds = np.array(list(islice(step_times(context, depth, tokens), WARM_UP, WARM_UP + repeat)))
+        read = model.n_bytes + batch * context._state_size(0)
+    median = float(np.median(seconds))
+    spread = {"mean": seconds.mean(), "min": seconds.min(), "max": seconds.max(), "p99": np.percentile(seconds, 99)}
+    return {
+        "depth": depth,
+        "batch": batch,
+        "tokens": tokens,
+        "median_ms": median * 1000,
+        **{f"{name}_ms": float(value) * 1000 for name, value in spread.items()},
+        "tokens_per_second": batch * tokens / median,
+        "gb_per_second": read / median / 1e9,
+        "bandwidth_percent": bandwidth and 100 * read / median / 1e9 / bandwidth,
+    }
+
+
+def step_times(context: native.Context, depth: int, tokens: int) -> Iterator[float]:
+    """The seconds of step after step, each of which adds `tokens` to every sequence at the same `depth`."""
+    words = random.Random(0).choices(range(context.model.vocab.size), k=depth + tokens)
+    with context.slot() as slot:
+        if depth:
+            slot.eval(words[:depth], copy=False)
+        prefix = context._read_state(slot.seq)
+    batch = native.Batch(context)
+    for seq in range(context.n_seq):
+        batch.add(words[depth:], seq=seq, position=depth, outputs=tokens)
+    while True:
+        for seq in range(context.n_seq):
+            # Restoring gives each sequence cells of its own, and also serves memory that cannot be rewound.
+            if context.truncate(seq, depth) < depth and not context._write_state(seq, prefix):
+                raise DecodeError(f"The KV cache has no room for {context.n_seq} sequences of {depth} tokens.")
+        start = perf_counter()
+        context.decode(batch)
+        yield perf_counter() - start
+
+
+def _table(document: Document) -> list[list[Any]]:
+    return [[row[name] for name in COLUMNS] for row in document["rows"]]
+
+
+def show(document: Document) -> None:
+    documents.print_table(list(COLUMNS.values()), _table(document))
+    print(f"\n{document['repeat']} steps a row. {describe(document['provenance'])}.")
+    if bandwidth := document["bandwidth_gb_per_second"]:
+        print(f"These threads read RAM at {bandwidth:.1f} GB/s. Weights that stay in the CPU's cache can beat that.")

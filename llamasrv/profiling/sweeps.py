@@ -1,0 +1,226 @@
+"""A grid of settings: one row a point, and then a fair contest between the fastest and the defaults."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, with_config
+from typing_extensions import TypedDict
+
+from llamasrv import LLM
+from llamasrv.api.options import LLMOptions
+from llamasrv.errors import ModelError, RequestError
+from llamasrv.models import DEFAULT_MODEL, resolve
+from llamasrv.native import machine
+from llamasrv.native._options import STRICT_KEYS, checked
+from llamasrv.native.context import CacheType
+from llamasrv.profiling import documents, tasks
+from llamasrv.profiling.documents import Document
+from llamasrv.profiling.intervals import paired, spelled
+from llamasrv.profiling.options import COMMAS, SEMICOLONS, split
+from llamasrv.profiling.provenance import describe, provenance
+from llamasrv.profiling.servers import flags
+
+Point = dict[str, Any]
+
+FINALISTS = 3
+MOST_POINTS = 10_000
+# Each axis, and the options of `LLM` that it sets.
+AXES = {
+    "threads": ("n_threads",),
+    "batch_sizes": ("n_batch",),
+    "flash": ("flash_attn",),
+    "kv_types": ("type_k", "type_v"),
+    "drafts": ("draft",),
+}
+
+
+@with_config(STRICT_KEYS)
+class SweepOptions(TypedDict, total=False):
+    threads: Annotated[list[int], COMMAS, Field(default=[], description="Values of --n-threads, joined by commas.")]
+    batch_sizes: Annotated[list[int], COMMAS, Field(default=[], description="Values of --n-batch.")]
+    flash: Annotated[list[str | bool], COMMAS, Field(default=[], description="Values of --flash-attn: true,false.")]
+    kv_types: Annotated[list[CacheType], COMMAS, Field(default=[], description="Values of --type-k and --type-v.")]
+    drafts: Annotated[list[str], SEMICOLONS, Field(default=[], description="Values of --draft, joined by semicolons.")]
+    task: Annotated[str, Field(default="summary", description="Run this task's first prompt, or all of a burst.")]
+    prompt: Annotated[str | None, Field(default=None, min_length=1, description="Ask this instead.")]
+    max_tokens: Annotated[int, Field(default=64, ge=1, le=2**16, description="Tokens to generate in each run.")]
+    rounds: Annotated[
+        int, Field(default=16, ge=1, le=1000, description="The most rounds between the finalists and the defaults.")
+    ]
+
+
+class _Row(TypedDict):
+    key: dict[str, Any]
+    settings: dict[str, Any]
+    error: str | None
+    tokens: int | None
+    forward_passes: int | None
+    elapsed_seconds: float | None
+    tokens_per_forward: float | None
+    tokens_per_second: float | None
+
+
+def sweep(
+    model: str | os.PathLike[str] = DEFAULT_MODEL, *, out: str | os.PathLike[str] | None = None, **options: Any
+) -> Document:
+    """`options` are those of `SweepOptions`, and those of `LLM`, which stand for the defaults to beat.
+
+    Appends each point to sweep.jsonl under `out`, skips those that are there already, and writes sweep.json.
+    """
+    grid, base = split(SweepOptions, options)
+    points, task, path = _points(grid, base), _task(grid), resolve(model)
+    with LLM(path, **base) as llm:
+        origin = provenance(path, llm.options)
+    measure = partial(_measure, path, base, task, grid["max_tokens"])
+    # Rows are reused only if all of this is as it was.
+    key = {name: origin[name] for name in ("model_sha256", "llama_cpp_commit", "llamasrv", "device")}
+    key |= {"options": base, "task": task.name, "prompts": task.prompts, "max_tokens": grid["max_tokens"]}
+    log = None if out is None else Path(out) / "sweep.jsonl"
+    rows = _fill(points, measure, key, log)
+    usual = {"flash_attn": True} | {name: value for name, value in origin["settings"].items() if value is not None}
+    ranked = sorted((row for row in rows if not row["error"]), key=lambda row: -row["tokens_per_second"])
+    changes = [{name: value for name, value in row["settings"].items() if usual[name] != value} for row in ranked]
+    finalists = _contest([change for change in changes if change][:FINALISTS], measure, grid["rounds"])
+    best = max(
+        (entry for entry in finalists if (entry["low"] or 0) > 1), key=lambda entry: entry["ratio"], default=None
+    )
+    document = documents.new("sweep", rows=rows, finalists=finalists, best=best, provenance=origin)
+    if out is not None:
+        documents.write(Path(out) / "sweep.json", document)
+    return document
+
+
+def _points(grid: Mapping[str, Any], base: LLMOptions) -> list[Point]:
+    """The axes that were given; or else all that the options of `LLM` leave free, over their usual values."""
+    axes = {axis: grid[axis] for axis in AXES if grid[axis]}
+    if not axes:
+        cores = machine.default_threads()
+        usual = [[max(1, cores // 2), cores], [128, 512], [True, False], ["f16", "q8_0"], ["ngram", "none"]]
+        axes = {axis: values for axis, values in zip(AXES, usual, strict=True) if not base.keys() & set(AXES[axis])}
+    points: dict[str, Point] = {}
+    for count, values in enumerate(product(*axes.values())):
+        if count == MOST_POINTS:
+            raise RequestError(f"The grid has more than {MOST_POINTS} points. Shorten its axes.")
+        given = {name: value for axis, value in zip(axes, values, strict=True) for name in AXES[axis]}
+        point = {name: value for name, value in checked(LLMOptions, given).items() if name in given}
+        points[json.dumps(point)] = point
+    return list(points.values())
+
+
+def _task(grid: SweepOptions) -> tasks.Task:
+    (task,) = tasks.load([grid["task"]])
+    return replace(task, prompts=[grid["prompt"]] * task.clients if grid["prompt"] else task.prompts[: task.clients])
+
+
+def _measure(path: Path, base: LLMOptions, task: tasks.Task, max_tokens: int, point: Point) -> tasks.Outcome:
+    """Loads afresh each time, as a second engine in the process would change how OpenMP's threads wait."""
+    settings: Any = {**base, **point}
+    with LLM(path, **settings) as llm:
+        tasks.run(llm, replace(task, prompts=["Hello"], system=None), max_tokens=2)
+        return tasks.run(llm, task, max_tokens=max_tokens, temperature=0, ignore_eos=not task.schema)
+
+
+def _fill(
+    points: list[Point], measure: Callable[[Point], tasks.Outcome], key: Mapping[str, Any], log: Path | None
+) -> list[Document]:
+    earlier = [row for row in read_rows(log) if row["key"] == key] if log and log.exists() else []
+    rows = []
+    with documents.progress("Sweeping", len(points)) as report:
+        for done, point in enumerate(points, 1):
+            row = next((row for row in earlier if row["settings"] == point), None)
+            if row is None:
+                row = documents.new("sweep-row", settings=point, **_figures(measure, point), key=key)
+                if log:
+                    _append(log, row)
+            rows.append(row)
+            report(done)
+    return rows
+
+
+def _figures(measure: Callable[[Point], tasks.Outcome], point: Point) -> dict[str, Any]:
+    try:
+        outcome = measure(point)
+    except ModelError as error:  # Such as a quantized V cache without flash attention.
+        blank = {name: None for name in _Row.__annotations__ if name not in ("key", "settings")}
+        return {**blank, "text": None, "error": str(error)}
+    return {
+        "tokens": outcome.tokens,
+        "text": outcome.results[0].text,
+        "forward_passes": outcome.count("passes"),
+        "elapsed_seconds": outcome.seconds,
+        "tokens_per_forward": outcome.tokens / max(1, outcome.count("passes")),
+        "tokens_per_second": 1 / outcome.per_token,
+        "error": None,
+    }
+
+
+def read_rows(log: Path) -> list[Document]:
+    lines = documents.read_bytes(log).removeprefix(b"\xef\xbb\xbf").splitlines()
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    return [documents.parse(line, f"Line {number} of {log}", "sweep-row", _Row) for number, line in numbered]
+
+
+def _append(log: Path, row: Document) -> None:
+    """By replacing the file, so that a sweep which is killed leaves no half line behind."""
+    before = documents.read_bytes(log).decode("utf-8-sig").rstrip() + "\n" if log.exists() else ""
+    documents.write_text(log, before.lstrip() + json.dumps(row) + "\n")
+
+
+def _contest(changes: list[Point], measure: Callable[[Point], tasks.Outcome], rounds: int) -> list[dict[str, Any]]:
+    """The fastest row of a grid is partly the luckiest, so only fresh runs, paired with the defaults, can crown it."""
+    pairs: list[list[tuple[float, float]]] = [[] for _ in changes]
+    undecided = list(range(len(changes)))
+    with documents.progress("Confirming", rounds) as report:
+        for done in range(1, rounds + 1):
+            if not undecided:
+                break
+            entrants: dict[int | None, Point] = {None: {}, **{index: changes[index] for index in undecided}}
+            times = {index: measure(entrants[index]).per_token for index in random.sample([*entrants], len(entrants))}
+            for index in list(undecided):
+                pairs[index].append((times[None], times[index]))
+                interval = paired(*zip(*pairs[index], strict=True))
+                if not interval.low <= 1 <= interval.high:
+                    undecided.remove(index)
+            report(done)
+    return [
+        {"settings": change, "flags": shlex.join(flags(change)), "rounds": len(times)}
+        | paired(*zip(*times, strict=True)).fields()
+        for change, times in zip(changes, pairs, strict=True)
+    ]
+
+
+def show(document: Document) -> None:
+    rows, figures = (
+        document["rows"],
+        ("tokens", "forward_passes", "elapsed_seconds", "tokens_per_forward", "tokens_per_second"),
+    )
+    documents.print_table(
+        [*rows[0]["settings"], "tokens", "passes", "seconds", "tokens/pass", "tokens/s"],
+        [[*row["settings"].values(), *(row[name] for name in figures)] for row in rows],
+    )
+    for error in dict.fromkeys(row["error"] for row in rows if row["error"]):
+        print(f"Blank rows could not run: {documents.cell_text(error)}")
+    if document["finalists"]:
+        print()
+        documents.print_table(
+            ["finalist", "speed-up", "interval", "rounds"],
+            [
+                [one["flags"], one["ratio"], spelled(one["low"], one["high"]), one["rounds"]]
+                for one in document["finalists"]
+            ],
+        )
+    print(f"\n{describe(document['provenance'])}.")
+    if best := document["best"]:
+        print(f"Best flags: {best['flags']} ({best['ratio']:.2f} times as fast as the defaults).")
+    else:
+        print("No setting beats the defaults beyond noise.")

@@ -1,0 +1,169 @@
+"""Race llamasrv against llama-server on one model file, and draw the README's chart.
+
+Every round starts each server afresh, one at a time and in rotating order, so no cache outlives a round and drift in
+the machine's speed falls on all alike. The first server is the baseline.
+"""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import race_events as events
+import race_results as results
+
+from llamasrv.errors import LlamasrvError, RequestError
+from llamasrv.models import resolve
+from llamasrv.profiling import documents, tasks
+from llamasrv.profiling.provenance import describe, provenance
+from llamasrv.profiling.servers import Client, MeasurementError, Process, serving
+
+BUILD = Path(__file__).parents[1] / "vendor" / "build_baseline.py"
+NGRAM = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--spec-ngram-simple-size-m", "7"]
+BUILT_IN = ("llama-server", "control", "llama-server ngram", "llamasrv")
+TASKS = {task.name: task for task in tasks.load()}
+UNITS = {name: f"{task.unit}/s" for name, task in TASKS.items()}
+UNITS |= {"start-up": "s", "memory": "MiB", "turns": "ms", "embeddings": "texts/s"}
+
+
+class Server(NamedTuple):
+    """The flags are None for a server that sits the event out."""
+
+    name: str
+    command: list[str]
+    pool_flags: list[str] | None = None
+    embedding_flags: list[str] | None = None
+
+
+def built_in(name: str, binary: Callable[[], str], threads: str | None) -> Server:
+    if name == "llamasrv":
+        command = [sys.executable, "-m", "llamasrv.server", "--model", "{model}", "--port", "{port}"]
+        return Server(name, command + (["--n-threads", threads] if threads else []), ["--n-ctx"], [])
+    command = [binary(), "--model", "{model}", "--port", "{port}", *(["--threads", threads] if threads else [])]
+    if name == "llama-server ngram":
+        return Server(name, command + NGRAM, ["--ctx-size"])
+    return Server(name, command, ["--ctx-size"], ["--embeddings"])
+
+
+def line_up(arguments: argparse.Namespace) -> list[Server]:
+    def binary() -> str:
+        if not arguments.llama_server:
+            folder = subprocess.run([sys.executable, BUILD], check=True, stdout=subprocess.PIPE, text=True).stdout
+            arguments.llama_server = Path(folder.strip(), "llama-server")
+        return str(arguments.llama_server)
+
+    servers = []
+    for entry in arguments.server or BUILT_IN:
+        name, _, command = entry.partition("=")
+        if not ("{port}" in command or entry in BUILT_IN):
+            raise RequestError(
+                f"A server is one of {', '.join(BUILT_IN)}, or NAME=COMMAND with {{port}}: not {entry!r}."
+            )
+        servers.append(Server(name, shlex.split(command)) if command else built_in(name, binary, arguments.threads))
+    if not 1 < len(servers) == len({server.name for server in servers}):
+        raise RequestError("A race needs two servers or more, each with a name of its own.")
+    return servers
+
+
+@contextmanager
+def fresh(server: Server, model: Path, flags: Sequence[str] = ()) -> Iterator[tuple[Process, Client]]:
+    """With an empty cache folder, so that nothing is learned from an earlier round."""
+    command = [word.replace("{model}", str(model)) for word in (*server.command, *flags)]
+    with tempfile.TemporaryDirectory() as cache, serving(server.name, command, {"LLAMASRV_CACHE_DIR": cache}) as both:
+        yield both
+
+
+def attempt(measure: Callable[[], float]) -> float | None:
+    try:
+        return measure()
+    except MeasurementError as error:
+        print(error, file=sys.stderr)
+        return None
+
+
+def lap(server: Server, wanted: Sequence[str], model: Path, embedder: Path | None) -> dict[str, float | None]:
+    """One server's figures in one round."""
+    figures: dict[str, float | None] = {}
+    greet = partial(events.chat, messages=[{"role": "user", "content": "Good morning"}], max_tokens=4)
+    if set(wanted) - {"turns", "embeddings"}:
+        start = time.perf_counter()
+        with fresh(server, model) as (process, client):
+            greet(client)
+            figures["start-up"] = time.perf_counter() - start
+            for name in filter(TASKS.__contains__, wanted):
+                figures[name] = attempt(partial(events.throughput, client, TASKS[name]))
+            figures["memory"] = events.resident_mib(process)
+    if "turns" in wanted and server.pool_flags is not None:
+        with fresh(server, model, [*server.pool_flags, str(events.SMALL_POOL)]) as (_, client):
+            greet(client)
+            figures["turns"] = attempt(partial(events.turn_taking_ms, client))
+    if embedder and server.embedding_flags is not None:
+        with fresh(server, embedder, server.embedding_flags) as (_, client):
+            figures["embeddings"] = attempt(partial(events.embeddings_per_second, client))
+    return {name: figure for name, figure in figures.items() if name in wanted}
+
+
+def race(arguments: argparse.Namespace) -> None:
+    wanted = list(UNITS) if arguments.only == "all" else [name.strip() for name in arguments.only.split(",")]
+    if set(wanted) - set(UNITS) or arguments.rounds < 1:
+        raise RequestError(f"--only takes all, or any of {','.join(UNITS)}; --rounds takes 1 or more.")
+    servers, model = line_up(arguments), resolve(arguments.model)
+    embedder = resolve(arguments.embedder) if "embeddings" in wanted else None
+    record = documents.new(
+        "race",
+        baseline=servers[0].name,
+        servers={server.name: shlex.join(server.command) for server in servers},
+        units=UNITS,
+        figures={event: {server.name: [] for server in servers} for event in wanted},
+        provenance=provenance(model, {"n_threads": arguments.threads or "default"}),
+    )
+    for number in range(arguments.rounds):
+        shift = number % len(servers)
+        for server in servers[shift:] + servers[:shift]:
+            figures = lap(server, wanted, model, embedder)
+            for event, figure in figures.items():
+                record["figures"][event][server.name].append(figure)
+            shown = ", ".join(f"{event} {documents.cell_text(figure)}" for event, figure in figures.items())
+            print(f"Round {number + 1}, {server.name}: {shown}", file=sys.stderr)
+        # After each round, so that a race which is broken off leaves its results.
+        record["rounds"] = number + 1
+        documents.write(arguments.out / "race.json", record)
+    text = f"{results.table(record)}\n{documents.markdown_text(describe(record['provenance']))}.\n"
+    documents.write_text(arguments.out / "race.md", text)
+    results.chart(record, arguments.chart or arguments.out / "race.svg")
+    print(text, end="")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="The model to generate with.")
+    parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2", help="The model to embed with.")
+    parser.add_argument("--only", default=",".join(TASKS), help=f"all, or any of {','.join(UNITS)}.")
+    parser.add_argument("--rounds", type=int, default=5, help="Times that each server is started and measured.")
+    parser.add_argument(
+        "--server",
+        action="append",
+        metavar="NAME[=COMMAND]",
+        help=f"Repeat it: any of {', '.join(BUILT_IN)}, or a command with {{model}} and {{port}}. If none, those four.",
+    )
+    parser.add_argument("--llama-server", type=Path, help="A binary to use instead of building the pinned one.")
+    parser.add_argument("--threads", help="For the built-in servers, instead of their own defaults.")
+    parser.add_argument("--out", type=Path, default=Path("out/race"), help="For race.json, race.md and race.svg.")
+    parser.add_argument("--chart", type=Path, help="Another place for the chart.")
+    try:
+        race(parser.parse_args())
+    except (LlamasrvError, OSError, subprocess.CalledProcessError) as error:
+        parser.exit(2, f"race: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

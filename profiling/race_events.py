@@ -1,0 +1,99 @@
+"""What the race measures on a running server, always from the client's side."""
+
+from __future__ import annotations
+
+import json
+import random
+import re
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from llamasrv.profiling import tasks
+from llamasrv.profiling.servers import Client, MeasurementError, Process
+
+# Six conversations of some 450 tokens and more overflow this pool, and llama-server's four slots too.
+SMALL_POOL = 1024
+CONVERSATIONS = 6
+TURNS = 3
+TEXTS = 256
+
+
+class Reply(NamedTuple):
+    text: str
+    tokens: int
+    first_token: float
+
+
+def chat(client: Client, messages: list[dict[str, Any]], **options: Any) -> Reply:
+    body = {"model": "default", "messages": messages, "stream_options": {"include_usage": True}, **options}
+    events = client.stream("/v1/chat/completions", body)
+    deltas = [(seconds, choice["delta"]) for seconds, event in events for choice in event["choices"]]
+    pieces = [(seconds, delta["content"]) for seconds, delta in deltas if delta.get("content")]
+    counts = [event["usage"]["completion_tokens"] for _, event in events if event.get("usage")]
+    if not counts:
+        raise MeasurementError(f"{client.name} sent no usage, so its tokens cannot be counted.")
+    return Reply("".join(text for _, text in pieces), counts[-1], (pieces or events)[0][0])
+
+
+def throughput(client: Client, task: tasks.Task) -> float:
+    """Completion tokens, or requests, for each second of wall time."""
+    options = dict(task.options)
+    if task.schema:
+        options["response_format"] = {"type": "json_schema", "json_schema": {"name": task.name, "schema": task.schema}}
+    start = time.perf_counter()
+    with ThreadPoolExecutor(task.clients) as clients:
+        replies = list(clients.map(lambda prompt: chat(client, task.messages(prompt), **options), task.prompts))
+    seconds = time.perf_counter() - start
+    if task.schema and not all(_has_fields(reply.text, task.schema["required"]) for reply in replies):
+        raise MeasurementError(f"{client.name} did not keep to the schema.")
+    return (len(replies) if task.unit == "requests" else sum(reply.tokens for reply in replies)) / seconds
+
+
+def _has_fields(text: str, names: list[str]) -> bool:
+    try:
+        return set(names) <= set(json.loads(text))
+    except (ValueError, TypeError):
+        return False
+
+
+def resident_mib(process: Process) -> float:
+    """With the mapped weights, which every server holds."""
+    return float(sum(one.memory_info().rss for one in (process.child, *process.child.children(recursive=True)))) / 2**20
+
+
+def _sentences() -> list[str]:
+    summary, burst = tasks.load(["summary", "burst"])
+    return [
+        part for part in re.split(r"(?<=\.)\s+", " ".join([*summary.prompts, burst.system or ""])) if len(part) > 30
+    ]
+
+
+def turn_taking_ms(client: Client) -> float:
+    """The mean time to first token of every turn but a conversation's first."""
+    (burst,) = tasks.load(["burst"])
+    notes = [random.Random(number).sample(_sentences(), 20) for number in range(CONVERSATIONS)]
+    histories = [[{"role": "system", "content": f"File {n}. {' '.join(lines)}"}] for n, lines in enumerate(notes)]
+    waits = []
+    for turn, question in enumerate(burst.prompts[:TURNS]):
+        for history in histories:
+            history.append({"role": "user", "content": question})
+            reply = chat(client, history, max_tokens=16, temperature=0)
+            history.append({"role": "assistant", "content": reply.text})
+            if turn:
+                waits.append(reply.first_token)
+    return 1000 * statistics.mean(waits)
+
+
+def embeddings_per_second(client: Client) -> float:
+    """One request, of texts from one sentence to eight."""
+    draw, sentences = random.Random(0), _sentences()
+    texts = [" ".join(draw.sample(sentences, draw.choice([1, 1, 1, 2, 2, 4, 8]))) for _ in range(TEXTS)]
+    client.call("/v1/embeddings", {"model": "default", "input": ["Hello"]})
+    start = time.perf_counter()
+    vectors = client.call("/v1/embeddings", {"model": "default", "input": texts})["data"]
+    seconds = time.perf_counter() - start
+    if len(vectors) != TEXTS:
+        raise MeasurementError(f"{client.name} gave {len(vectors)} embeddings for {TEXTS} texts.")
+    return TEXTS / seconds

@@ -1,0 +1,63 @@
+"""The race's figures as a table and a chart. Every ratio is turned so that more than 1 is better."""
+
+from __future__ import annotations
+
+import statistics
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from llamasrv.profiling import documents
+from llamasrv.profiling.documents import Document
+
+LOWER_IS_BETTER = ("ms", "s", "MiB")
+COLOURS = {"control": "#b8bcc4", "llama-server ngram": "#e0a040", "llamasrv": "#2468c8"}
+
+
+def ratios(race: Document, event: str, name: str) -> list[float]:
+    """Against the first server, for each round in which both finished."""
+    row = race["figures"][event]
+    pairs = [(own, base) for own, base in zip(row.get(name, ()), row[race["baseline"]], strict=False) if own and base]
+    return [base / own if race["units"][event] in LOWER_IS_BETTER else own / base for own, base in pairs]
+
+
+def _cell(race: Document, event: str, name: str) -> str:
+    figures, found = race["figures"][event].get(name, []), ratios(race, event, name)
+    failed = f", {figures.count(None)} failed" if None in figures else ""
+    if not found:
+        return failed.removeprefix(", ")
+    if name == race["baseline"]:
+        return f"{statistics.median(filter(None, figures)):.4g} {race['units'][event]}{failed}"
+    return f"{statistics.median(found):.2f}× ({min(found):.2f} to {max(found):.2f}){failed}"
+
+
+def table(race: Document) -> str:
+    names = list(race["servers"])
+    rows = [[event, *(_cell(race, event, name) for name in names)] for event in race["figures"]]
+    return documents.markdown_table(["", *names], rows)
+
+
+def chart(race: Document, path: Path) -> None:
+    events, names = list(race["figures"]), [name for name in race["servers"] if name != race["baseline"]]
+    with rc_context({"svg.hashsalt": "race", "text.parse_math": False, "font.size": 9}):
+        figure = Figure(figsize=(7.5, 1.3 + len(events) * (0.15 + 0.17 * len(names))), layout="constrained")
+        axes, height = figure.subplots(), 0.8 / max(1, len(names))
+        for index, name in enumerate(names):
+            found = {row: values for row, event in enumerate(events) if (values := ratios(race, event, name))}
+            middles = [statistics.median(values) for values in found.values()]
+            spans = [(middle - min(v), max(v) - middle) for middle, v in zip(middles, found.values(), strict=True)]
+            places = [row - 0.4 + (index + 0.5) * height for row in found]
+            if found:
+                whiskers = {"xerr": list(zip(*spans, strict=True)), "error_kw": {"linewidth": 0.8}}
+                bars = axes.barh(places, middles, height * 0.9, label=name, color=COLOURS.get(name), **whiskers)
+                axes.bar_label(bars, fmt="%.2f×", padding=3, fontsize=8)
+        axes.axvline(1, color="black", linewidth=1, linestyle="--")
+        axes.set_yticks(range(len(events)), events)
+        axes.invert_yaxis()
+        axes.margins(x=0.1)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_xlabel(f"Times as good as {race['baseline']}: median and range of {race['rounds']} rounds")
+        figure.legend(loc="outside upper center", ncols=4, frameon=False)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, metadata={"Date": None})
