@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 from hypothesis import settings
 from openai import OpenAI
@@ -6,6 +8,7 @@ from source import llama_cpp_source
 from llamasrv import LLM, native
 from llamasrv.models import resolve
 from tests.servers import serving
+from tests.tiny_models import write_tiny_model
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -47,3 +50,10 @@ def url(llm):
 def client(url):
     with OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, _strict_response_validation=True) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the path of a model with random weights, by its kind of memory."""
+    folder = tmp_path_factory.mktemp("tiny")
+    return cache(lambda kind="attention", seed=0: write_tiny_model(folder / f"{kind}-{seed}.gguf", kind, seed))

@@ -19,7 +19,7 @@ class Constraint(Protocol):
         """Set the logits of forbidden tokens to -inf, in place.
 
         When `keep` is positive the sampler looks no further than the `keep` likeliest allowed tokens,
-        so a grammar with slow masks may drop the others unseen.
+        so a grammar with slow masks may drop the others unseen. Raises `DecodeError` if no token is allowed.
         """
 
     def accept(self, token: int) -> None:

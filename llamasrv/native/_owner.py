@@ -32,13 +32,19 @@ def _release(free: Callable[[int], None], address: int, born_in: int, *_outlivin
         free(address)
 
 
+def _close_if_alive(reference: weakref.ref[Owner]) -> None:
+    if owner := reference():
+        owner.close()
+
+
 class Handle:
     """A pointer that is freed with its last reference, so a call in flight outlives `close()` on another thread."""
 
     def __init__(self, address: int, free: Callable[[int], None], *outliving: object) -> None:
         self._as_parameter_ = ctypes.c_void_p(address)
         self.process = _process
-        weakref.finalize(self, _release, free, address, _process, *outliving)
+        # Never just because the interpreter exits: a daemon thread may still be using the pointer.
+        weakref.finalize(self, _release, free, address, _process, *outliving).atexit = False
 
 
 class Owner:
@@ -46,11 +52,16 @@ class Owner:
 
     _held: Handle | None = None
 
-    def __init__(self, address: int, free: Callable[[int], None], parent: Owner | None = None) -> None:
-        self._held = Handle(address, free, parent._handle if parent else None)
+    def __init__(
+        self, address: int, free: Callable[[int], None], parent: Owner | None = None, *outliving: Handle
+    ) -> None:
+        self._held = Handle(address, free, parent._handle if parent else None, *outliving)
         self._children: weakref.WeakSet[Owner] = weakref.WeakSet()
         if parent:
             parent._children.add(self)
+        else:
+            # Metal aborts at exit if its buffers are still allocated.
+            weakref.finalize(self, _close_if_alive, weakref.ref(self))
 
     @property
     def _handle(self) -> Handle:

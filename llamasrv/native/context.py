@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Unpack
 
 import numpy as np
@@ -84,15 +83,6 @@ def _params(model: Model, options: ContextOptions) -> Any:
     return params
 
 
-def _freeing(lock: threading.RLock, pool: Handle) -> Callable[[int], None]:
-    def free(address: int, _outliving: Handle = pool) -> None:
-        # At exit a daemon thread may still be decoding.
-        with lock:
-            raw.llama_free(address)
-
-    return free
-
-
 class Context(Owner):
     """One pool of `n_ctx` tokens, shared by `n_seq` sequences. Calls from several threads take turns."""
 
@@ -111,7 +101,7 @@ class Context(Owner):
         self._lock = threading.RLock()
         pool = _threads.new_pool(params.n_threads)
         raw.llama_attach_threadpool(address, pool, pool)
-        super().__init__(address, _freeing(self._lock, pool), model)
+        super().__init__(address, raw.llama_free, model, pool)
         self.model = model
         # llama.cpp rounds the pool up; holding to the size asked for keeps limits predictable.
         self.n_ctx: int = min(params.n_ctx, raw.llama_n_ctx(address))

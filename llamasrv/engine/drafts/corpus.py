@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 # Longest first. A chain of a short n-gram can be too crowded to reach the one occurrence that matches at length.
 ORDERS = (4, 2, 1)
@@ -66,7 +68,7 @@ class Corpus:
 
     def _index_many(self, order: int, start: int) -> None:
         tokens, end = np.frombuffer(self.tokens, np.uint32), len(self.tokens)
-        keys = np.zeros(end - start, np.uint32)
+        keys: NDArray[Any] = np.zeros(end - start, np.uint32)
         for back in range(order, 0, -1):
             keys = (keys + tokens[start - back : end - back]) * np.uint32(MULTIPLIER)
         keys = keys >> 12 & self._mask

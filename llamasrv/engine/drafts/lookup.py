@@ -99,17 +99,13 @@ class _Lookup:
             yield token, Kind(bucket, votes[token] < 0.8 * sum(votes.values()), not places[0].is_own, is_greedy)
             depth += 1
 
-    def _learn(self, job: Reply, state: _Following) -> int:
-        """Returns how many of the new tokens were guessed."""
-        right = 0
+    def _learn(self, job: Reply, state: _Following) -> None:
         for token, (guess, kind) in zip(job.tokens[state.known :], state.guesses, strict=False):
             state.odds.record(kind, token == guess)
             self._odds.record(kind, token == guess)
             if token != guess:
                 break
-            right += 1
         state.known, state.guesses = len(job.tokens), []
-        return right
 
 
 def _places(corpus: Corpus, job: Reply, *, is_own: bool) -> list[Place]:
@@ -161,14 +157,17 @@ class PredictionDrafter(_Lookup):
 
     def settle(self, job: Reply) -> None:
         if state := self._state(job):
-            if not state.guesses:
-                # No draft is asked for while the prompt is computed, or beside another job's.
-                found = state.corpus.matches(job.tokens[max(0, state.known - LONGEST_MATCH) : state.known])
-                self._offer(job, state, [Place(n, True, at, state.corpus.tokens) for n, at in found], LONGEST_MATCH)
-            job.tally.predicted = min(len(job.request.prediction), job.tally.predicted + self._learn(job, state))
+            foreseen = sum(self._foresaw(state.corpus, job, index) for index in range(state.known, len(job.tokens)))
+            job.tally.predicted = min(len(job.request.prediction), job.tally.predicted + foreseen)
+            self._learn(job, state)
 
     def forget(self, job: Reply) -> None:
         self._jobs.pop(job, None)
+
+    def _foresaw(self, corpus: Corpus, job: Reply, index: int) -> bool:
+        """Whatever was drafted, so that the count in `usage` does not depend on the load."""
+        found = corpus.matches(job.tokens[max(0, index - LONGEST_MATCH) : index])
+        return bool(found) and corpus.tokens[max(found)[1]] == job.tokens[index]
 
     def _state(self, job: Reply) -> _Following | None:
         if job.request.prediction and job not in self._jobs:

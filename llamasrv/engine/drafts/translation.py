@@ -47,7 +47,10 @@ class Translation:
             self.tokens.extend(token if token < self._draft.size else 0 for token in new)
             return kept
         text = self._text.feed(b"".join(map(self._target.piece, new)))
-        start = max(0, kept - OVERLAP)
+        start = kept
+        # Never across a control token, after which some tokenizers would add a space each time.
+        while start > max(0, kept - OVERLAP) and self._draft.piece(self.tokens[start - 1], special=False):
+            start -= 1
         tail = b"".join(map(self._draft.piece, self.tokens[start:]))
         if tail.isascii():
             kept, text = start, tail.decode() + text
@@ -57,4 +60,4 @@ class Translation:
     def back(self, draft: Sequence[int]) -> list[int]:
         if not self._by_text:
             return [token if token < self._target.size else 0 for token in draft]
-        return _encode_fragment(self._target, b"".join(map(self._draft.piece, draft)).decode(errors="ignore"))
+        return _encode_fragment(self._target, b"".join(map(self._draft.piece, draft)).decode(errors="replace"))

@@ -1,0 +1,184 @@
+"""Sharing, leaving, failing, closing and forking. Tiny models make thousands of steps affordable."""
+
+import asyncio
+import gc
+import os
+import pickle
+import random
+import subprocess
+import sys
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from llamasrv import LLM
+from llamasrv.engine.reply import Reply
+from llamasrv.errors import ClosedError, DecodeError
+from tests.servers import eventually
+
+ENDLESS = {"ignore_eos": True, "temperature": 0}
+
+
+@pytest.fixture
+def small(tiny):
+    with LLM(tiny(), n_threads=1, n_parallel=4, n_batch=32) as llm:
+        yield llm
+
+
+def is_idle(llm):
+    llm._engine._between_steps()
+    return llm._engine.stepper.is_idle and llm._engine.stepper.scheduler.pool.pinned() == 0
+
+
+def test_threads_share_one_llm_while_others_come_and_go(small):
+    prompts = [random.Random(seed).choices(range(3, 280), k=40) for seed in range(8)]
+    alone = [small.complete(prompt, max_tokens=30, **ENDLESS).tokens for prompt in prompts]
+
+    def work(index):
+        for _ in range(10):
+            with small.stream_complete(prompts[-index], **ENDLESS) as stream:
+                next(stream.events())
+        return small.complete(prompts[index], max_tokens=30, **ENDLESS).tokens
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(8))) == alone
+    assert is_idle(small)
+
+
+@pytest.mark.parametrize("phase", ["queued", "prefill", "reply"])
+def test_a_cancel_takes_effect_within_a_step(small, phase):
+    steps, streams, ready = [], [], threading.Event()
+    when = {"queued": 2, "prefill": 2, "reply": 12}[phase]
+
+    def observe(step):
+        ready.wait()
+        steps.append(step)
+        if len(steps) == when:
+            streams[0].close()
+
+    with small._engine.observed(observe):
+        streams.append(small.stream_complete([5] * 200, n=8 if phase == "queued" else 1, **ENDLESS))
+        ready.set()
+        eventually(lambda: len(steps) >= when and is_idle(small))
+    assert len(steps) == when
+    assert streams[0].result.finish_reason is None
+
+
+def test_every_way_of_leaving_cancels(small):
+    steps = []
+
+    async def leave():
+        task = asyncio.create_task(small.aio.complete("a", **ENDLESS))
+        while not small._engine.stepper.scheduler.running:
+            await asyncio.sleep(0)
+        task.cancel()
+        async with small.aio.stream_complete("a", **ENDLESS):
+            pass
+
+    # Slow steps, so that no reply could have ended by itself.
+    with small._engine.observed(lambda step: (steps.append(step), threading.Event().wait(0.02))):
+        for _ in small.stream_complete("a", **ENDLESS):
+            break
+        small.stream_complete("a", **ENDLESS)
+        assert is_idle(small)
+        asyncio.run(leave())
+        assert is_idle(small)
+    assert sum(work.produced for step in steps for work in step.work) < 2000
+
+
+def test_a_slow_reader_gets_one_merged_delta(small):
+    stream = small.stream_complete("a", max_tokens=200, **ENDLESS)
+    eventually(lambda: is_idle(small))
+    assert [len(event.tokens) for event in stream.events()] == [200]
+
+
+def test_an_exception_in_one_reply_ends_only_that_one(small, monkeypatch):
+    draw = Reply._draw
+    monkeypatch.setattr(Reply, "_draw", lambda job, row: 1 / 0 if job.tokens[0] == 7 else draw(job, row))
+    bystander, victim = small.stream_complete([6], max_tokens=300, **ENDLESS), small.stream_complete([7], **ENDLESS)
+    with pytest.raises(DecodeError, match="division"):
+        _ = victim.result
+    assert bystander.result.usage.completion_tokens == 300
+    assert is_idle(small)
+
+
+def test_close_ends_running_calls_and_later_ones(small):
+    with small._engine.observed(lambda _: threading.Event().wait(0.02)):
+        stream = small.stream_complete("a", **ENDLESS)
+        small.close()
+    small.close()
+    for use in (lambda: stream.result, lambda: small.chat("a"), lambda: asyncio.run(small.aio.complete("a"))):
+        with pytest.raises(ClosedError):
+            use()
+    with pytest.raises(TypeError, match="pickled"):
+        pickle.dumps(small)
+
+
+def test_a_dropped_llm_stops_its_thread_but_not_under_a_stream(tiny):
+    llm = LLM(tiny())
+    thread, stream = llm._engine._thread, llm.stream_complete("a", max_tokens=50, **ENDLESS)
+    del llm
+    gc.collect()
+    assert stream.result.usage.completion_tokens == 50
+    del stream
+    assert not thread.is_alive()
+
+
+def run_script(path, body, **env):
+    script = f"import os, sys\nfrom llamasrv import *\npath = {str(path)!r}\n" + textwrap.dedent(body)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | env)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+def test_import_is_quiet_and_exit_without_close_is_silent_without_a_home_or_a_locale(tiny):
+    script = """
+        import logging
+        print(logging.root.handlers == [], {"fastapi", "starlette", "llama_cpp", "torch"} & set(sys.modules) == set())
+        stream = LLM(path).stream("é", ignore_eos=True)
+        slot = native.Model(path).context().slot()
+        print(len(slot.eval([5])))
+    """
+    assert run_script(tiny(), script, HOME="/proc/none", LC_ALL="C", XDG_CACHE_HOME="/proc/none") == ["True"] * 2 + [
+        "286"
+    ]
+
+
+def test_ctrl_c_cancels_the_call_and_leaves_the_llm_usable(tiny):
+    script = """
+        import signal, threading, time
+        llm, steps = LLM(path), []
+        def interrupt(step):
+            steps.append(step)
+            if len(steps) == 20:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.005)
+        with llm._engine.observed(interrupt):
+            try:
+                llm.batch(["a", "b"], ignore_eos=True)
+            except KeyboardInterrupt:
+                print(llm.chat("c", max_tokens=2, ignore_eos=True).finish_reason, llm._engine.stepper.is_idle)
+    """
+    assert run_script(tiny(), script) == ["length", "True"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_after_a_fork_a_call_works_or_raises_at_once(tiny):
+    script = """
+        import warnings; warnings.simplefilter("ignore")
+        llm, slot = LLM(path, n_threads=2), native.Model(path).context(n_threads=2).slot()
+        slot.eval([5])
+        if not (child := os.fork()):
+            fresh = native.Model(path).context().slot()
+            for call in (lambda: llm.chat("a"), lambda: slot.eval([5]), lambda: fresh.eval([5])):
+                try:
+                    call()
+                except errors.ClosedError:
+                    print("raised")
+            print(LLM(path).chat("a", max_tokens=1, ignore_eos=True).finish_reason)
+            sys.exit()
+        print(os.waitpid(child, 0)[1], llm.chat("a", max_tokens=1, ignore_eos=True).finish_reason)
+    """
+    assert run_script(tiny(), script) == ["raised"] * 3 + ["length", "0", "length"]

@@ -1,0 +1,203 @@
+import math
+import random
+from array import array
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamasrv import LLM, Regex, native
+from llamasrv.engine.costs import LARGEST, Costs
+from llamasrv.engine.drafts import lookup
+from llamasrv.engine.drafts.controller import best_count
+from llamasrv.engine.drafts.corpus import Corpus
+from llamasrv.engine.drafts.translation import Translation
+from llamasrv.errors import LlamasrvError
+from tests.engine.drafting import draft_from, make_drafts_free
+
+GREEDY = {"temperature": 0, "max_tokens": 40, "ignore_eos": True}
+PROMPT = random.Random(0).choices(range(3, 280), k=30)
+
+
+@pytest.fixture
+def small(tiny):
+    with LLM(tiny(), n_threads=1, n_ctx=512) as llm:
+        yield make_drafts_free(llm)
+
+
+@given(st.lists(st.integers(0, 5), max_size=200), st.lists(st.integers(0, 5), min_size=1, max_size=30))
+def test_the_index_finds_true_matches_however_it_was_built(tokens, context):
+    at_once, one_by_one = Corpus(12), Corpus(12)
+    at_once.extend(tokens)
+    for token in tokens:
+        one_by_one.extend([token])
+    found = at_once.matches(context)
+    assert found == one_by_one.matches(context)
+    assert bool(found) == (context[-1] in tokens[:-1])
+    for length, position in found:
+        assert tokens[position - length : position] == context[-length:]
+
+
+def test_the_count_follows_a_cost_that_is_not_monotonic():
+    costs = np.interp(range(17), [1, 2, 3, 4, 8, 16], [11.1, 15.5, 19.2, 17.5, 26, 41.5])
+
+    def count(chance, size=1):
+        gains = [chance**depth for depth in range(1, 17 - size)]
+        return best_count(gains, [0] * len(gains), size, costs)[0]
+
+    assert [count(chance) for chance in (0.2, 0.5, 0.99)] == [0, 3, 15]
+    assert count(0.5, size=8) == 0, "under load the same draft no longer pays"
+
+
+def test_costs_and_the_better_kernel_are_learned_through_drift_and_outliers():
+    def truth(size, rowwise):
+        return 1 if size == 1 else 0.4 + 0.6 * size if rowwise else 3 + 0.3 * size
+
+    noise, costs, level = random.Random(0), Costs(on_gpu=False, has_rowwise=True), 0.01
+    for _ in range(3000):
+        size, level = noise.choice([1, 1, 2, 4, 16]), level * math.exp(noise.gauss(0, 0.02))
+        rowwise = size in costs.at(0).rowwise
+        stall = 5 if noise.random() < 0.02 else 1
+        costs.observe(size, 0, rowwise, level * truth(size, rowwise) * stall * noise.lognormvariate(0, 0.08))
+    prices = costs.at(0)
+    assert [prices.costs[size] for size in (2, 4, 16)] == pytest.approx([1.6, 2.8, 7.8], rel=0.12)
+    assert prices.rowwise & {2, 4, 16} == {2, 4}
+    assert len(prices.costs) == LARGEST + 1
+
+
+def test_an_earlier_reply_drafts_the_next_but_not_across_salts(small):
+    first, again, apart = (small.complete(PROMPT, **GREEDY, cache_salt=salt) for salt in ("a", "a", "b"))
+    assert first.tokens == again.tokens == apart.tokens
+    assert again.timings.passes < 10 < apart.timings.passes
+
+
+def test_history_stays_under_its_cap(small, monkeypatch):
+    monkeypatch.setattr(lookup, "HISTORY_TOKENS", 128)
+    for index in range(60):
+        small.complete([3 + index], **GREEDY, cache_salt=str(index // 8 if index < 40 else index))
+    histories = small._engine.stepper.speculation._drafters[1]._histories
+    assert len(histories) == lookup.HISTORY_SCOPES
+    assert max(len(history.tokens) for history in histories.values()) <= 128
+
+
+def test_sampling_keeps_its_distribution(tiny):
+    """A chi-squared test of three-token replies, drafted with the likeliest one, against their exact probabilities."""
+    options, draws = {"temperature": 0.5, "top_k": 2, "top_p": 1, "min_p": 0, "max_tokens": 3}, 1280
+    with LLM(tiny(), n_threads=1, n_parallel=4) as llm, llm.model.context(n_threads=1) as context:
+        exact = {(): 1.0}
+        for _ in range(3):
+            for reply, chance in [(reply, exact.pop(reply)) for reply in list(exact)]:
+                with context.slot() as slot:
+                    logits = slot.eval([*PROMPT, *reply])
+                best = np.argsort(-logits)[:2]
+                weights = np.exp(logits[best] / 0.5)
+                exact |= {(*reply, int(t)): chance * w / weights.sum() for t, w in zip(best, weights, strict=True)}
+        draft_from(llm, max(exact, key=exact.get))
+        results = [llm.complete(PROMPT, **options, n=128, seed=seed) for seed in range(draws // 128)]
+    assert 0 < sum(r.timings.accepted for r in results) < sum(r.timings.drafted for r in results)
+    seen = Counter(tuple(choice.tokens) for result in results for choice in result.choices)
+    assert seen.keys() <= exact.keys()
+    # The 99.9th percentile with seven degrees of freedom.
+    assert sum((seen[reply] - draws * p) ** 2 / (draws * p) for reply, p in exact.items()) < 24.32
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"seed": 3, "temperature": 1, "repeat_penalty": 1.3, "dry_multiplier": 0.8},
+        {"seed": 3, "temperature": 1, "mirostat": 2},
+        {"output": Regex("[a-f]{5}-fixed-[a-f]{20}")},
+        {"output": Regex("[a-f]{5}-fixed-[a-f]{20}"), "logprobs": 2},
+        {"max_tokens": 7},
+    ],
+)
+def test_options_hold_with_drafts(tiny, options):
+    with LLM(tiny(), n_threads=1, draft="none") as llm:
+        plain = llm.complete(PROMPT, **GREEDY | options)
+        drafted = draft_from(llm, plain.tokens).complete(PROMPT, **GREEDY | options)
+    assert drafted.timings.accepted
+    assert (drafted.tokens, drafted.text, drafted.finish_reason) == (plain.tokens, plain.text, plain.finish_reason)
+    assert [e.logprob for e in drafted.logprobs] == pytest.approx([e.logprob for e in plain.logprobs], abs=0.01)
+
+
+def test_a_stop_inside_an_accepted_draft_ends_the_reply_there(small):
+    form = {"output": Regex("[a-z]{30}"), **GREEDY}
+    whole = small.complete(PROMPT, **form)
+    stop = whole.text[11:14]
+    cut = draft_from(small, whole.tokens).complete(PROMPT, **form, stop=stop)
+    assert (cut.text, cut.stop_string) == (whole.text.partition(stop)[0], stop)
+    assert cut.usage.completion_tokens == len(cut.text) + 3
+
+
+def test_drafts_survive_preemption_and_a_full_context(tiny):
+    prompts = [[3 + index, *PROMPT * 3] for index in range(3)]
+    with LLM(tiny(), n_threads=1, n_ctx=256) as llm:
+        alone = [llm.complete(prompt, **GREEDY | {"max_tokens": None}).tokens for prompt in prompts]
+        together = make_drafts_free(llm).complete(prompts, **GREEDY | {"max_tokens": None})
+        assert llm._engine.stepper.scheduler.preemptions
+    assert together.timings.accepted
+    assert [choice.tokens for choice in together.choices] == alone
+    assert {len(tokens) for tokens in alone} == {256 - 91}
+
+
+def test_a_seeded_request_has_the_same_batches_and_bits_after_other_traffic(llm):
+    prompt = "Repeat this list twice: " + ", ".join(f"item {index % 7}" for index in range(60))
+
+    def run():
+        steps = []
+        with llm._engine.observed(steps.append):
+            result = llm.chat(prompt, seed=0, max_tokens=16, logprobs=0)
+        return [step.work[0][1:5] for step in steps], [entry.logprob for entry in result.logprobs]
+
+    first_batches, first_bits = run()
+    llm.batch([prompt, "Hello"], max_tokens=6)
+    batches, bits = run()
+    assert bits == first_bits
+    assert batches == first_batches[1:], "only the first whole chunk is reused"
+
+
+def test_a_prediction_is_drafted_and_counted(llm):
+    question, options = "Name the planets in the solar system.", {"temperature": 0, "max_tokens": 12}
+    right = llm.chat(question, **options, cache_salt="p").text
+    result = llm.chat(question, **options, prediction=right + " And some more")
+    assert result.text == right
+    assert (result.usage.accepted_prediction_tokens, result.usage.rejected_prediction_tokens) == (12, 3)
+
+
+@pytest.mark.parametrize("drafter", ["itself", "layers:3", "ngram, itself"])
+def test_a_model_drafts(tiny, tmp_path, monkeypatch, drafter):
+    monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path))
+    with LLM(tiny(), n_threads=1, draft="none") as plain:
+        expected = plain.complete(PROMPT, **GREEDY).tokens
+    with LLM(tiny(), n_threads=1, draft=drafter.replace("itself", str(tiny()))) as llm:
+        llm._engine.stepper.costs.observe = lambda *_: None
+        llm._engine.stepper.costs.level = 1.0  # As if the target were far slower than its drafter.
+        results = [make_drafts_free(llm).complete(PROMPT, **GREEDY) for _ in range(2)]
+    for result in results:
+        assert result.tokens == expected
+        assert result.timings.accepted >= (25 if "itself" in drafter else 1)
+
+
+def test_a_model_with_another_vocabulary_drafts_by_way_of_text(model_path, tiny):
+    with LLM(model_path, n_ctx=256, draft=str(tiny())) as llm:
+        result = make_drafts_free(llm).complete("The capital of France is", temperature=0, max_tokens=4)
+    assert result.timings.drafted
+    assert result.text.startswith(" Paris")
+
+
+def test_translation_keeps_the_text(model, upstream):
+    text = "Größe: 12,5 m² — 日本語 🦩 and then\n    some code(x)"
+    with native.Model(upstream / "models/ggml-vocab-llama-spm.gguf", vocab_only=True) as other:
+        translation, tokens = Translation(model.vocab, other.vocab, by_text=True), model.vocab.encode(text)
+        for end in range(1, len(tokens) + 1):
+            translation.follow(array("i", tokens[:end]))
+        assert b"".join(map(other.vocab.piece, translation.tokens)).decode() == "<s>" + text
+        assert translation.back(other.vocab.encode("then some", add_special=False)) == model.vocab.encode(" then some")
+
+
+@pytest.mark.parametrize("draft", ["", "ngram,none", "layers:x", "layers:0", "layers:4", "./absent.gguf"])
+def test_a_bad_draft_option_says_what_it_takes(tiny, draft):
+    with pytest.raises(LlamasrvError, match="layers:N"):
+        LLM(tiny(), draft=draft)

@@ -1,0 +1,127 @@
+"""GGUFs with random weights, one for each kind of memory that llama.cpp has. A forward pass takes microseconds."""
+
+import string
+
+import gguf
+import numpy as np
+
+WIDTH, HEADS, HEAD, INNER, LAYERS, EXPERTS, STATE = 64, 2, 32, 128, 4, 4, 16
+WINDOW = 16
+TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *string.ascii_lowercase]
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+SQUARE = (WIDTH, WIDTH)
+ATTENTION = {"attn_q": SQUARE, "attn_k": SQUARE, "attn_v": SQUARE, "attn_output": SQUARE}
+HEAD_NORMS = {"attn_q_norm": (HEAD,), "attn_k_norm": (HEAD,)}
+MLP = {"ffn_gate": (INNER, WIDTH), "ffn_up": (INNER, WIDTH), "ffn_down": (WIDTH, INNER)}
+NORMS = {"attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)}
+DENSE = NORMS | ATTENTION | MLP
+
+
+def moe_layer(_):
+    experts = {f"{name}_exps": (EXPERTS, *shape) for name, shape in MLP.items()}
+    return NORMS | ATTENTION | experts | {"ffn_gate_inp": (EXPERTS, WIDTH)}
+
+
+def gemma_layer(_):
+    return DENSE | HEAD_NORMS | {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}
+
+
+def mamba_layer(_):
+    return {
+        "attn_norm": (WIDTH,),
+        "ssm_in": (2 * INNER, WIDTH),
+        "ssm_conv1d": (INNER, 4),
+        "ssm_conv1d.bias": (INNER,),
+        "ssm_x": (4 + 2 * STATE, INNER),
+        "ssm_dt": (INNER, 4),
+        "ssm_dt.bias": (INNER,),
+        "ssm_a": (INNER, STATE),
+        "ssm_d": (INNER,),
+        "ssm_out": (WIDTH, INNER),
+    }
+
+
+def lfm2_layer(index):
+    convolution = {"shortconv.conv": (WIDTH, 3), "shortconv.in_proj": (3 * WIDTH, WIDTH), "shortconv.out_proj": SQUARE}
+    return DENSE | HEAD_NORMS if index % 2 else NORMS | MLP | convolution
+
+
+def qwen35_layer(index):
+    shared = {"attn_norm": (WIDTH,), "post_attention_norm": (WIDTH,)} | MLP
+    if index % 2:
+        return shared | ATTENTION | HEAD_NORMS | {"attn_q": (2 * WIDTH, WIDTH)}
+    return shared | {
+        "attn_qkv": (3 * WIDTH, WIDTH),
+        "attn_gate": SQUARE,
+        "ssm_conv1d": (3 * WIDTH, 4),
+        "ssm_dt.bias": (HEADS,),
+        "ssm_a": (HEADS,),
+        "ssm_beta": (HEADS, WIDTH),
+        "ssm_alpha": (HEADS, WIDTH),
+        "ssm_norm": (HEAD,),
+        "ssm_out": SQUARE,
+    }
+
+
+def ssm(inner, state, rank):
+    return {"ssm.conv_kernel": 4, "ssm.inner_size": inner, "ssm.state_size": state, "ssm.time_step_rank": rank}
+
+
+QWEN35 = {"ssm.group_count": HEADS, "full_attention_interval": 2, "rope.dimension_sections": [6, 5, 5, 0]}
+# name: architecture, further metadata, the tensors of a layer
+KINDS = {
+    "attention": ("llama", {}, lambda _: DENSE),
+    "moe": ("llama", {"expert_count": EXPERTS, "expert_used_count": 2}, moe_layer),
+    "window": ("gemma3", {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2}, gemma_layer),
+    "recurrent": (
+        "mamba",
+        {"attention.head_count": 0, "attention.head_count_kv": 0} | ssm(INNER, STATE, 4),
+        mamba_layer,
+    ),
+    "lfm2": ("lfm2", {"shortconv.l_cache": 3, "attention.head_count_kv": [0, HEADS] * 2}, lfm2_layer),
+    "qwen35": ("qwen35", QWEN35 | ssm(WIDTH, HEAD, HEADS), qwen35_layer),
+    "diffusion": ("dream", {}, lambda _: DENSE),
+    "encoder-decoder": ("t5", {"attention.relative_buckets_count": 8}, lambda _: {}),
+}
+
+
+def shapes(architecture, layer):
+    found = {"token_embd": (len(TOKENS), WIDTH), "output": (len(TOKENS), WIDTH)}
+    if architecture == "t5":
+        block = NORMS | MLP | {f"attn_{part}": SQUARE for part in "qkvo"}
+        cross = {"cross_attn_norm": (WIDTH,)} | {f"cross_attn_{part}": SQUARE for part in "qkvo"}
+        for side, tensors in (("enc", block), ("dec", block | cross)):
+            found[f"{side}.output_norm"] = (WIDTH,)
+            found |= {f"{side}.blk.{i}.{name}": shape for i in range(LAYERS) for name, shape in tensors.items()}
+        return found
+    found["token_embd_norm" if architecture == "lfm2" else "output_norm"] = (WIDTH,)
+    return found | {f"blk.{i}.{name}": shape for i in range(LAYERS) for name, shape in layer(i).items()}
+
+
+def write_tiny_model(path, kind="attention", seed=0, metadata=None):
+    architecture, own, layer = KINDS[kind]
+    writer = gguf.GGUFWriter(path, architecture)
+    sizes = {"context_length": 2048, "embedding_length": WIDTH, "feed_forward_length": INNER, "block_count": LAYERS}
+    for key, value in (sizes | {"attention.head_count": HEADS, "attention.head_count_kv": HEADS} | own).items():
+        (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{architecture}.{key}", value)
+    for key, value in (metadata or {}).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(TOKENS)
+    writer.add_token_scores([0.0] * len(TOKENS))
+    writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * 27)
+    writer.add_chat_template(TEMPLATE)
+    random = np.random.default_rng(seed)
+    for name, shape in shapes(architecture, layer).items():
+        values = np.ones(shape) if name.endswith("norm") else random.normal(0, shape[-1] ** -0.5, shape)
+        # A slow decay, so that a state which is wrong stays visibly wrong.
+        values = -0.1 * np.abs(values) if name.endswith("ssm_a") else values
+        suffix = "" if name.endswith(("bias", "ssm_a", "ssm_d")) else ".weight"
+        writer.add_tensor(name + suffix, values.astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
