@@ -13,6 +13,9 @@ from llamasrv.api.results import Event, Result, T
 from llamasrv.engine.mailbox import Delta
 from llamasrv.engine.worker import Engine
 
+# The profiler's hook. Each is told, on the reader's thread, of deltas just read and whether they were streamed.
+listeners: list[Callable[[Reading[Any], list[Delta], bool], None]] = []
+
 
 class _Open(Generic[T]):
     _reading: Reading[T] | None = None
@@ -34,8 +37,10 @@ class _Open(Generic[T]):
         if self._reading and not self._is_over:
             self._reading.ticket.cancel()
 
-    def _receive(self, reading: Reading[T], deltas: list[Delta]) -> None:
+    def _receive(self, reading: Reading[T], deltas: list[Delta], *, streamed: bool = False) -> None:
         self._events += reading.read(deltas)
+        for listener in listeners:
+            listener(reading, deltas, streamed)
         self._is_over = self._is_over or not deltas
 
 
@@ -59,7 +64,7 @@ class Stream(_Open[T]):
                 if self._events:
                     yield self._events.popleft()
                 else:
-                    self._receive(self._reading, self._reading.ticket.mailbox.take(each=True))
+                    self._receive(self._reading, self._reading.ticket.mailbox.take(each=True), streamed=True)
 
     @property
     def result(self) -> Result[T]:
@@ -101,7 +106,7 @@ class AsyncStream(_Open[T]):
                 if self._events:
                     yield self._events.popleft()
                 else:
-                    self._receive(reading, await reading.ticket.mailbox.take_async(each=True))
+                    self._receive(reading, await reading.ticket.mailbox.take_async(each=True), streamed=True)
 
     async def wait(self) -> Result[T]:
         """The whole reply, once it is there."""

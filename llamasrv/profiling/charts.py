@@ -1,0 +1,201 @@
+"""The report's pictures, as SVG. matplotlib is imported only when one is drawn."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+from xml.etree import ElementTree
+from zlib import crc32
+
+import numpy as np
+
+from llamasrv.profiling import stacks
+from llamasrv.profiling.documents import cell_text
+from llamasrv.profiling.shapes import Phase, Rung, Stack
+from llamasrv.profiling.timeline import NATIVE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+BLUE, ORANGE, GREY, INK, GREEN, RED = "#3b76c4", "#e8833a", "#a9b1bd", "#273142", "#2e9467", "#d1453b"
+KIND_COLOURS = {"llama.cpp": "#8db6ea", "Python": "#f6b57f", "waiting": "#d3d8df"}
+VERDICT_COLOURS = {"pass": GREEN, "regression": RED, "undecided": ORANGE, None: "#6b7686"}
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9.5,
+    "font.sans-serif": ["DejaVu Sans", "Segoe UI", "Helvetica", "Arial"],
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "axes.edgecolor": GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "xtick.labelcolor": INK,
+    "ytick.labelcolor": INK,
+    "grid.color": "#e9ecf0",
+}
+RUNG_LABEL: Any = {
+    "textcoords": "offset points",
+    "ha": "center",
+    "fontsize": 8,
+    "bbox": {"facecolor": "white", "edgecolor": "none", "pad": 0.5},
+}
+SVG = "http://www.w3.org/2000/svg"
+HALF = (6.4, 3.5)
+FULL_INCHES, ROW_INCHES, LABEL_POINTS = 13.0, 0.2, 8
+NARROWEST, MOST_ROWS = 0.003, 100
+
+
+@contextmanager
+def _figure(name: str, size: tuple[float, float], layout: Any = "constrained") -> Iterator[Figure]:
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    # The salt keeps the ids of several pictures on one page apart.
+    with style.context(["default", STYLE, {"svg.hashsalt": name}]):
+        yield Figure(size, layout=layout)
+
+
+def _svg(figure: Figure, titles: Mapping[str, str] | None = None) -> str:
+    """`titles` are tooltips, by the gid of their artist."""
+    drawn = io.StringIO()
+    figure.savefig(drawn, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    root = ElementTree.fromstring(drawn.getvalue())
+    for element in list(root.iter()):
+        # HTML knows no namespace prefixes.
+        element.tag = element.tag.rpartition("}")[2]
+        element.attrib = {name.rpartition("}")[2]: value for name, value in element.attrib.items()}
+        if element.tag == "style":
+            element.text = "svg text {pointer-events: none} svg path {stroke-linejoin: round}"
+        elif element.tag == "g" and (title := (titles or {}).get(element.attrib.pop("id", ""))):
+            ElementTree.SubElement(element, "title").text = title
+    root.set("xmlns", SVG)
+    return ElementTree.tostring(root, encoding="unicode")
+
+
+def latency(points: Sequence[Sequence[float]], ranges: Sequence[Mapping[str, Any]]) -> str:
+    """Two panels, because Python's share would lie flat on the axis of llama.cpp's."""
+    table, middles = np.array(points), [(span["first"] + span["last"]) / 2 for span in ranges]
+    with _figure("latency", HALF) as figure:
+        panels = figure.subplots(2, sharex=True, height_ratios=[3, 2])
+        sides = ("llama.cpp", "native_ms", BLUE), ("Python", "python_ms", ORANGE)
+        for axes, costs, (name, key, colour) in zip(panels, table.T[1:], sides, strict=False):
+            means = [span[key] for span in ranges]
+            top = 1.35 * max(float(np.percentile(costs, 98)), *means, 1e-3)
+            axes.plot(table[:, 0], np.minimum(costs, top), ".", color=colour, alpha=0.3, markersize=4, mew=0)
+            axes.plot(middles, means, "-o", color=colour, markersize=4, linewidth=1.6)
+            axes.set(ylabel=f"{name}, ms", ylim=(0, 1.02 * top))
+            axes.grid(axis="y")
+        panels[1].set_xlabel("position in the context")
+        figure.align_ylabels()
+        return _svg(figure)
+
+
+def phases(rows: Sequence[Phase]) -> str:
+    rows = [row for row in rows if row["ms"] > 0]
+    colours = [BLUE if row["phase"] in NATIVE else GREY if row["phase"] == "remainder" else ORANGE for row in rows]
+    with _figure("phases", HALF) as figure:
+        axes = figure.subplots()
+        bars = axes.barh([cell_text(row["phase"]) for row in rows], [row["ms"] for row in rows], 0.7, color=colours)
+        axes.bar_label(bars, [f"{row['share']:.2%}  ({row['ms']:,.1f} ms)" for row in rows], padding=5, fontsize=9)
+        axes.invert_yaxis()
+        axes.margins(x=0.42)
+        axes.tick_params(left=False)
+        axes.xaxis.set_visible(False)
+        axes.spines["bottom"].set_visible(False)
+        return _svg(figure)
+
+
+def rungs(rows: Sequence[Rung]) -> str:
+    """A panel for each phase. Each rung's time over native's is a dot, its interval a bar, and its limit a tick."""
+    from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+    names = list(dict.fromkeys(row["rung"] for row in rows))
+    kinds = list(dict.fromkeys(row["phase"] for row in rows))
+    with _figure("rungs", (FULL_INCHES, 0.7 + 0.42 * len(names))) as figure:
+        grid = figure.subplots(1, len(kinds), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08})
+        panels = dict(zip(kinds, grid[0], strict=True))
+        for row in rows:
+            axes, y, colour = panels[row["phase"]], names.index(row["rung"]), VERDICT_COLOURS[row["verdict"]]
+            label, low, high = f"{row['ratio'] - 1:+.1%}", row["low"], row["high"]
+            if low is None or high is None:
+                label += ", too few rounds"
+            elif low < high:
+                axes.plot([low, high], [y, y], color=colour, linewidth=5, alpha=0.35, solid_capstyle="round")
+                label += f" ({low - 1:+.1%} to {high - 1:+.1%})"
+            axes.plot(row["ratio"], y, "o", color=colour, markersize=6)
+            if row["rung"] != "native":
+                axes.annotate(label, (row["ratio"], y), (0, 7), **RUNG_LABEL)
+            if row["limit"]:
+                axes.plot([row["limit"]] * 2, [y - 0.5, y + 0.5], ":", color=RED, linewidth=1.2)
+        for phase, axes in panels.items():
+            axes.axvline(1, color=GREY, linewidth=0.8, zorder=0)
+            axes.set_yticks(range(len(names)), list(map(cell_text, names)))
+            axes.set_ylim(len(names) - 0.5, -0.8)
+            axes.set_title(cell_text(phase), loc="left", fontsize=10, fontweight="bold")
+            axes.margins(x=0.25)
+            axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+            axes.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{round(100 * ratio - 100, 2):+g}%"))
+            axes.tick_params(left=False)
+            axes.spines["left"].set_visible(False)
+        return _svg(figure)
+
+
+def _tree(samples: Sequence[Stack]) -> Counter[tuple[str, ...]]:
+    counts: Counter[tuple[str, ...]] = Counter()
+    for stack in samples:
+        path = (stack["thread"], *stack["frames"])[:MOST_ROWS]
+        for depth in range(len(path)):
+            counts[path[: depth + 1]] += stack["samples"]
+    return counts
+
+
+def _boxes(samples: Sequence[Stack]) -> Iterator[tuple[tuple[str, ...], float, float]]:
+    """Each frame's path, left edge and width. Sorted paths put a frame just before all that it calls."""
+    everything = stacks.total(samples)
+    edges: dict[tuple[str, ...], float] = {(): 0.0}
+    for path, count in sorted(_tree(samples).items()):
+        left = edges[path] = edges[path[:-1]]
+        edges[path[:-1]] += count / everything
+        if count / everything >= NARROWEST:
+            yield path, left, count / everything
+
+
+def _shade(path: tuple[str, ...], change: float | None) -> tuple[str, float]:
+    if change is None:
+        return KIND_COLOURS[stacks.kind(path[1:])], 0.7 + crc32(path[-1].encode(errors="replace")) % 30 / 100
+    return (RED if change > 0 else BLUE, min(0.75, 0.1 + 3 * abs(change))) if abs(change) > 1e-9 else (GREY, 0.2)
+
+
+def flamegraph(samples: Sequence[Stack], before: Sequence[Stack] | None = None) -> str:
+    """Coloured by whose time it is; or, given `before`, red where a frame's share grew and blue where it shrank."""
+    from matplotlib.patches import Rectangle
+
+    boxes = list(_boxes(samples))
+    titles: dict[str, str] = {}
+    earlier, earlier_total = _tree(before or ()), stacks.total(before or ())
+    rows = max((len(path) for path, _, _ in boxes), default=1)
+    # A monospace letter is 0.6 em wide.
+    letters = FULL_INCHES * 72 / (0.61 * LABEL_POINTS)
+    with _figure("flame", (FULL_INCHES, ROW_INCHES * rows), None) as figure:
+        axes = figure.add_axes((0, 0, 1, 1), xlim=(0, 1), ylim=(0, rows))
+        axes.set_axis_off()
+        for path, left, width in boxes:
+            name, gid = cell_text(path[-1]), f"frame-{len(titles)}"
+            change = width - earlier[path] / earlier_total if before else None
+            titles[gid] = f"{name}: {width:.1%}" + ("" if change is None else f" ({change:+.1%})")
+            look: Any = {"facecolor": _shade(path, change), "edgecolor": "white", "linewidth": 0.6, "gid": gid}
+            axes.add_artist(Rectangle((left, len(path) - 1), width, 1, **look))
+            if (room := int(width * letters) - 1) >= 4:
+                # Letters outside the font would only make matplotlib warn. The tooltip has them.
+                label = name.encode("ascii", "replace").decode()
+                label = label if len(label) <= room else label[: room - 1] + "…"
+                font: Any = {"family": "monospace", "fontsize": LABEL_POINTS, "va": "center"}
+                axes.text(left + 0.5 / letters, len(path) - 0.54, label, **font)
+        return _svg(figure, titles)

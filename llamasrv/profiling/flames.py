@@ -1,0 +1,187 @@
+"""`flame`: py-spy's samples, with native frames, of a workload or of a running process."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Annotated, Any, Unpack
+
+import psutil
+from pydantic import Field, with_config
+from typing_extensions import TypedDict
+
+from llamasrv import errors
+from llamasrv.errors import LlamasrvError, RequestError
+from llamasrv.models import DEFAULT_MODEL, resolve
+from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked, only
+from llamasrv.profiling import charts, documents, stacks
+from llamasrv.profiling.documents import Document
+from llamasrv.profiling.provenance import provenance
+from llamasrv.profiling.report import write_report
+from llamasrv.profiling.shapes import Flame, Stack
+from llamasrv.profiling.workload import Workload, WorkloadOptions, refuse_unused
+
+MOST_FUNCTIONS = 12
+DENIED = re.compile(r"permission denied|operation not permitted|requires root|access is denied", re.IGNORECASE)
+PTRACE_FIX = (
+    "py-spy may not read the process, because ptrace is denied. Run this command with sudo, or allow it with "
+    "`sudo sysctl kernel.yama.ptrace_scope=0`. In Docker, add `--cap-add SYS_PTRACE`; in Kubernetes, add SYS_PTRACE "
+    "to securityContext.capabilities. `llamasrv serve --trace DIR` and `llamasrv profile trace` need no ptrace."
+)
+
+
+@with_config(STRICT_KEYS)
+class Sampling(TypedDict, total=False):
+    pid: Annotated[
+        int | None, Field(default=None, ge=1, le=INT32_MAX, description="Sample this process, not a workload.")
+    ]
+    seconds: Annotated[int, Field(default=10, ge=1, le=3600, description="How long to sample the process of --pid.")]
+    rate: Annotated[int, Field(default=50, ge=1, le=1000, description="Samples a second. Each pauses the process.")]
+
+
+@with_config(STRICT_KEYS)
+class FlameOptions(Sampling, WorkloadOptions, total=False):
+    pass
+
+
+def flame(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    recording: str | os.PathLike[str] | None = None,
+    against: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    **options: Unpack[FlameOptions],
+) -> Document:
+    """Sample a workload on `model` or the process `pid`, or read a `recording`: an earlier flame.json or its folder.
+
+    `against` is another such recording to show the difference from.
+    `out` gets flame.json, flame.svg, flame.speedscope.json, report.html and, with `against`, flame.difference.svg.
+    """
+    before = None if against is None else stacks.telling(_read(against)["stacks"])
+    if out is not None:
+        Path(out).mkdir(parents=True, exist_ok=True)
+    found = _obtain(model, recording, options)
+    kept = stacks.telling(found["stacks"])
+    document = documents.new("flame", **_summary(kept, found["stacks"]), difference=None, **found)
+    if before:
+        document["difference"] = {
+            "shares": stacks.changes(stacks.shares(before), stacks.shares(kept)),
+            "functions": stacks.changes(stacks.own_shares(before), stacks.own_shares(kept))[:MOST_FUNCTIONS],
+        }
+    if out is not None:
+        folder = Path(out)
+        documents.write(folder / "flame.json", document)
+        documents.write(folder / "flame.speedscope.json", stacks.speedscope(found["stacks"], found["rate"]))
+        documents.write_text(folder / "flame.svg", charts.flamegraph(kept))
+        if before:
+            documents.write_text(folder / "flame.difference.svg", charts.flamegraph(kept, before))
+        write_report(folder)
+    return document
+
+
+def _obtain(model: Any, recording: Any, given: FlameOptions) -> Document:
+    options = checked(FlameOptions, given)
+    if recording is not None:
+        refuse_unused({"model": model, **given}, "a recording")
+        return _read(recording)
+    if options["pid"]:
+        refuse_unused({"model": model, **only(WorkloadOptions, given)}, "pid")
+        return _of_process(options["pid"], options["seconds"], options["rate"])
+    if given.get("seconds"):
+        raise RequestError("seconds goes with pid. A workload's length is max_tokens.", "seconds")
+    return _of_workload(resolve(model or DEFAULT_MODEL), options)
+
+
+def _read(given: str | os.PathLike[str]) -> Document:
+    path = Path(given)
+    stored = documents.read(path / "flame.json" if path.is_dir() else path, "flame", Flame)
+    return {name: stored.get(name) for name in ("provenance", "workload", "rate", "stacks")}
+
+
+def _summary(kept: list[Stack], everything: list[Stack]) -> Document:
+    threads = {stack["thread"]: [s for s in everything if s["thread"] == stack["thread"]] for stack in kept}
+    functions = list(stacks.own_shares(kept).items())[:MOST_FUNCTIONS]
+    return {
+        "samples": stacks.total(kept),
+        "shares": stacks.shares(kept),
+        "threads": {name: stacks.shares(held) for name, held in threads.items()},
+        "functions": [{"name": name, "share": share} for name, share in functions],
+    }
+
+
+def _of_workload(model: Path, options: FlameOptions) -> Document:
+    """py-spy starts the process itself, because most systems allow ptrace of a child only."""
+    with tempfile.TemporaryDirectory() as folder:
+        order = Path(folder, "order.json")
+        order.write_text(json.dumps([str(model), only(WorkloadOptions, options)]))
+        sampled = _spy(options["rate"], ["--", sys.executable, "-m", "llamasrv.profiling.workload", str(order)])
+        outcome = json.loads(order.read_bytes())
+    if "error" in outcome:
+        raise getattr(errors, outcome["error"]["kind"], errors.ModelError)(outcome["error"]["message"])
+    if "provenance" not in outcome:
+        raise LlamasrvError("The workload's process died. Run `llamasrv profile trace` to see why.")
+    generating = [stack for stack in sampled if _is_generating(stack)]
+    if not generating:
+        raise RequestError("The workload ended before the first sample. Raise max_tokens or rate.")
+    return {**outcome, "workload": only(Workload, options), "rate": options["rate"], "stacks": generating}
+
+
+def _is_generating(stack: Stack) -> bool:
+    """Leaves out importing, loading and closing."""
+    names = {frame.partition(" (")[0].rpartition(".")[2] for frame in stack["frames"]}
+    if stack["thread"] != stacks.ENGINE:
+        return "generate" in names
+    return "step" in names or ("_turn" in names and stacks.kind(stack["frames"]) != "waiting")
+
+
+def _of_process(pid: int, seconds: int, rate: int) -> Document:
+    if not psutil.pid_exists(pid):
+        raise RequestError(f"There is no process {pid}.", "pid")
+    sampled = _spy(rate, ["--pid", str(pid), "--duration", str(seconds)], seconds)
+    if not sampled:
+        raise RequestError(f"Process {pid} gave no samples. Is it still running?", "pid")
+    origin = None
+    # Another process's settings cannot be read, but its model can be seen if it is mapped.
+    with suppress(psutil.Error, OSError):
+        models = sorted(region.path for region in psutil.Process(pid).memory_maps() if region.path.endswith(".gguf"))
+        origin = provenance(Path(max(models, key=os.path.getsize)), {}) if models else None
+    return {"provenance": origin, "workload": None, "rate": rate, "stacks": sampled}
+
+
+def _spy(rate: int, target: list[str], seconds: int | None = None) -> list[Stack]:
+    program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
+    if program is None:
+        raise LlamasrvError("py-spy is not installed. Run: pip install py-spy")
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+        folded = Path(folder, "stacks.txt")
+        flags = ["--native", "--idle", "--threads", "--nolineno", "--format", "raw", "--rate", str(rate)]
+        command = [program, "record", *flags, "--output", str(folded), *target]
+        with (
+            documents.progress("Sampling stacks", seconds or 1) as done,
+            subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as spy,
+        ):
+            start = monotonic()
+            while spy.poll() is None:
+                elapsed = monotonic() - start
+                # A workload's length is not known, so its bar only approaches the end.
+                done(elapsed if seconds else elapsed / (elapsed + 5))
+                with suppress(subprocess.TimeoutExpired):
+                    spy.wait(0.5)
+        if folded.exists() and folded.stat().st_size:
+            return stacks.parse(folded.read_text(encoding="utf-8", errors="replace"))
+        log.seek(0)
+        said = " ".join(log.read().decode(errors="replace").split())
+    if DENIED.search(said):
+        raise LlamasrvError(PTRACE_FIX)
+    if spy.returncode:
+        raise LlamasrvError(f"py-spy failed: {said[-500:]}")
+    return []

@@ -1,0 +1,144 @@
+"""`ops`: the time of each ggml operation in a prefill pass and in a decode pass."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated, Any, Unpack
+
+import numpy as np
+from pydantic import Field, with_config
+from typing_extensions import TypedDict
+
+from llamasrv import native
+from llamasrv.api import loading
+from llamasrv.api.options import LLMOptions
+from llamasrv.errors import DecodeError, RequestError
+from llamasrv.models import DEFAULT_MODEL
+from llamasrv.native._observer import Node, ObservedContext
+from llamasrv.native._options import STRICT_KEYS, checked, only
+from llamasrv.native.context import ComputeOptions
+from llamasrv.native.model import ModelOptions
+from llamasrv.profiling import documents
+from llamasrv.profiling.documents import Document
+from llamasrv.profiling.provenance import provenance
+
+COLUMNS = (
+    *("framework", "version", "device", "op_name", "kernel_source", "m", "n", "k", "quant_type", "latency_ms"),
+    *("phase", "tensor", "operand"),
+)
+
+
+@with_config(STRICT_KEYS)
+class Passes(TypedDict, total=False):
+    prompt_tokens: Annotated[int, Field(default=32, ge=1, le=2**17, description="Tokens in the prefill pass.")]
+    depth: Annotated[int, Field(default=32, ge=0, le=2**24, description="Tokens in the cache before the decode pass.")]
+    repeat: Annotated[int, Field(default=10, ge=1, le=10_000, description="Passes to take each median over.")]
+
+
+@with_config(STRICT_KEYS)
+class OpsOptions(Passes, ModelOptions, ComputeOptions, total=False):
+    pass
+
+
+def ops(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    **options: Unpack[OpsOptions],
+) -> Document:
+    """Time every node of the graph, and the same passes unobserved. `out` gets ops.json and ops.csv."""
+    options = checked(OpsOptions, options)
+    if options["prompt_tokens"] > options["n_batch"]:
+        raise RequestError(f"One pass holds at most n_batch={options['n_batch']} prompt_tokens.", "prompt_tokens")
+    if out is not None:
+        Path(out).mkdir(parents=True, exist_ok=True)
+    options["n_ctx"] = options["n_ctx"] or max(options["prompt_tokens"], options["depth"]) + 1
+    settings = checked(LLMOptions, only(LLMOptions, options))
+    compute: Any = only(ComputeOptions, options)
+    shapes = {"prefill": (0, options["prompt_tokens"]), "decode": (options["depth"], 1)}
+    with loading.load_model(model, settings) as loaded, documents.progress("Timing operations", 2) as done:
+        plain, observed = loaded.context(**compute, n_seq=1), ObservedContext(loaded, **compute, n_seq=1)
+        options["n_threads"], options["n_gpu_layers"] = plain.n_threads, settings["n_gpu_layers"]
+        origin = provenance(loaded.path, options)
+        rows, costs = [], []
+        for number, (phase, shape) in enumerate(shapes.items()):
+            timed, cost = _measure(plain, observed, *shape, options["repeat"], lambda part, n=number: done(n + part))
+            rows += [_row(node, ms, phase, origin) for node, ms in timed]
+            costs.append({"phase": phase, **cost})
+    document = documents.new("ops", provenance=origin, observing=costs, summary=_summary(rows), operations=rows)
+    if out is not None:
+        documents.write(Path(out, "ops.json"), document)
+        documents.write_csv(Path(out, "ops.csv"), COLUMNS, ([row[name] for name in COLUMNS] for row in rows))
+    return document
+
+
+def _measure(
+    plain: native.Context, observed: ObservedContext, depth: int, count: int, repeat: int, done: Callable[..., None]
+) -> tuple[list[tuple[Node, float]], dict[str, float]]:
+    """The two contexts take turns, so that a change in the machine's load falls on both."""
+    tokens = np.random.default_rng(0).integers(plain.model.vocab.size, size=depth + count).tolist()
+
+    def timed(slot: native.Slot) -> float:
+        slot.truncate(depth)
+        start = perf_counter()
+        slot.eval(tokens[depth:], copy=False)
+        return perf_counter() - start
+
+    with plain.slot() as plain_slot, observed.slot() as observed_slot:
+        observed.describing = True
+        for slot in (plain_slot, observed_slot):
+            if depth:
+                slot.eval(tokens[:depth])
+            timed(slot)
+        nodes, observed.describing = observed.nodes, False
+        totals, each = [], []
+        for index in range(repeat):
+            totals.append((timed(plain_slot), timed(observed_slot)))
+            each.append(observed.seconds)
+            done((index + 1) / repeat)
+    if {len(seconds) for seconds in each} != {len(nodes)}:
+        raise DecodeError("The graph changed between equal passes, or Ctrl-C cut one short. Run it again.")
+    medians = (1000 * np.median(each, axis=0)).tolist()
+    plain_ms, observed_ms = (1000 * np.median(totals, axis=0)).tolist()
+    cost = {"plain_ms": plain_ms, "observed_ms": observed_ms, "operations_ms": sum(medians)}
+    return list(zip(nodes, medians, strict=True)), {**cost, "cost": observed_ms / plain_ms - 1}
+
+
+def _row(node: Node, ms: float, phase: str, origin: Document) -> Document:
+    backend = "cpu" if node.is_on_cpu else origin["backend"].lower()
+    # Weights in one of the CPU's special buffers have kernels of their own.
+    special = node.buffer.removeprefix("CPU_").lower() if node.is_on_cpu else ""
+    return {
+        "framework": "llama.cpp",
+        "version": f"{origin['llama_cpp_version']}+{origin['llama_cpp_commit']}",
+        "device": origin["cpu"] if node.is_on_cpu else origin["device"],
+        "op_name": node.op,
+        "kernel_source": f"ggml-{backend}" + (f"/{special}" if special in ("repack", "amx", "kleidiai") else ""),
+        "m": node.m,
+        "n": node.n,
+        "k": node.k,
+        "quant_type": node.type,
+        "latency_ms": round(ms, 6),
+        "phase": phase,
+        "tensor": node.tensor,
+        "operand": node.operand,
+    }
+
+
+def _summary(rows: Sequence[Document]) -> list[Document]:
+    """Like nodes, such as the same product in each layer, summed. The dearest of each phase comes first."""
+    keys = ("phase", "op_name", "m", "n", "k", "quant_type", "kernel_source")
+    groups = defaultdict(list)
+    totals: dict[str, float] = defaultdict(float)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row["latency_ms"])
+        totals[row["phase"]] += row["latency_ms"]
+    summed = [
+        {**dict(zip(keys, key, strict=True)), "calls": len(ms), "ms": sum(ms), "share": sum(ms) / totals[key[0]]}
+        for key, ms in groups.items()
+    ]
+    return sorted(summed, key=lambda row: (row["phase"] != "prefill", -row["ms"]))

@@ -1,0 +1,181 @@
+"""Records an engine's steps, and when readers got their tokens, into a file. It holds times and counts, and no text.
+
+The file is JSON Lines: a header, then one `Page` for each flush.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import threading
+import uuid
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
+from pydantic import ConfigDict, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from llamasrv import LLM
+from llamasrv.api import streams
+from llamasrv.api.reading import Reading
+from llamasrv.engine.mailbox import Delta
+from llamasrv.engine.records import Step
+from llamasrv.errors import RequestError
+from llamasrv.native._options import adapter, request_error
+from llamasrv.profiling import documents
+from llamasrv.profiling.provenance import provenance
+from llamasrv.profiling.shapes import Origin
+
+logger = logging.getLogger("llamasrv.profiling")
+
+FILE = "recording.jsonl"
+OLDER_FILE = "recording.older.jsonl"
+FLUSH_SECONDS = 0.5
+# If the disk stalls for this many records, later ones are counted and dropped.
+MOST_PENDING = 8192
+MOST_FILE_BYTES = 2**24
+
+
+class Read(NamedTuple):
+    """A reader had a job's tokens, parsed, up to the position `end`."""
+
+    job: int
+    time: float
+    end: int
+    streamed: bool
+
+
+class Header(TypedDict):
+    id: str
+    provenance: Origin
+
+
+@with_config(ConfigDict(allow_inf_nan=False))
+class Page(TypedDict):
+    steps: list[Step]
+    reads: list[Read]
+    called: float | None
+    lost: int
+
+
+@dataclass
+class Recording:
+    provenance: dict[str, Any]
+    steps: list[Step] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
+    called: float | None = None
+    """When a workload made its first call. A server's recording starts with its first request instead."""
+    lost: int = 0
+
+
+class Recorder:
+    """The engine and the readers only append to queues. A thread of its own does the writing."""
+
+    def __init__(self, folder: Path, origin: dict[str, Any]) -> None:
+        self.called: float | None = None
+        self._path = folder / FILE
+        self._header = json.dumps(documents.new("recording", id=uuid.uuid4().hex, provenance=origin)) + "\n"
+        self._steps: deque[Step] = deque()
+        self._reads: deque[tuple[int, float, int, bool]] = deque()
+        self._lost = 0
+        self._stopping = threading.Event()
+        self._start_file()
+        self._thread = threading.Thread(target=self._run, name="llamasrv-recorder", daemon=True)
+        self._thread.start()
+
+    def step(self, step: Step) -> None:
+        if len(self._steps) < MOST_PENDING:
+            self._steps.append(step)
+        else:
+            self._lost += 1
+
+    def read(self, reading: Reading[Any], deltas: list[Delta], streamed: bool) -> None:
+        now = perf_counter()
+        for delta in deltas:
+            if len(self._reads) < MOST_PENDING:
+                job = reading.ticket.jobs[delta.choice]
+                end = job.prompt_length + len(reading._choices[delta.choice].tokens)
+                self._reads.append((job.id, now, end, streamed))
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _start_file(self) -> None:
+        if self._path.exists():
+            self._path.replace(self._path.with_name(OLDER_FILE))
+        documents.write_text(self._path, self._header)
+        self._size = 0
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping.wait(FLUSH_SECONDS):
+                self._flush()
+            self._flush()
+        except OSError as error:
+            logger.error("The trace stops here, because %s cannot be written: %s", self._path, error.strerror)
+
+    def _flush(self) -> None:
+        steps = [self._steps.popleft() for _ in range(len(self._steps))]
+        reads = [self._reads.popleft() for _ in range(len(self._reads))]
+        if steps or reads:
+            if self._size > MOST_FILE_BYTES:
+                self._start_file()
+            page = {"steps": steps, "reads": reads, "called": self.called, "lost": self._lost}
+            self.called = None
+            with self._path.open("ab") as file:
+                self._size += file.write(json.dumps(page, separators=(",", ":")).encode() + b"\n")
+
+
+@contextmanager
+def record(llm: LLM, folder: Path) -> Iterator[Recorder]:
+    """Record all that `llm` does meanwhile. A full file, or an earlier run's, replaces the older one beside it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(folder / "recording.lock", timeout=0))
+        except Timeout:
+            raise RequestError(f"Something else is recording into {folder}. Choose another folder.") from None
+        recorder = Recorder(folder, provenance(llm.model.path, llm.options))
+        stack.callback(recorder.close)
+        streams.listeners.append(recorder.read)
+        stack.callback(streams.listeners.remove, recorder.read)
+        stack.enter_context(llm._engine.observed(recorder.step))
+        yield recorder
+
+
+def load(path: Path) -> Recording:
+    """A recording's file, or its folder. The folder includes the older file if that is of the same run."""
+    header, pages = _read(path / FILE if path.is_dir() else path)
+    if (older := path / OLDER_FILE).exists():
+        older_header, older_pages = _read(older)
+        pages = older_pages + pages if older_header["id"] == header["id"] else pages
+    recording = Recording(header["provenance"])
+    for page in pages:
+        recording.steps += page["steps"]
+        recording.reads += page["reads"]
+        recording.called = recording.called or page["called"]
+        recording.lost = page["lost"]
+    if not recording.steps:
+        raise RequestError(f"{path} holds no steps yet. Send the server a request first.")
+    return recording
+
+
+def _read(path: Path) -> tuple[documents.Document, list[Page]]:
+    first, *lines = documents.read_bytes(path).split(b"\n")
+    header, pages = documents.parse(first, str(path), "recording", Header), []
+    for index, line in enumerate(lines, 1):
+        try:
+            pages += [adapter(Page).validate_json(line)] if line.strip() else []
+        except ValidationError as error:
+            # A last line without its end is being written, or was when the server was killed.
+            if index < len(lines):
+                problem = request_error(error.errors())
+                raise RequestError(f"{path} is damaged at line {index + 1} ({problem}). Record it again.") from None
+    return header, pages

@@ -1,0 +1,157 @@
+"""`trace`: where each token's time goes, in a workload or in a server's recording."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Unpack
+
+import numpy as np
+
+from llamasrv import LLM
+from llamasrv.api.options import LLMOptions
+from llamasrv.models import DEFAULT_MODEL
+from llamasrv.native._options import checked, only
+from llamasrv.profiling import documents, growth, timeline
+from llamasrv.profiling.documents import Document
+from llamasrv.profiling.recording import Recording, load, record
+from llamasrv.profiling.report import write_report
+from llamasrv.profiling.timeline import Slice, Token
+from llamasrv.profiling.workload import Workload, WorkloadOptions, generate, refuse_unused, settle
+
+# The text of each token, by request and position.
+Pieces = Mapping[tuple[int, int], str]
+COLUMNS = (
+    *("request", "position", "time_ms", "latency_ms"),
+    *(f"{part}_ms" for part in timeline.PARTS),
+    *("delivery_ms", "requests_in_pass", "tokens_from_pass", "text"),
+)
+
+
+def trace(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    recording: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    **options: Unpack[WorkloadOptions],
+) -> Document:
+    """Run a workload on `model`, or read the `recording` that `llamasrv serve --trace DIR` makes.
+
+    `out` gets trace.json, tokens.csv, trace.perfetto.json and report.html.
+    """
+    if out is not None:
+        Path(out).mkdir(parents=True, exist_ok=True)
+    pieces: Pieces = {}
+    source: Document = {"workload": None, "reply": None}
+    if recording is None:
+        options = checked(WorkloadOptions, options)
+        recorded, pieces, reply = _run(model or DEFAULT_MODEL, options)
+        source = {"workload": only(Workload, options), "reply": reply}
+    else:
+        refuse_unused({"model": model, **options}, "a recording")
+        recorded = load(Path(recording))
+    slices, tokens = list(timeline.slices(recorded)), list(timeline.tokens(recorded))
+    document = documents.new("trace", provenance=recorded.provenance, **source, **summary(recorded, slices, tokens))
+    if out is not None:
+        folder, zero = Path(out), slices[0].start
+        documents.write(folder / "trace.json", document)
+        documents.write_csv(folder / "tokens.csv", COLUMNS, (_row(token, zero, pieces) for token in tokens))
+        chrome = {"traceEvents": list(_events(slices, tokens, zero)), "otherData": recorded.provenance}
+        documents.write_text(folder / "trace.perfetto.json", json.dumps(chrome, separators=(",", ":")))
+        write_report(folder)
+    return document
+
+
+def _run(model: str | os.PathLike[str], options: WorkloadOptions) -> tuple[Recording, Pieces, str]:
+    with LLM(model, **only(LLMOptions, options)) as llm, tempfile.TemporaryDirectory() as folder:
+        settle(llm)
+        with documents.progress("Tracing", 1) as done, record(llm, Path(folder)) as recorder:
+            done(0)
+            recorder.called = perf_counter()
+            choices, result = generate(llm, options, done)
+        pieces = {
+            (job, position): llm.model.vocab.piece(token).decode(errors="backslashreplace")
+            for job, choice in choices.items()
+            for position, token in enumerate(result.choices[choice].tokens, result.usage.prompt_tokens)
+        }
+        return load(Path(folder)), pieces, result.text
+
+
+def summary(recording: Recording, slices: Sequence[Slice], tokens: Sequence[Token]) -> Document:
+    """Shares are of the time that was not idle, or a quiet server would make any remainder look small."""
+    seconds = dict.fromkeys(timeline.PHASES, 0.0)
+    for piece in slices:
+        seconds[piece.phase] += piece.seconds
+    idle = seconds.pop("idle")
+    wall = slices[-1].start + slices[-1].seconds - slices[0].start
+    busy = (wall - idle) or 1.0
+    passes = growth.decode_passes(recording)
+    mean = growth.per_token(passes) if passes else {}
+    first_tokens = {token.request: token for token in reversed(tokens)}
+    return {
+        "requests": len({work.job for step in recording.steps for work in step.work}),
+        "tokens": len(tokens),
+        "passes": len(recording.steps),
+        "lost_steps": recording.lost,
+        "wall_ms": 1000 * wall,
+        "idle_ms": 1000 * idle,
+        "busy_ms": 1000 * (wall - idle),
+        "phases": [{"phase": name, "ms": 1000 * spent, "share": spent / busy} for name, spent in seconds.items()],
+        "remainder_share": seconds["remainder"] / busy,
+        "native_ms_per_token": mean.get("native_ms"),
+        "python_ms_per_token": mean.get("python_ms"),
+        "latency_ms": {
+            "queue": _spread([token.parts[0] * token.together for token in first_tokens.values()]),
+            "first token": _spread([sum(token.parts) * token.together for token in first_tokens.values()]),
+            "later tokens": _spread([sum(t.parts) for t in tokens if t.time != first_tokens[t.request].time]),
+            "delivery": _spread([token.delivery for token in tokens if token.delivery is not None]),
+        },
+        "by_position": growth.by_position(passes),
+        "growth": growth.growth(passes),
+        "points": growth.points(passes),
+    }
+
+
+def _spread(seconds: Sequence[float]) -> dict[str, float] | None:
+    if not seconds:
+        return None
+    return dict(zip(("median", "p99", "max"), (1000 * np.percentile(seconds, [50, 99, 100])).tolist(), strict=True))
+
+
+def _row(token: Token, zero: float, pieces: Pieces) -> Sequence[object]:
+    times = token.time - zero, sum(token.parts), *token.parts, token.delivery
+    in_ms = (None if seconds is None else round(1000 * seconds, 4) for seconds in times)
+    text = pieces.get((token.request, token.position))
+    return token.request, token.position, *in_ms, token.batch, token.together, text
+
+
+def _events(slices: Sequence[Slice], tokens: Sequence[Token], zero: float) -> Iterator[dict[str, Any]]:
+    """Chrome's Trace Event Format: a track for the engine, and one for each request."""
+
+    def event(name: str, track: int, start: float, end: float, **details: object) -> dict[str, Any]:
+        # Whole microseconds, because a viewer drops a slice that overlaps its neighbour by a rounding error.
+        begins, ends = round(1e6 * (start - zero)), round(1e6 * (end - zero))
+        return {"name": name, "ph": "X", "pid": 1, "tid": track, "ts": begins, "dur": ends - begins, "args": details}
+
+    for track in (0, *dict.fromkeys(token.request for token in tokens)):
+        name = f"request {track}" if track else "engine"
+        yield {"name": "thread_name", "ph": "M", "pid": 1, "tid": track, "args": {"name": name}}
+    ends = [*(piece.start for piece in slices[1:]), slices[-1].start + slices[-1].seconds]
+    for piece, end in zip(slices, ends, strict=True):
+        details = {}
+        if piece.step and piece.phase in timeline.NATIVE:
+            computed = sum(work.tokens + work.drafted for work in piece.step.work)
+            details = {"requests": len(piece.step.work), "tokens": computed, "waiting": piece.step.waiting}
+        if piece.phase != "idle":
+            yield event(piece.phase, 0, piece.start, end, **details)
+    clocks: dict[int, float] = {}
+    for token in tokens:
+        since = clocks.get(token.request, max(zero, token.time - sum(token.parts) * token.together))
+        if since < token.time:
+            name = "token" if token.request in clocks else "first token"
+            yield event(name, token.request, since, token.time, position=token.position, tokens=token.together)
+        clocks[token.request] = token.time

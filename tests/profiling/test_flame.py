@@ -1,0 +1,141 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamasrv.cli import main
+from llamasrv.errors import ContextOverflowError, RequestError
+from llamasrv.profiling import charts, documents, flame, stacks
+from tests.servers import server_process
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="py-spy has native frames on Linux")
+
+ENGINE = "thread (7): llamasrv-engine;0x7f26 (libc.so.6);Engine._run (llamasrv/engine/worker.py)"
+FOLDED = f"""\
+{ENGINE};decode (a.py);ffi_call (libffi.so.8);llama_decode (libllama.so);0x1 (libggml-cpu.so.1) 5
+{ENGINE};decode (a.py);ffi_call (libffi.so.8);llama_decode (libllama.so);pthread_cond_wait (libc.so.6) 1
+{ENGINE};decode (a.py);ffi_call (libffi.so.8);pthread_cond_timedwait (libc.so.6);0x2 (libc.so.6) 1
+{ENGINE};llama_decode (libllama.so);log (llamasrv/native/_log.py) 1
+{ENGINE};read (llamasrv/api/reading.py) 1
+thread (1): MainThread;take (mailbox.py);PyThread_acquire_lock_timed (libpython3.11.so.1.0);0x3 (libc.so.6) 90
+thread (1): MainThread;<module> (app.py) 1
+"""
+
+
+def titles(path):
+    return [element.text for element in ElementTree.parse(path).iter(f"{{{charts.SVG}}}title")]
+
+
+def store(folder, folded):
+    documents.write(
+        folder / "flame.json", documents.new("flame", provenance=None, rate=50, stacks=stacks.parse(folded))
+    )
+    return folder
+
+
+@contextmanager
+def sleeper(setup="pass"):
+    code = f"import time; {setup}; print(flush=True); time.sleep(60)"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_workload_shows_python_above_native_frames_and_no_loading(model_path, tmp_path):
+    document = flame(model_path, out=tmp_path, max_tokens=40, n_ctx=128, rate=25)
+    assert sum(document["shares"].values()) == pytest.approx(1)
+    assert document["provenance"]["settings"]["n_ctx"] == 128
+    frames = titles(tmp_path / "flame.svg")
+    assert any(frame.startswith("llama_decode (libllama") for frame in frames)
+    assert any("(llamasrv/engine/stepper.py)" in frame for frame in frames)
+    assert not any("load_from_file" in frame or "warm_up" in frame for frame in frames)
+    speedscope = json.loads((tmp_path / "flame.speedscope.json").read_text())
+    engine = speedscope["profiles"][0]
+    assert (engine["name"], engine["endValue"]) == (stacks.ENGINE, pytest.approx(sum(engine["weights"])))
+    drawn = [[speedscope["shared"]["frames"][index]["name"] for index in sample] for sample in engine["samples"]]
+    assert drawn == [stack["frames"] for stack in document["stacks"] if stack["thread"] == stacks.ENGINE]
+    assert 'id="flame"' in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_an_idle_server_is_waiting_and_its_model_is_recognised(model_path):
+    with server_process("--model", model_path, "--n-ctx", 128) as server:
+        document = flame(pid=server.pid, seconds=2, rate=10)
+    assert document["threads"][stacks.ENGINE]["waiting"] == 1
+    assert document["provenance"]["model"] == model_path.name
+
+
+@pytest.mark.slow
+def test_the_workloads_own_error_comes_through(model_path):
+    with pytest.raises(ContextOverflowError):
+        flame(model_path, n_ctx=32, prompt_tokens=100, rate=5)
+
+
+def test_any_python_process_can_be_sampled(capsys):
+    with sleeper() as process:
+        assert main(["profile", "flame", "--pid", str(process.pid), "--seconds", "1", "--rate", "10", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["shares"]["waiting"] == 1
+
+
+def test_denied_ptrace_comes_with_the_fix():
+    """A process that is not dumpable can be traced only with CAP_SYS_PTRACE, which root gives up here."""
+    without = ["setpriv", "--bounding-set=-sys_ptrace"] if os.geteuid() == 0 else []
+    if without and not shutil.which("setpriv"):
+        pytest.skip("needs setpriv")
+    with sleeper("import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)") as process:
+        command = [*without, sys.executable, "-m", "llamasrv", "profile", "flame", "--pid", str(process.pid)]
+        done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "--cap-add SYS_PTRACE" in done.stderr
+
+
+def test_whose_time_each_stack_is():
+    assert stacks.shares(stacks.telling(stacks.parse(FOLDED))) == {"llama.cpp": 0.6, "Python": 0.3, "waiting": 0.1}
+
+
+def test_openmps_spinning_is_named_and_is_llama_cpps():
+    [stack] = stacks.parse(f"{ENGINE};ggml_graph_compute (libggml-cpu.so.1);0x7f1 (libgomp.so.1.0.0) 3")
+    assert (stack["frames"][-1], stacks.kind(stack["frames"])) == ("OpenMP (libgomp.so.1.0.0)", "llama.cpp")
+
+
+def test_the_difference_between_two_recordings(tmp_path, capsys):
+    before, after = store(tmp_path / "a", FOLDED), store(tmp_path / "b", f"{FOLDED}{ENGINE};slow (new.py) 10\n")
+    difference = flame(recording=after, against=before, out=tmp_path)["difference"]
+    assert difference["functions"][0] == {"name": "slow (new.py)", "before": 0, "after": 0.5, "change": 0.5}
+    assert "slow (new.py): 50.0% (+50.0%)" in titles(tmp_path / "flame.difference.svg")
+    assert main(["profile", "flame", "--recording", str(after), "--against", str(before / "flame.json")]) == 0
+    assert ["Python", "30.0%", "65.0%", "+35.0%"] in map(str.split, capsys.readouterr().out.splitlines())
+
+
+@given(st.lists(st.tuples(st.lists(st.sampled_from("abc"), max_size=4), st.integers(1, 50)), min_size=1))
+def test_each_box_lies_on_its_caller_and_beside_its_siblings(counted):
+    samples = [{"thread": "t", "frames": frames, "samples": count} for frames, count in counted]
+    boxes = {path: (left, left + width) for path, left, width in charts._boxes(samples)}
+    for path, (left, right) in boxes.items():
+        under_left, under_right = boxes.get(path[:-1], (0, 1))
+        assert under_left - 1e-9 <= left < right <= under_right + 1e-9
+        assert all(end <= left + 1e-9 for other, (_, end) in boxes.items() if len(other) == len(path) and other < path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pid": 2**31 - 1}, "no process"),
+        ({"pid": 2**31 - 1, "max_tokens": 3}, "cannot go with pid"),
+        ({"seconds": 3}, "goes with pid"),
+        ({"against": __file__}, "not JSON"),
+    ],
+)
+def test_misuse_is_refused_before_any_sampling(options, message):
+    with pytest.raises(RequestError, match=message):
+        flame(**options)
