@@ -11,6 +11,7 @@ import random
 import statistics
 import subprocess
 import time
+from collections.abc import Callable
 from itertools import islice
 
 from llamasrv import native
@@ -44,7 +45,7 @@ def main() -> None:
             _, seconds = loop.generate(range(DEPTH), STEPS + 1, sampler, 0, 0)
             return (seconds[-1] - seconds[0]) / STEPS
 
-        entrants = {
+        entrants: dict[str, Callable[[], float]] = {
             "native loop": native_loop,
             f"llama-bench -n {STEPS}": lambda: bench(STEPS, 1),
             "profile step": lambda: statistics.median(islice(step_times(context, DEPTH, 1), STEPS)),

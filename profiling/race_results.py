@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from pathlib import Path
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -49,7 +50,7 @@ def chart(race: Document, path: Path) -> None:
             spans = [(middle - min(v), max(v) - middle) for middle, v in zip(middles, found.values(), strict=True)]
             places = [row - 0.4 + (index + 0.5) * height for row in found]
             if found:
-                whiskers = {"xerr": list(zip(*spans, strict=True)), "error_kw": {"linewidth": 0.8}}
+                whiskers: dict[str, Any] = {"xerr": list(zip(*spans, strict=True)), "error_kw": {"linewidth": 0.8}}
                 bars = axes.barh(places, middles, height * 0.9, label=name, color=COLOURS.get(name), **whiskers)
                 axes.bar_label(bars, fmt="%.2f×", padding=3, fontsize=8)
         axes.axvline(1, color="black", linewidth=1, linestyle="--")

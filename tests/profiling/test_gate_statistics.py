@@ -1,0 +1,104 @@
+"""The gate's decisions, on simulated machines whose speed drifts and stalls."""
+
+import math
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamasrv.profiling.gate.blocks import per_token
+from llamasrv.profiling.gate.verdicts import GATED, PHASES, REFERENCES, Evidence
+from llamasrv.profiling.intervals import Interval, paired
+
+
+class Machine:
+    """Its speed wanders over a factor of two, it is calm or rough by turns, and one block in ten stalls."""
+
+    def __init__(self, seed):
+        self.random, self.level, self.jitter = random.Random(seed), 0.35, 0.02
+
+    def time(self, work):
+        self.level = min(0.7, max(0, self.level + self.random.gauss(0, 0.025)))
+        if self.random.random() < 0.02:
+            self.jitter = self.random.choice([0.01, 0.03, 0.08])
+        stall = self.random.paretovariate(1.5) if self.random.random() < 0.1 else 1
+        return work * math.exp(self.level + self.random.gauss(0, self.jitter)) * stall
+
+    def round(self, costs):
+        return {name: self.time(costs[name]) for name in self.random.sample(list(costs), len(costs))}
+
+
+def gate(seed, slower, rounds=150, baseline=None):
+    machine, evidence = Machine(seed), Evidence(0.05, baseline or {})
+    for number in range(rounds):
+        for phase in PHASES:
+            if rungs := evidence.open_rungs([phase]):
+                times = machine.round({name: slower.get((name, phase), 1) for name in (*REFERENCES, *sorted(rungs))})
+                # Judging is what takes the time here, so only every fifth round is a look.
+                evidence.rounds[phase].append(times) if number % 5 else evidence.add({phase: times})
+        if evidence.verdict != "undecided":
+            break
+    return evidence
+
+
+def test_clean_runs_pass_and_never_raise_an_alarm():
+    overhead = {(rung, phase): 1.01 for rung in GATED for phase in PHASES}
+    verdicts = Counter(gate(seed, overhead).verdict for seed in range(20))
+    assert verdicts["regression"] == 0
+    assert verdicts["pass"] >= 18
+
+
+def test_a_slowdown_of_a_tenth_is_caught_and_named():
+    runs = [gate(seed, {("llm", "decode"): 1.1}) for seed in range(20)]
+    named = [[(row.rung, row.phase) for row in run.rows if row.verdict == "regression"] for run in runs]
+    assert named.count([("llm", "decode")]) >= 19
+
+
+def test_the_interval_covers_the_truth_at_every_look():
+    missed = 0
+    for seed in range(100):
+        machine = Machine(seed)
+        rounds = [machine.round({"own": 1.05, "native": 1, "control": 1}) for _ in range(96)]
+        columns = np.array([[times[name] for times in rounds] for name in ("own", "native", "control")])
+        looks = (paired(*columns[:, :count]) for count in range(8, 97, 8))
+        missed += any(not look.low <= 1.05 <= look.high for look in looks)
+    assert missed <= 5
+
+
+def test_a_baseline_moves_the_limit():
+    baseline = {("http", "decode"): Interval(1.2, 1.19, 1.21)}
+    assert gate(0, {("http", "decode"): 1.2}, baseline=baseline).verdict == "pass"
+    assert gate(0, {("http", "decode"): 1.35}, baseline=baseline).verdict == "regression"
+
+
+def test_a_control_that_differs_from_native_is_no_ground_for_an_alarm():
+    evidence = Evidence(0.05, {})
+    for _ in range(100):
+        evidence.add({"decode": {"native": 1, "control": 1.12, "low-level": 1.12, "llm": 1.12, "http": 1.12}})
+    assert {row.verdict for row in evidence.rows if row.rung in GATED} == {"undecided"}
+
+
+def test_a_few_rounds_decide_nothing():
+    assert paired([9] * 5, [1] * 5) == (pytest.approx(9, rel=1e-4), 0, math.inf)
+
+
+@given(st.lists(st.tuples(st.floats(1e-3, 1e3), st.floats(1e-3, 1e3)), min_size=1, max_size=40))
+def test_swapping_the_sides_inverts_the_interval(pairs):
+    ours, theirs = zip(*pairs, strict=True)
+    forth, back = paired(ours, theirs), paired(theirs, ours)
+    assert forth.low <= forth.ratio <= forth.high
+    assert (forth.ratio, forth.low) == pytest.approx((1 / back.ratio, 1 / back.high), rel=1e-3)
+
+
+@given(st.floats(0, 10), st.floats(0, 10), st.lists(st.integers(1, 3), min_size=4, max_size=9))
+def test_fixed_latency_and_merged_chunks_do_not_change_the_pace(opening, ending, lumps):
+    arrivals = [(opening + 0.01 * sum(lumps[: index + 1]), [7] * size) for index, size in enumerate([*lumps, 1])]
+    arrivals[-1] = (arrivals[-1][0] + ending, [7])
+    assert per_token(arrivals) == pytest.approx(0.01)
+
+
+def test_a_reply_in_one_lump_is_charged_in_full():
+    assert per_token([(0.9, [7] * 9)]) == pytest.approx(0.1)
