@@ -87,7 +87,7 @@ def growth(passes: Sequence[Pass]) -> dict[str, Any]:
         shapes[each.shape].append(each)
     usable = [held for held in shapes.values() if len({each.position for each in held}) >= FEWEST_PASSES]
     if not usable:
-        summary = f"Too short to judge growth with position: that takes like passes at {FEWEST_PASSES} positions."
+        summary = f"Too short to judge growth with position: that takes {FEWEST_PASSES} passes of one batch size."
         return {"verdict": "unknown", "summary": summary}
     alike = max(usable, key=lambda held: len(held) * float(np.var([each.position for each in held])))
     table = np.array([(each.position, each.native_ms, each.python_ms) for each in alike])
