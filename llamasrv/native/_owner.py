@@ -72,6 +72,11 @@ class Owner:
             raise ClosedError(f"This {type(self).__name__} belongs to the parent process. Create it after the fork.")
         return handle
 
+    @property
+    def _as_parameter_(self) -> Handle:
+        """Lets an owner stand for its pointer in a call of `native.raw`."""
+        return self._handle
+
     def close(self) -> None:
         """Free this object and all that was made from it. Closing twice is harmless."""
         for child in list(self._children):
