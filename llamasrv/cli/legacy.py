@@ -29,6 +29,10 @@ def translate(arguments: argparse.Namespace) -> None:
     model = ours or os.environ.get("MODEL") or None
     if model and not ours:
         flags["model"] = model
+    # The name is too common to read always. But a start in the old style must not silently lose its key.
+    has_key = "api_key" in flags or os.environ.get("LLAMASRV_API_KEY")
+    if (given or (model and not ours)) and not has_key and (key := os.environ.get("API_KEY")):
+        given.setdefault("api_key", key)
     for name, value in server_options(given, model).items():
         if name in flags and name != "model":
             raise RequestError(f"--{name.replace('_', '-')} is also given in llama-cpp-python's spelling. Keep one.")

@@ -57,7 +57,11 @@ def renaming(fields: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        error.param = fields.get((error.param or "").partition("[")[0], error.param)
+        ours = (error.param or "").partition("[")[0]
+        error.param = fields.get(ours, error.param)
+        # A name of one word, such as "messages", may stand in the text as a plain word.
+        if ours in fields and "_" in ours:
+            error.args = (str(error).replace(ours, fields[ours]),)
         raise
 
 

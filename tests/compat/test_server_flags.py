@@ -14,9 +14,9 @@ from tests.servers import server_process
 
 
 @pytest.fixture(autouse=True)
-def no_model_variables(monkeypatch):
-    monkeypatch.delenv("MODEL", raising=False)
-    monkeypatch.delenv("LLAMASRV_MODEL", raising=False)
+def no_variables(monkeypatch):
+    for name in ("MODEL", "LLAMASRV_MODEL", "API_KEY", "LLAMASRV_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
 
 
 def options(line):
@@ -74,6 +74,15 @@ def test_the_variable_model_ranks_last(monkeypatch):
     assert options("--model flag")["model"] == "flag"
     monkeypatch.setenv("LLAMASRV_MODEL", "ours")
     assert options("")["model"] == "ours"
+
+
+def test_a_start_in_the_old_style_keeps_its_key(monkeypatch):
+    monkeypatch.setenv("API_KEY", "old")
+    assert "api_key" not in options("--model flag")
+    assert options("--n_ctx 64")["api_key"] == ["old"]
+    monkeypatch.setenv("MODEL", "theirs")
+    assert options("")["api_key"] == ["old"]
+    assert options("--api-key new")["api_key"] == options("--api_key new")["api_key"] == ["new"]
 
 
 @pytest.mark.slow

@@ -45,3 +45,8 @@ def thinking_server(model_path):
     """Its replies open inside a block of thinking, and its context is 96 tokens or a little more."""
     with LLM(model_path, n_ctx=96, chat_template=THINKING) as llm, serving(llm) as url:
         yield url
+
+
+def endless_calls(vocab):
+    """A bias under which a list of tool calls never closes."""
+    return {token: -100 for token in range(vocab.size) if "]" in vocab.text(token)}

@@ -8,7 +8,7 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from llamasrv.server.chat_completions import ChatBody
-from tests.server.forcing import HELLO, TOO_LONG, WEATHER, Place, literal, strict_client, thinking_server
+from tests.server.forcing import HELLO, TOO_LONG, WEATHER, Place, endless_calls, literal, strict_client, thinking_server
 
 ASK = {"model": "any", "messages": HELLO}
 TOOLS = [{"type": "function", "function": WEATHER}]
@@ -96,6 +96,14 @@ def test_a_tool_call_streams_and_goes_back_as_history(client):
     history = [*HELLO, streamed.message, {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
     answer = client.chat.completions.create(model="any", messages=history, tools=TOOLS, max_tokens=1)
     assert answer.usage.prompt_tokens_details.cached_tokens > 50
+
+
+def test_parallel_calls_have_their_own_index_and_a_cut_one_ends_with_length(client, model):
+    ask = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 40, "logit_bias": endless_calls(model.vocab)}
+    choices = [chunk.choices[0] for chunk in client.chat.completions.create(**ASK, **ask, stream=True)]
+    openings = [call for choice in choices for call in choice.delta.tool_calls or [] if call.id]
+    assert [call.index for call in openings] == list(range(len({call.id for call in openings})))
+    assert (len(openings) > 1, choices[-1].finish_reason) == (True, "length")
 
 
 def test_thinking_goes_to_reasoning_content(model_path):

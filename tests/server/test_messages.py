@@ -3,7 +3,7 @@ import pytest
 from anthropic.types import ErrorResponse
 
 from llamasrv.server.messages.request import chat_messages
-from tests.server.forcing import HELLO, OSLO, TOO_LONG, Place, thinking_server
+from tests.server.forcing import HELLO, OSLO, TOO_LONG, Place, endless_calls, thinking_server
 from tests.servers import serving
 
 ASK = {"model": "any", "messages": HELLO, "extra_body": {"temperature": 0}}
@@ -69,6 +69,13 @@ def test_a_tool_call_goes_back_as_history(claude):
     assert (cut.stop_reason, cut.content[0].input) == ("max_tokens", {})
 
 
+def test_parallel_calls_are_blocks_apart_unless_disabled(claude, model):
+    ask = {**ASK, "tools": TOOLS, "max_tokens": 40, "extra_body": {"logit_bias": endless_calls(model.vocab)}}
+    assert len({block.id for block in both_ways(claude, **ask, tool_choice={"type": "any"}).content}) > 1
+    alone = claude.messages.create(**ask, tool_choice={"type": "any", "disable_parallel_tool_use": True})
+    assert len(alone.content) == 1
+
+
 def test_blocks_become_messages():
     use = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
     failed = {"type": "tool_result", "tool_use_id": "1", "content": "No", "is_error": True}
@@ -110,6 +117,7 @@ def test_thinking_and_a_full_window(model_path):
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0], of type 'image'"),
         ({"messages": [*HELLO, {"role": "assistant", "content": "{"}]}, "prefill"),
         ({"max_tokens": None}, "max_tokens"),
+        ({"output_config": {"effort": "max"}}, "Leave out output_config.effort"),
         ({"container": "x"}, "container"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tool_choice": NAMED}, "tool_choice"),

@@ -21,6 +21,7 @@ from llamasrv.server.messages.request import (
     output_form,
     refuse_prefill,
 )
+from llamasrv.server.openai_shared import renaming
 from llamasrv.server.replies import event_stream, json_reply, logger, sse, unless_client_leaves
 from llamasrv.server.served import served
 
@@ -33,7 +34,8 @@ class AnthropicRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             try:
-                return await handler(request)
+                with renaming({"reasoning_effort": "output_config.effort"}):
+                    return await handler(request)
             except Exception as error:
                 status, document = reply.error(error)
                 if status >= 500 and not isinstance(error, LlamasrvError | HTTPException):
