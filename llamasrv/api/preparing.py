@@ -5,19 +5,22 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from pydantic import PydanticUserError, TypeAdapter
 
 from llamasrv import chat, native
+from llamasrv.api import lengths
 from llamasrv.api.options import MOST_CHOICES, ChatOptions, CompletionOptions, GenerationOptions
 from llamasrv.api.reading import Reading
 from llamasrv.api.results import T
 from llamasrv.chat import Output as Form
 from llamasrv.chat import Turn
+from llamasrv.chat.format import Screen
 from llamasrv.engine.reply import Request
 from llamasrv.engine.worker import Engine
-from llamasrv.errors import ContextOverflowError, RequestError
+from llamasrv.errors import RequestError
 from llamasrv.native._options import checked, only
 from llamasrv.native.sampling import SamplingOptions, recommended_sampling
 
@@ -28,6 +31,9 @@ Output = type[T] | Mapping[str, Any] | chat.Output | None
 
 # Low enough to forbid a token, yet finite, so that a grammar which allows nothing else can still end.
 NEVER = -1e9
+MOST_MESSAGES = 10_000
+# A prediction is cut to the context, so more than this for each of its tokens need not be tokenized.
+_PREDICTED_CHARACTERS = 8
 
 
 def as_messages(messages: Messages) -> Sequence[Mapping[str, Any]]:
@@ -47,7 +53,7 @@ class Preparer:
     def chat(self, messages: Messages, output: Output[T], given: ChatOptions) -> Reading[T]:
         options = self._checked(ChatOptions, given)
         form, parse = _read_output(output)
-        turn = self.turn(messages, form, options)
+        turn = self.turn(messages, form, options, partial(lengths.screen, n_ctx=self._n_ctx, param="messages"))
         request = self._request(turn.tokens, "messages", options)
         request = replace(request, constraint=turn.constraint, visible=turn.visible)
         return Reading(self._engine.prepare(_choices([request], options["n"])), options["n"], parse, turn.parser)
@@ -57,8 +63,12 @@ class Preparer:
             raise RequestError("batch takes a list of strings or of conversations, not one string.", "conversations")
         return [self.chat(messages, output, given) for messages in conversations]
 
-    def turn(self, messages: Messages, form: Form | None, options: ChatOptions) -> Turn:
+    def turn(self, messages: Messages, form: Form | None, options: ChatOptions, screen: Screen | None = None) -> Turn:
         self._engine.check()
+        if isinstance(messages, list | tuple) and len(messages) > MOST_MESSAGES:
+            raise RequestError(
+                f"A conversation may have {MOST_MESSAGES:,} messages, not {len(messages):,}.", "messages"
+            )
         shape = chat.ChatOptions(
             tools=[chat.function_tool(tool).definition if callable(tool) else tool for tool in options["tools"]],
             tool_choice=options["tool_choice"],
@@ -68,7 +78,7 @@ class Preparer:
             reasoning_budget=options["reasoning_budget"],
             chat_template_kwargs=options["chat_template_kwargs"],
         )
-        return self.format.prepare(as_messages(messages), shape)
+        return self.format.prepare(as_messages(messages), shape, screen)
 
     def completion(self, prompts: Prompts, output: Output[T], given: CompletionOptions) -> Reading[T]:
         options = self._checked(CompletionOptions, given)
@@ -92,7 +102,9 @@ class Preparer:
         vocab = self._vocab
         if isinstance(prompt, str):
             # A raw prompt is its own template, so its markers count, as in llama-server.
-            tokens = vocab.encode(prompt, parse_special=True)
+            encode = partial(vocab.encode, parse_special=True)
+            lengths.screen(prompt, encode, n_ctx=self._n_ctx, param="prompt")
+            tokens = encode(prompt)
             if vocab.adds_bos and tokens[:2] == [vocab.bos, vocab.bos]:
                 del tokens[0]
         else:
@@ -107,23 +119,18 @@ class Preparer:
     def _request(self, prompt: list[int], param: str, options: GenerationOptions) -> Request:
         room, asked = self._n_ctx - len(prompt), options["max_tokens"]
         if room < (asked != 0):
-            # Clients such as litellm recognise an overflow by OpenAI's opening words.
-            raise ContextOverflowError(
-                f"This model's maximum context length is {self._n_ctx} tokens. However, the prompt has "
-                f"{len(prompt)} tokens, which leaves no room for a reply. Shorten it, or raise n_ctx.",
-                param,
-            )
+            raise lengths.overflow(self._n_ctx, str(len(prompt)), param)
         sampling = only(SamplingOptions, options)
         if options["ignore_eos"]:
             sampling["logit_bias"] = sampling["logit_bias"] | dict.fromkeys(self._vocab.eog, NEVER)
-        stop = options["stop"]
+        stop, predicted = options["stop"], (options["prediction"] or "")[: self._n_ctx * _PREDICTED_CHARACTERS]
         return Request(
             prompt,
             sampling,
             room if asked is None else min(room, asked),
             stop=list(filter(None, [stop] if isinstance(stop, str) else stop)),
             logprobs=options["logprobs"],
-            prediction=self._vocab.encode(options["prediction"] or "", add_special=False)[: self._n_ctx],
+            prediction=self._vocab.encode(predicted, add_special=False)[: self._n_ctx],
             scope=options["cache_salt"],
         )
 

@@ -22,6 +22,8 @@ from llamasrv.engine.constraint import Constraint
 from llamasrv.engine.grammars.combine import Free, Then
 from llamasrv.errors import RequestError
 
+Screen = Callable[[str, Callable[[str], list[int]]], None]
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -54,13 +56,20 @@ class ChatFormat:
         with suppress(RequestError):
             _ = self._compiler
 
-    def prepare(self, messages: Sequence[Mapping[str, Any]], options: ChatOptions) -> Turn:
-        """Check, render and tokenize OpenAI-shaped `messages`, and compile the reply's constraint."""
+    def prepare(
+        self, messages: Sequence[Mapping[str, Any]], options: ChatOptions, screen: Screen | None = None
+    ) -> Turn:
+        """Check, render and tokenize OpenAI-shaped `messages`, and compile the reply's constraint.
+
+        `screen` gets the rendered prompt and the function that tokenizes it, and may raise to refuse it.
+        """
         tools = Toolset.read(options)
         variables, budget = read_reasoning(options, self._thinking)
         if not isinstance(extra := options.chat_template_kwargs or {}, Mapping):
             raise RequestError("chat_template_kwargs must be an object", "chat_template_kwargs")
         prompt = self._render(read_messages(messages), tools, {**variables, **extra})
+        if screen:
+            screen(prompt, self._tokenizer.encode)
         thinking = None if self._thinking is None or self._thinking.is_closed(prompt) else self._thinking
         is_open = thinking is not None and thinking.is_open(prompt)
         constraint = self._constrain_answer(tools, options.output)

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, nodes, parser, runtime, sandbox
 
 from llamasrv.errors import RequestError
 
 Message = dict[str, Any]
 
+MAX_RENDER_SECONDS = 5
+MAX_PROMPT_CHARACTERS = 64 << 20
+
+# No template can spell this name.
+_DEADLINE = "the deadline"
 _PROBE = "a-text-to-look-for"
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 _FIX = "Give another as the chat template, or use completions, which need none."
@@ -79,7 +85,8 @@ class Template:
         if isinstance(self._compiled, str):
             raise RequestError(self._compiled, "messages")
         try:
-            return self._compiled.render({"documents": None, **variables, **self._constants})
+            deadline = {_DEADLINE: time.thread_time() + MAX_RENDER_SECONDS}
+            return _joined(self._compiled.generate({"documents": None, **variables, **self._constants, **deadline}))
         except Exception as error:  # A template is a program, and can fail as any program can.
             reason = str(error).encode(errors="ignore").decode()
             raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
@@ -92,10 +99,14 @@ class Template:
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
         )
-        environment.filters["tojson"] = _tojson
+        environment.filters.update(tojson=_tojson, in_time=_in_time)
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
-            return environment.from_string(self.source)
+            tree = environment.parse(self.source)
+            for loop in list(tree.find_all(nodes.For)):
+                loop.iter = nodes.Filter(loop.iter, "in_time", [], [], None, None, lineno=loop.lineno)
+            tree.set_environment(environment)
+            return environment.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             return f"The chat template is broken at line {error.lineno}: {error.message} {_FIX}"
         except (RecursionError, SyntaxError) as error:
@@ -110,6 +121,23 @@ class _Generation(ext.Extension):
     def parse(self, parser: parser.Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+@jinja2.pass_context
+def _in_time(context: runtime.Context, items: Any) -> Any:
+    """Runs as each loop starts. Some templates loop over all messages for each message."""
+    if time.thread_time() > context[_DEADLINE]:
+        raise jinja2.TemplateError(f"rendering them took more than {MAX_RENDER_SECONDS} s")
+    return items
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        if (size := size + len(piece)) > MAX_PROMPT_CHARACTERS:
+            raise jinja2.TemplateError(f"they render to more than {MAX_PROMPT_CHARACTERS:,} characters")
+        kept.append(piece)
+    return "".join(kept)
 
 
 def _chat(**contents: str) -> list[Message]:

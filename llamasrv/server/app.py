@@ -10,7 +10,7 @@ from fastapi import Depends, FastAPI
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llamasrv import __version__
 from llamasrv.errors import LlamasrvError
@@ -23,6 +23,7 @@ from llamasrv.server import (
     health,
     messages,
     metrics,
+    page,
     reference,
     responses,
 )
@@ -36,6 +37,11 @@ GUARDED = (chat_completions, completions, responses, messages, embeddings, extra
 
 
 class App(FastAPI):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # uvicorn's own setting adds the prefix to every path, and so suits only a proxy that strips it.
+        scope["root_path"] = self.state.options["root_path"]
+        await super().__call__(scope, receive, send)
+
     def openapi(self) -> dict[str, Any]:
         return reference.complete(super().openapi(), has_keys=bool(self.state.options["api_key"]))
 
@@ -62,19 +68,14 @@ async def _counting_steps(app: FastAPI) -> AsyncIterator[None]:
 
 
 def create_app(served: Served, options: ServerOptions) -> FastAPI:
-    app = App(
-        title="llamasrv",
-        version=__version__,
-        openapi_url=None,
-        root_path=options["root_path"],
-        lifespan=_counting_steps,
-    )
+    app = App(title="llamasrv", version=__version__, openapi_url=None, lifespan=_counting_steps)
     slots = len(served.engine.stepper.scheduler.pool.slots) if served.engine else 1
     app.state.served, app.state.options = served, options
     app.state.room, app.state.metrics = Room(slots + options["max_queue"]), metrics.Metrics(served.engine)
     for kind in (LlamasrvError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, error_reply)
     app.include_router(health.router)
+    app.include_router(page.router)
     for routes in GUARDED:
         app.include_router(routes.router, dependencies=[Depends(require_key)])
     app.include_router(reference.router, dependencies=[Depends(require_key_or_password)])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, TypeVar, cast
 
 from fastapi import HTTPException, Request
-from pydantic_core import ValidationError, from_json, to_json
+from pydantic_core import SchemaValidator, ValidationError, from_json, to_json
 
 from llamasrv.errors import RequestError
 from llamasrv.native._options import adapter, request_error
@@ -31,13 +32,28 @@ async def read_body(request: Request, kind: type[T]) -> T:
     given = _parse(await _receive(request))
     present = {name: value for name, value in given.items() if value is not None}
     try:
-        body = adapter(cast(type, kind)).validate_python(present)
+        body = _validator(cast(type, kind)).validate_python(present)
     except ValidationError as error:
         if error.error_count() <= _MOST_PROBLEMS:
             raise request_error(error.errors(), list(kind.__annotations__)) from None
         largest = max(present, key=lambda name: len(to_json(present[name])))[:200]
         raise RequestError(f"Thousands of values have the wrong name or type: check {largest!r}.", largest) from None
     return cast(T, {name: value for name, value in body.items() if name in present})
+
+
+@cache
+def _validator(kind: type) -> SchemaValidator:
+    return SchemaValidator(_failing_fast(adapter(kind).core_schema))
+
+
+def _failing_fast(schema: Any) -> Any:
+    """A copy whose lists stop at the first wrong item. Else each branch of a union notes a problem for every token."""
+    if isinstance(schema, list):
+        return list(map(_failing_fast, schema))
+    if not isinstance(schema, dict):
+        return schema
+    copy = {key: _failing_fast(value) for key, value in schema.items()}
+    return copy | {"fail_fast": True} if schema.get("type") == "list" else copy
 
 
 async def _receive(request: Request) -> bytearray:

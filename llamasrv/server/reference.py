@@ -48,7 +48,7 @@ def complete(document: dict[str, Any], *, has_keys: bool) -> dict[str, Any]:
 
 @router.get("/openapi.json")
 async def openapi(request: Request) -> Response:
-    return json_reply(request.app.openapi() | {"servers": [{"url": request.app.root_path or "/"}]})
+    return json_reply(request.app.openapi() | {"servers": [{"url": request.scope["root_path"] or "/"}]})
 
 
 @router.get("/docs")
