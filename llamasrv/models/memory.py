@@ -41,9 +41,19 @@ def file_bytes(path: Path) -> int:
     return sum(path.with_name(name).stat().st_size for name in names)
 
 
+def _check_weights(path: Path, available: int) -> None:
+    """Mapped weights that do not fit would load, and then be read from disk again for every token."""
+    if (size := file_bytes(path)) > available:
+        raise ModelError(
+            f"The weights of {path.name} take {size / GIB:.1f} GiB, but only {available / GIB:.1f} GiB of memory is "
+            "available. Choose a smaller model or quantization, or set n_gpu_layers to run it from disk regardless."
+        )
+
+
 def layers_that_fit(path: Path, n_ctx: int | None) -> int:
     """The value of `n_gpu_layers` that leaves room for a useful context; -1 if all of the model fits."""
     gpus = machine.gpus()
+    _check_weights(path, machine.available_memory() + sum(gpu.free_bytes for gpu in gpus))
     if not gpus:
         return 0
     with native.Model(path, vocab_only=True) as header:

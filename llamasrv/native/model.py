@@ -13,7 +13,7 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv.errors import ModelError
-from llamasrv.native import _log, raw
+from llamasrv.native import _damage, raw
 from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked
 from llamasrv.native._owner import Owner
 from llamasrv.native.context import Context, ContextOptions
@@ -57,10 +57,7 @@ class Model(Owner):
             (False, True): raw.LLAMA_LOAD_MODE_MLOCK,
             (False, False): raw.LLAMA_LOAD_MODE_NONE,
         }[options["mmap"], options["mlock"]]
-        with _log.captured_errors() as errors:
-            address = raw.llama_model_load_from_file(os.fsencode(self.path), params)
-        if not address:
-            raise ModelError(f"Cannot load {self.path}: {_log.reason(errors)}")
+        address = _damage.load(self.path, params)
         super().__init__(address, raw.llama_model_free)
         self._vocab_only = vocab_only
         self.vocab = Vocab(self)
@@ -70,6 +67,9 @@ class Model(Owner):
             )
             for index in range(raw.llama_model_meta_count(address))
         }
+        if fault := _damage.latent_fault(self.metadata, self.vocab):
+            self.close()
+            raise ModelError(f"Cannot load {self.path}: {fault}")
         self.architecture = self.metadata.get("general.architecture", "")
         self.chat_template = self.metadata.get("tokenizer.chat_template")
         self.n_ctx_train = raw.llama_model_n_ctx_train(address)
