@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from llamasrv.profiling import tasks
 from llamasrv.profiling.servers import Client, MeasurementError, Process
 
-# Six conversations of some 450 tokens and more overflow this pool, and llama-server's four slots too.
+# Six conversations of about 400 tokens overflow this pool, and llama-server's four slots too.
 SMALL_POOL = 1024
 CONVERSATIONS = 6
 TURNS = 3

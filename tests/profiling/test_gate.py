@@ -132,6 +132,6 @@ def test_the_ci_script_publishes_its_table(model_path, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_trials_pass_a_clean_run_and_catch_a_gross_slowdown(model_path, tmp_path):
     log = tmp_path / "trials.jsonl"
-    command = [sys.executable, SCRIPTS / "gate_trials.py", "--runs", "1", "--slowdown", "900", "--log", log]
-    subprocess.run([*command, "--model", model_path, "--budget", "300", *SHORT], check=True)
+    command = [sys.executable, SCRIPTS / "gate_trials.py", "--runs", "1", "--slowdown", "300", "--log", log]
+    subprocess.run([*command, "--model", model_path, "--budget", "100", "--time-limit", "140", *SHORT], check=True)
     assert [json.loads(line)["status"] for line in log.read_text().splitlines()] == [0, 1]
