@@ -13,7 +13,7 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv.errors import ModelError
-from llamasrv.native import _damage, raw
+from llamasrv.native import _damage, _long_runs, raw
 from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked
 from llamasrv.native._owner import Owner
 from llamasrv.native.context import Context, ContextOptions
@@ -60,7 +60,7 @@ class Model(Owner):
         address = _damage.load(self.path, params)
         super().__init__(address, raw.llama_model_free)
         self._vocab_only = vocab_only
-        self.vocab = Vocab(self)
+        self.vocab: Vocab = _long_runs.Vocab(self)
         self.metadata = {
             _string(partial(raw.llama_model_meta_key_by_index, address, index)): _string(
                 partial(raw.llama_model_meta_val_str_by_index, address, index)

@@ -51,9 +51,9 @@ class Metrics:
         self._phases = [0.0] * len(PHASES)
         self._steps = self._prompt = self._cached = self._generated = self._drafted = self._accepted = 0
 
-    def count_request(self, route: str, status: int, seconds: float, counts: Mapping[str, int]) -> None:
+    def count_request(self, method: str, route: str, status: int, seconds: float, counts: Mapping[str, int]) -> None:
         self._requests[route, status] += 1
-        if status == 200 and route.startswith("/v1/") and not route.startswith("/v1/models"):
+        if status == 200 and method == "POST":
             self._request_seconds.add(seconds)
         self._prompt += counts.get("prompt_tokens", 0)
         self._cached += counts.get("cached_tokens", 0)
@@ -91,11 +91,12 @@ class Metrics:
         for (route, status), count in self._requests.items():
             requests.add_metric([route, str(status)], count)
         yield requests
-        for name, meaning, histogram in (
-            ("request", "Time of a successful call of a model.", self._request_seconds),
+        histograms = [
+            ("request", "Time of a successful POST.", self._request_seconds),
             ("time_to_first_token", "From reaching the engine to a choice's first token.", self._first_token),
             ("time_between_tokens", "Time for each later token.", self._between_tokens),
-        ):
+        ]
+        for name, meaning, histogram in histograms if self._engine else histograms[:1]:
             yield core.HistogramMetricFamily(f"llamasrv_{name}_seconds", meaning, histogram.buckets(), histogram.total)
         if self._engine:
             phases = core.CounterMetricFamily(

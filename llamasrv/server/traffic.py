@@ -140,7 +140,7 @@ class Traffic:
         route = getattr(scope.get("route"), "path", "other")
         is_poll = route in _POLLED and ended.status == 200
         if not is_poll:
-            self._metrics.count_request(route, ended.status, seconds, counts)
+            self._metrics.count_request(scope["method"], route, ended.status, seconds, counts)
         fields: dict[str, Any] = {
             "id": ended.id,
             "client": quote((scope.get("client") or ["-"])[0], safe=":"),

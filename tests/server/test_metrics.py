@@ -49,8 +49,8 @@ def test_the_figures_agree_with_the_replies(llm):
 
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=30).filter(any))
-def test_a_reply_s_times_add_up_to_its_length(produced):
-    metrics = Metrics(None)
+def test_a_reply_s_times_add_up_to_its_length(llm, produced):
+    metrics = Metrics(llm._engine)
     for second, count in enumerate(produced):
         metrics.count_step(Step(second, 0, 0, 0, 1, 0, 0, 0, (Work(7, 0, 1, 0, 0, count, False, 0.0),), 0, 0))
     found = {s.name.removeprefix("llamasrv_time_"): s.value for family in metrics.collect() for s in family.samples}
