@@ -119,6 +119,7 @@ def test_a_model_name_is_only_a_name(url, model_path, monkeypatch):
     assert httpx.get(f"{url}/static/..%2Fpage.py").status_code == 404
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl program")
 def test_https(model_path, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"

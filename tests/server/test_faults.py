@@ -84,6 +84,7 @@ def test_health_fails_once_the_engine_has_died(model_path, monkeypatch):
         assert httpx.get(f"{url}/health").status_code == 503
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "cause"), [("threading.Event().wait()", "hung"), ("sys.exit(9)", "stopped")])
 def test_the_process_exits_with_1_when_its_engine_dies_or_hangs(model_path, tmp_path, fault, cause):
     patch = f"""
@@ -101,7 +102,7 @@ def test_the_process_exits_with_1_when_its_engine_dies_or_hangs(model_path, tmp_
 
 
 @posix_only
-@pytest.mark.parametrize(("seconds", "tokens"), [(60, 40), (0, 8000)])
+@pytest.mark.parametrize(("seconds", "tokens"), [(60, 40), pytest.param(0, 8000, marks=pytest.mark.slow)])
 def test_sigterm_lets_a_stream_finish_or_ends_it_with_an_event(model_path, seconds, tokens):
     with (
         server_process("--model", model_path, "--drain-timeout", seconds, "--draft", "none") as server,

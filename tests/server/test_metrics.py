@@ -77,7 +77,7 @@ def test_a_stream_that_is_left_is_logged_as_499(url, caplog):
     assert 0 < fields["completion_tokens"] < 1000
 
 
-@pytest.mark.parametrize("form", ["text", "json"])
+@pytest.mark.parametrize("form", [pytest.param("text", marks=pytest.mark.slow), "json"])
 def test_each_request_is_one_line_without_its_prompt_or_key(model_path, form):
     flags = "--model", model_path, "--n-ctx", 256, "--api-key", "other,sesame", "--log-format", form
     with server_process(*flags) as server, httpx.Client(base_url=server.url, timeout=60) as http:

@@ -70,7 +70,7 @@ def test_a_conversation_by_keyboard_with_timings_and_figures(page, url):
     expect(page.locator("article")).to_have_count(0)
 
 
-@pytest.mark.parametrize("how", ["button", "escape"])
+@pytest.mark.parametrize("how", ["button", pytest.param("escape", marks=pytest.mark.slow)])
 def test_stop_frees_the_slot(page, url, llm, how):
     steer(page, ignore_eos=True)
     page.goto(url)
@@ -127,6 +127,7 @@ def test_an_error_is_shown_and_the_question_comes_back(page, url):
     expect(page.get_by_label("Message")).to_have_value("Hello")
 
 
+@pytest.mark.slow
 def test_a_key_a_prefix_and_a_snippet_that_runs(page, llm):
     with serving(llm, api_key="sésame", root_path="/llm", alias='it\'s "odd"') as url:
         steer(page, choices=["Open"])

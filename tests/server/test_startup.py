@@ -77,6 +77,7 @@ def test_an_open_server_without_a_key_warns(llm, caplog, address, key, warns):
     assert ("Set --api-key" in caplog.text) == warns
 
 
+@pytest.mark.slow
 def test_a_local_model_serves_without_a_home_under_any_locale(model_path):
     bare = {
         "HOME": os.devnull,
