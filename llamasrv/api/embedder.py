@@ -52,15 +52,15 @@ class Embedder:
         if n_batch is not None and not (isinstance(n_batch, int) and n_batch > 0):
             raise RequestError(f"n_batch must be a positive integer, not {n_batch!r}.", "n_batch")
         self.path = resolve(model)
-        self._model = native.Model(self.path, n_gpu_layers=n_gpu_layers)
+        self.model = native.Model(self.path, n_gpu_layers=n_gpu_layers)
         try:
-            self.pooling = _pooling(self._model, pooling)
-            self._context = _context(self._model, self.pooling, n_ctx, n_threads)
+            self.pooling = _pooling(self.model, pooling)
+            self._context = _context(self.model, self.pooling, n_ctx, n_threads)
         except BaseException:
-            self._model.close()
+            self.model.close()
             raise
         self.n_ctx = self._context.n_ctx
-        self.n_embd: int = self._model.n_embd
+        self.n_embd: int = self.model.n_embd
         on_gpu = n_gpu_layers != 0 and bool(machine.gpus())
         self._pack_tokens = min(n_batch or (self.n_ctx if on_gpu else _CPU_PACK_TOKENS), self.n_ctx)
         self._batch = native.Batch(self._context)
@@ -96,7 +96,7 @@ class Embedder:
         process, self._process = self._process, None
         if process == os.getpid():
             self._worker.shutdown()
-            self._model.close()
+            self.model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -133,12 +133,12 @@ class Embedder:
     def _tokens(self, item: Any, index: int) -> Tokens:
         if isinstance(item, str):
             self._check_characters(len(item), index)
-            return self._fitting(self._model.vocab.encode(item), index)
+            return self._fitting(self.model.vocab.encode(item), index)
         if isinstance(item, bytes | bytearray) or not isinstance(item, Sequence | np.ndarray):
             raise RequestError(
                 f"Input {index} must be text or a list of token ids, not {type(item).__name__}.", "texts"
             )
-        return self._fitting(self._model.vocab.check(item), index)
+        return self._fitting(self.model.vocab.check(item), index)
 
     def _pairs(self, query: str, texts: Iterable[str]) -> list[Tokens]:
         self._check_open()
@@ -155,7 +155,7 @@ class Embedder:
             if not isinstance(text, str):
                 raise RequestError(f"Input {index} must be text, not {type(text).__name__}.", "texts")
             self._check_characters(len(query) + len(text), index)
-            pairs.append(self._fitting(encode_pair(self._model, query, text), index))
+            pairs.append(self._fitting(encode_pair(self.model, query, text), index))
         return pairs
 
     def _check_characters(self, count: int, index: int) -> None:
@@ -171,7 +171,7 @@ class Embedder:
 
     def _overflow(self, index: int, size: str) -> ContextOverflowError:
         what = f"input {index} and the query have" if self.pooling == "rank" else f"input {index} has"
-        fix = "Shorten or split it" + (", or raise n_ctx." if self.n_ctx < self._model.n_ctx_train else ".")
+        fix = "Shorten or split it" + (", or raise n_ctx." if self.n_ctx < self.model.n_ctx_train else ".")
         return ContextOverflowError(
             f"This model's maximum context length is {self.n_ctx} tokens, but {what} {size}. {fix}", "texts"
         )

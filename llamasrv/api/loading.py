@@ -57,7 +57,9 @@ def start_engine(model: native.Model, options: LLMOptions) -> Engine:
         cache_ram = options["cache_ram"] = min(4096, machine.available_memory() // 8 // MIB)
     context = model.context(**only(ComputeOptions, options), n_seq=n_seq, n_outputs=max(64, 2 * n_seq))
     on_gpu = bool(options["n_gpu_layers"] and machine.gpus())
-    return Engine(Stepper(context, load_speculation(context, options), cache_ram * MIB, on_gpu=on_gpu), model.vocab)
+    speculation, interval = load_speculation(context, options), options["stream_interval"] / 1000
+    stepper = Stepper(context, speculation, cache_bytes=cache_ram * MIB, interval=interval, on_gpu=on_gpu)
+    return Engine(stepper, model.vocab)
 
 
 def read_template(given: str | None) -> str | None:

@@ -47,6 +47,10 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
             description="MiB of RAM for prefixes evicted from the KV pool. Default: an eighth of memory, up to 4096.",
         ),
     ]
+    stream_interval: Annotated[
+        float,
+        Field(default=33, ge=0, description="Tokens that come within this many ms are sent together; 0 sends each."),
+    ]
     chat_template: Annotated[
         str | None, Field(default=None, description="A Jinja template, or its file. Default: the model's own.")
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any, Generic
 
 from llamasrv.api.results import Choice, Event, FinishReason, Result, T, Timings, ToolCall, Usage
@@ -10,6 +11,19 @@ from llamasrv.chat import Parser, ReasoningDelta, TextDelta
 from llamasrv.engine.logprobs import Logprob
 from llamasrv.engine.mailbox import Delta, Outcome
 from llamasrv.engine.worker import Ticket
+
+
+# More tokens than this at once are the backlog of a slow reader, who is better off with one event.
+MOST_SPLIT = 64
+
+
+def _by_token(delta: Delta) -> list[Delta]:
+    """Tokens that came together still stream one by one, since clients count chunks."""
+    last = len(delta.tokens) - 1
+    if not 0 < last < MOST_SPLIT or delta.logprobs or delta.prompt_logprobs:
+        return [delta]
+    parts = [Delta(delta.choice, delta.pieces[at : at + 1], delta.tokens[at : at + 1]) for at in range(last)]
+    return [*parts, Delta(delta.choice, delta.pieces[last:], delta.tokens[last:], outcome=delta.outcome)]
 
 
 class _ChoiceReading:
@@ -92,7 +106,9 @@ class Reading(Generic[T]):
             for index in range(len(ticket.jobs))
         ]
 
-    def read(self, deltas: Iterable[Delta]) -> list[Event]:
+    def read(self, deltas: Iterable[Delta], *, streamed: bool) -> list[Event]:
+        if streamed:
+            deltas = chain.from_iterable(map(_by_token, deltas))
         return [event for delta in deltas for event in self._choices[delta.choice].read(delta)]
 
     def result(self) -> Result[T]:

@@ -38,7 +38,7 @@ class _Open(Generic[T]):
             self._reading.ticket.cancel()
 
     def _receive(self, reading: Reading[T], deltas: list[Delta], *, streamed: bool = False) -> None:
-        self._events += reading.read(deltas)
+        self._events += reading.read(deltas, streamed=streamed)
         for listener in listeners:
             listener(reading, deltas, streamed)
         self._is_over = self._is_over or not deltas

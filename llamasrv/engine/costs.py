@@ -7,6 +7,7 @@ machine is doing. So it is kept as a `level` that moves quickly times a shape, b
 from __future__ import annotations
 
 import math
+from bisect import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -40,12 +41,16 @@ class Prices(NamedTuple):
     """By size, with the cheaper kernel."""
     rowwise: frozenset[int]
     """The sizes for which that is the row-wise one."""
+    break_even: list[float]
+    """By size, the least that a drafted token's chance must be for any draft to pay."""
 
-
-def _prices(usual: Curve, rowwise: Curve | None) -> Prices:
-    if rowwise is None:
-        return Prices(usual.tolist(), frozenset())
-    return Prices(np.minimum(usual, rowwise).tolist(), frozenset(np.nonzero(rowwise < usual)[0].tolist()) - {0, 1})
+    @classmethod
+    def of(cls, usual: Curve, rowwise: Curve | None = None) -> Prices:
+        costs = usual if rowwise is None else np.minimum(usual, rowwise)
+        added = SIZES[None, :] - SIZES[:, None]
+        marginal = np.where(added > 0, (costs[None, :] - costs[:, None]) / np.maximum(added, 1), np.inf).min(axis=1)
+        sizes = frozenset(np.nonzero(costs < usual)[0].tolist()) - {0, 1}
+        return cls(costs.tolist(), sizes, (marginal * SIZES / costs).tolist())
 
 
 class _Shape:
@@ -56,13 +61,14 @@ class _Shape:
         self._errors = np.zeros(len(prior))  # The logarithm of the true cost over the prior.
         self._tries = np.zeros(len(prior))
         self._tries[1] = math.inf  # The unit.
-
-    def cost(self, size: int) -> float:
-        return float(self._prior[size] * math.exp(self._errors[size]))
+        self.costs: list[float] = prior.tolist()
 
     def curve(self, optimism: float = 0) -> Curve:
         curve: Curve = self._prior * np.exp(self._errors - optimism / (1 + self._tries))
         return curve
+
+    def tries(self, size: int) -> float:
+        return float(self._tries[size])
 
     def correct(self, size: int, surprise: float) -> None:
         self._tries[size] += 1
@@ -71,11 +77,12 @@ class _Shape:
         self._errors[size] += max(-bound, min(bound, surprise)) * max(1 / tries, SLOWEST_SHAPE_RATE)
         tried = np.nonzero(self._tries)[0]
         self._errors = np.interp(np.arange(len(self._prior)), tried, self._errors[tried])
+        self.costs = self.curve().tolist()
 
 
 class Costs:
     def __init__(self, *, on_gpu: bool, has_rowwise: bool) -> None:
-        self.cautious = _prices(2 * GPU - 1 if on_gpu else WORST_TILED, WORST_ROWWISE if has_rowwise else None)
+        self.cautious = Prices.of(2 * GPU - 1 if on_gpu else WORST_TILED, WORST_ROWWISE if has_rowwise else None)
         self.level = 0.0
         """Seconds for a cost of 1."""
         self._shapes = {0: [_Shape(GPU if on_gpu else TILED), *[_Shape(ROWWISE)][:has_rowwise]]}
@@ -87,7 +94,7 @@ class Costs:
         band = _band(depth)
         if band not in self._prices:
             usual, *rowwise = (shape.curve(OPTIMISM) for shape in self._shapes_of(band))
-            self._prices[band] = _prices(usual, rowwise[0] if rowwise else None)
+            self._prices[band] = Prices.of(usual, rowwise[0] if rowwise else None)
         return self._prices[band]
 
     def observe(self, size: int, depth: float, rowwise: bool, seconds: float) -> None:
@@ -96,14 +103,16 @@ class Costs:
         band, last = _band(depth), self._last
         shape, self._last = self._shapes_of(band)[rowwise], (size, band, rowwise)
         if band != last[1] or not self.level:
-            self.level = seconds / shape.cost(size)
+            self.level = seconds / shape.costs[size]
             return
-        surprise = math.log(seconds / (self.level * shape.cost(size)))
+        surprise = math.log(seconds / (self.level * shape.costs[size]))
         # Only a change of size tells the shape from the level.
         if self._last != last and size > 1:
             shape.correct(size, surprise)
-            surprise = math.log(seconds / (self.level * shape.cost(size)))
-            self._prices.pop(band, None)
+            surprise = math.log(seconds / (self.level * shape.costs[size]))
+            # Once the shape has settled, it moves too little to be worth a new price list each time.
+            if shape.tries(size) < 8 or shape.tries(size) % 8 == 0:
+                self._prices.pop(band, None)
         self.level *= math.exp(LEVEL_RATE * max(-1.0, min(0.5, surprise)))
 
     def calibrate(self, trial: Callable[[int, bool], float], largest: int) -> None:
@@ -111,7 +120,7 @@ class Costs:
         spent = 0.0
         for size, rowwise in TRIALS:
             if size <= largest and rowwise < len(self._shapes[0]):
-                if spent + self.level * self._shapes[0][rowwise].cost(size) > TRIAL_SECONDS:
+                if spent + self.level * self._shapes[0][rowwise].costs[size] > TRIAL_SECONDS:
                     break
                 seconds = trial(size, rowwise)
                 self.observe(size, 0, rowwise, seconds)
@@ -125,4 +134,4 @@ class Costs:
 
 
 def _band(depth: float) -> int:
-    return sum(depth >= least for least in DEPTHS)
+    return bisect(DEPTHS, depth)

@@ -51,14 +51,15 @@ class Mailbox:
         self._wants_each = True
         self._process = process()
 
-    def post(self, delta: Delta) -> None:
+    def post(self, delta: Delta, *, wake: bool = True) -> None:
         with self._lock:
             if not self._open:
                 return
             if self._unread.setdefault(delta.choice, delta) is not delta:
                 self._unread[delta.choice].extend(delta)
             self._open -= delta.outcome is not None
-            self._notify()
+            if wake or delta.outcome:
+                self._notify()
 
     def close(self, error: BaseException | None = None) -> None:
         """Take no more deltas. The reader gets those unread, and then `error` if there is one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -17,7 +18,7 @@ from llamasrv.engine.logprobs import Logprob, score
 from llamasrv.engine.mailbox import Delta, Mailbox, Outcome
 from llamasrv.engine.records import Tally
 from llamasrv.engine.text import TextStream
-from llamasrv.native import Sampler, Vocab
+from llamasrv.native import Context, Sampler, Vocab
 from llamasrv.native.sampling import SamplingOptions
 
 
@@ -52,13 +53,14 @@ class Reply(Job):
         self.limit = self.prompt_length + request.max_tokens
         self.ending: Literal["stop", "length"] | None = None
         """Set once no more tokens will be drawn. Some may still be waiting for their logprobs."""
+        self.posted_at = -math.inf
         self._vocab = vocab
         self._eog = vocab.eog
         self._choice = choice
         self._sampler = Sampler(vocab, **request.sampling)
         self._sampler.accept(request.prompt)
         self._text = TextStream(request.stop)
-        self._spoken = self.prompt_length
+        self._spoken = self._counted = self.prompt_length
         self._scores: deque[Logprob] = deque()
         self._held_scores: deque[tuple[int, Logprob]] = deque()
         self._prompt_scores: list[Logprob] = []
@@ -72,7 +74,7 @@ class Reply(Job):
     def is_greedy(self) -> bool:
         return self._sampler._is_argmax
 
-    def advance(self, run: Run[Reply], rows: range, logits: Callable[[int], NDArray[np.float32]]) -> int:
+    def advance(self, run: Run[Reply], rows: range, context: Context) -> int:
         """Read the run's rows for as long as they follow the true tokens. Returns how many of the draft did.
 
         Every token is drawn by the sampler from its own row, so a draft changes the speed and never the choice.
@@ -86,14 +88,14 @@ class Reply(Job):
                 accepted += 1
             if position + 1 == len(tokens):
                 if not self.ending:
-                    self._draw(logits(row))
+                    self._draw(context, row)
             elif self.scored == position + 1:
-                self._score(logits(row), tokens[position + 1])
+                self._score(context.logits(row, copy=False), tokens[position + 1])
         return accepted
 
     def speak(self) -> Delta | None:
         """The tokens that are ready, as text. The last delta has an outcome."""
-        ready = len(self.tokens) if self.scored is None else self.scored
+        ready = self.scored or len(self.tokens)
         if ready < self.prompt_length:
             return None
         delta, text = Delta(self._choice, prompt_logprobs=self._prompt_scores), self._text
@@ -106,7 +108,7 @@ class Reply(Job):
                 delta.pieces.append(text.feed(self._vocab.piece(token, special=token in self.request.visible)))
                 if text.stopped_at is not None:
                     break
-        self._spoken = ready
+        self._spoken += len(delta.tokens)
         is_over = self.ending is not None and ready == len(self.tokens)
         if is_over and text.stopped_at is None:
             delta.pieces.append(text.feed(b"", final=True))
@@ -121,6 +123,12 @@ class Reply(Job):
             delta.outcome = Outcome(self.ending, None)
         return delta if delta.tokens or delta.prompt_logprobs or delta.outcome else None
 
+    def count_new(self) -> int:
+        """The tokens that the reply has gained since this was last called, spoken yet or not."""
+        out = self._spoken if self._text.stopped_at is not None else self.scored or len(self.tokens)
+        new, self._counted = max(0, out - self._counted), max(out, self._counted)
+        return new
+
     def _clock(self) -> None:
         tally, spoken = self.tally, self._spoken - self.prompt_length
         if self.computed >= self.prompt_length:
@@ -128,10 +136,10 @@ class Reply(Job):
             if tally.first_token is None:
                 tally.first_token, tally.first_tokens = tally.last_token, spoken
 
-    def _draw(self, logits: NDArray[np.float32]) -> None:
-        token = self._choose(logits)
+    def _draw(self, context: Context, row: int) -> None:
+        token = self._choose(context, row)
         if self.scored is not None:
-            self._score(logits, token)
+            self._score(context.logits(row, copy=False), token)
         self.tokens.append(token)
         if token in self._eog:
             self.ending = "stop"
@@ -140,14 +148,15 @@ class Reply(Job):
             self.constraint.accept(token)
         self._follow_grammar()
 
-    def _choose(self, logits: NDArray[np.float32]) -> int:
+    def _choose(self, context: Context, row: int) -> int:
         sampler, constraint = self._sampler, self.constraint
-        if constraint:
-            # Argmax has no state to spoil, and testing one token is far cheaper than a mask.
-            if sampler._is_argmax and constraint.allowed([token := sampler.sample(logits)]):
-                return token
-            logits = logits if self.scored is None else logits.copy()
-            constraint.mask(logits, 0 if sampler._biased.size else sampler._reach)
+        if constraint is None:
+            return sampler._sample_from(context, row)
+        # Argmax has no state to spoil, and testing one token is far cheaper than a mask.
+        if sampler._is_argmax and constraint.allowed([token := sampler._sample_from(context, row)]):
+            return token
+        logits = context.logits(row, copy=self.scored is not None)
+        constraint.mask(logits, 0 if sampler._biased.size else sampler._reach)
         return sampler.sample(logits)
 
     def _follow_grammar(self) -> None:

@@ -29,14 +29,11 @@ class Scheduler(Generic[J]):
         self.waiting: deque[J] = deque()
         self.running: list[J] = []  # The oldest comes first.
         self.preemptions = 0
+        self.repeatable = True
+        """Whether this step must be decided without looking at clocks or at earlier traffic."""
         self._chunk = min(EXACT_CHUNK, n_batch)
         self._alone: J | None = None
         self._may_admit = False
-
-    @property
-    def repeatable(self) -> bool:
-        """Whether this step must be decided without looking at clocks or at earlier traffic."""
-        return all(job.repeatable for job in self.running)
 
     def add(self, job: J) -> None:
         self.waiting.append(job)
@@ -48,6 +45,7 @@ class Scheduler(Generic[J]):
             self.running.remove(job)
             self.pool.release(job.slot)
             job.slot = None
+            self.repeatable = all(other.repeatable for other in self.running)
         elif job in self.waiting:
             self.waiting.remove(job)
         self._alone = None
@@ -81,8 +79,8 @@ class Scheduler(Generic[J]):
     def plan(self, budget: int) -> list[Run[J]]:
         """Spend `budget` tokens on the running jobs' gaps, and make room for them."""
         while True:
-            runs = self._divide(self._chunk if self.repeatable else min(budget, self.n_batch))
-            if self.pool.reserve(sum(run.count for run in runs)):
+            runs, size = self._divide(self._chunk if self.repeatable else min(budget, self.n_batch))
+            if self.pool.reserve(size):
                 return runs
             self._preempt_newest()
 
@@ -152,29 +150,36 @@ class Scheduler(Generic[J]):
             ahead.passed_over += 1
         self.waiting.remove(job)
         self.running.append(job)
+        self.repeatable = self.repeatable and job.repeatable
 
     def _mark(self, slot: Slot, length: int) -> None:
         if not self.pool.rewinds:
             slot.marks.add(length)
 
-    def _divide(self, budget: int) -> list[Run[J]]:
+    def _divide(self, budget: int) -> tuple[list[Run[J]], int]:
         """Short gaps come first, so no reply waits for a prompt; a share is kept so the oldest job cannot starve."""
-        runs, rows_left = [], self.n_rows
-        oldest = self.running[0] if self.running else None
-        kept = min(oldest.gap, max(1, budget // 4)) if oldest else 0
-        for job in sorted(self.running, key=lambda job: job.gap):
-            assert job.slot
-            kept = 0 if job is oldest else kept
-            unscored = max(0, job.first_row - job.computed)
-            end = min([len(job.tokens), *(mark for mark in job.slot.marks if mark > job.computed)])
-            count = min(end - job.computed, budget - kept, unscored + rows_left - bool(kept))
+        runs, left, rows_left, jobs, kept = [], budget, self.n_rows, self.running, 0
+        if len(jobs) > 1:
+            jobs, kept = sorted(jobs, key=lambda job: job.gap), min(jobs[0].gap, max(1, budget // 4))
+        for job in jobs:
+            slot = job.slot
+            assert slot
+            if job is self.running[0]:
+                kept = 0
+            start, end = slot.length, len(job.tokens)
+            for mark in slot.marks:
+                end = mark if start < mark < end else end
+            unscored = max(0, job.first_row - start)
+            count = min(end - start, left - kept, unscored + rows_left - (kept > 0))
             if count > 0:
                 rows = max(0, count - unscored)
-                runs.append(Run(job, job.slot, job.computed, count, rows))
-                budget -= count
+                runs.append(Run(job, slot, start, count, rows))
+                left -= count
                 rows_left -= rows
-        # Recurrent memory takes an extra pass wherever sequence ids do not ascend.
-        return sorted(runs, key=lambda run: run.slot.seq)
+        if len(runs) > 1:
+            # Recurrent memory takes an extra pass wherever sequence ids do not ascend.
+            runs.sort(key=lambda run: run.slot.seq)
+        return runs, budget - left
 
     def _preempt_newest(self) -> None:
         job = self.running[-1]

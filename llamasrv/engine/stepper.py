@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from functools import partial
 from time import perf_counter
 
 from llamasrv.engine.costs import Costs
@@ -28,7 +27,10 @@ SMALLEST_CHUNK = 64
 
 
 class Stepper:
-    def __init__(self, context: Context, speculation: Speculation | None, cache_bytes: int, *, on_gpu: bool) -> None:
+    def __init__(
+        self, context: Context, speculation: Speculation | None, *, cache_bytes: int, interval: float, on_gpu: bool
+    ) -> None:
+        """A reader is woken at most once in `interval` seconds, and at once for its first and last tokens."""
         model = context.model
         pool = Pool(context, cache_bytes, rewinds=not (model.is_recurrent or model.n_swa))
         self.scheduler = Scheduler[Reply](pool, context.n_batch, context.n_outputs)
@@ -37,8 +39,8 @@ class Stepper:
         self.costs = Costs(on_gpu=on_gpu, has_rowwise=self._use_rowwise is not None)
         self._context = context
         self._batch = Batch(context)
-        self._logits = partial(context.logits, copy=False)
         self._chunk = SMALLEST_CHUNK
+        self._interval = interval
 
     @property
     def is_idle(self) -> bool:
@@ -48,6 +50,8 @@ class Stepper:
         """Page the weights in and start the compute threads now, rather than during the first request."""
         with self._context.slot() as slot:
             slot.eval([0, 0], copy=False)
+        vocab = self._context.model.vocab
+        _scanned_once = vocab.eog, vocab._hidden
         self.costs.calibrate(self._trial, self._context.n_outputs)
 
     def _trial(self, size: int, rowwise: bool) -> float:
@@ -64,7 +68,9 @@ class Stepper:
     def add(self, job: Reply) -> None:
         self.scheduler.add(job)
         # A grammar may have forced the start of the reply, or all of it.
-        self._post(job, job.speak())
+        if delta := job.speak():
+            self._post(job, delta, wake=True)
+        job.count_new()
 
     def remove(self, job: Reply) -> None:
         if self.speculation:
@@ -72,7 +78,8 @@ class Stepper:
         self.scheduler.remove(job)
 
     def step(self, start: float) -> Step | None:
-        scheduler = self.scheduler
+        """A forward pass leaves the processor's caches cold, so each call made here costs several times its usual."""
+        scheduler, batch = self.scheduler, self._batch
         for job in scheduler.admit():
             job.tally.admitted = job.tally.admitted or start
         admitted = perf_counter()
@@ -80,53 +87,64 @@ class Stepper:
         planned = perf_counter()
         if not runs:
             return None
-        depth = sum(run.position for run in runs) / len(runs)
+        depth = runs[len(runs) // 2].position
         prices = self.costs.cautious if scheduler.repeatable else self.costs.at(depth)
         if self.speculation:
-            self.speculation.draft(runs, scheduler, prices.costs, self.costs.level)
+            self.speculation.draft(runs, scheduler, prices, self.costs.level)
         rows = self._fill(runs)
-        rowwise = len(self._batch) in prices.rowwise
+        rowwise = batch._size in prices.rowwise
         drafted = perf_counter()
         if not self._decode(runs, rowwise):
             return None
         decoded = perf_counter()
-        accepted = [self._sample(run, indices) for run, indices in zip(runs, rows, strict=True)]
+        accepted = list(map(self._sample, runs, rows))
         sampled = perf_counter()
-        deltas = [run.job.speak() if run.job.slot else None for run in runs]
+        # Whoever would be overdue after another step like this one is served now.
+        news = self._speak(runs, sampled, served_before=2 * sampled - start - self._interval)
         spoken = perf_counter()
-        work = tuple(map(_work, runs, accepted, deltas))
-        for run, delta in zip(runs, deltas, strict=True):
-            self._post(run.job, delta)
-        self._learn(runs, depth, rowwise, decoded - drafted)
-        marks = start, admitted, planned, drafted, decoded, sampled, spoken, perf_counter()
-        admit, plan, draft, decode, sample, text, post = map(float.__sub__, marks[1:], marks)
-        return Step(start, admit, plan, draft, decode, sample, text, post, work, *self._load())
-
-    def _load(self) -> tuple[int, int]:
-        return len(self.scheduler.waiting), self.scheduler.pool.used
+        work = tuple(map(_work, runs, accepted))
+        self._learn(work, depth, rowwise, decoded - drafted)
+        for job, delta in news:
+            self._post(job, delta, wake=job.posted_at == sampled)
+        phases = admitted - start, planned - admitted, drafted - planned, decoded - drafted, sampled - decoded
+        load = len(scheduler.waiting), scheduler.pool.used
+        return Step(start, *phases, spoken - sampled, perf_counter() - spoken, work, *load)
 
     def _budget(self) -> int:
-        streaming = sum(job.computed >= job.prompt_length for job in self.scheduler.running)
+        streaming = 0
+        for job in self.scheduler.running:
+            streaming += job.tally.first_token is not None
         return streaming + self._chunk if streaming else self._context.n_batch
 
-    def _learn(self, runs: Sequence[Run[Reply]], depth: float, rowwise: bool, seconds: float) -> None:
-        size = len(self._batch)
+    def _speak(self, runs: Sequence[Run[Reply]], now: float, served_before: float) -> list[tuple[Reply, Delta]]:
+        """Stop strings are looked for at every step. Other text can wait until its reader is to be woken."""
+        news = []
+        for run in runs:
+            job = run.job
+            is_due = job.posted_at <= served_before
+            if job.slot and (is_due or job.ending or job.request.stop) and (delta := job.speak()):
+                news.append((job, delta))
+                if is_due:
+                    job.posted_at = now
+        return news
+
+    def _learn(self, work: Sequence[Work], depth: int, rowwise: bool, seconds: float) -> None:
+        size = self._batch._size
         if size >= SMALLEST_CHUNK:
             self._chunk = max(SMALLEST_CHUNK, int(size * LONGEST_PAUSE / seconds))
-        if all(run.position >= run.job.prompt_length for run in runs):
-            self.costs.observe(size, depth, rowwise, seconds)
+        for part in work:
+            if part.is_prefill:
+                return
+        self.costs.observe(size, depth, rowwise, seconds)
 
     def _fill(self, runs: Sequence[Run[Reply]]) -> list[range]:
         self._batch.clear()
-        return [
-            self._batch.add(
-                run.job.tokens[run.position : run.position + run.count].tolist() + run.draft,
-                seq=run.slot.seq,
-                position=run.position,
-                outputs=run.rows + len(run.draft),
-            )
-            for run in runs
-        ]
+        rows = []
+        for run in runs:
+            tokens = run.job.tokens[run.position : run.position + run.count]
+            tokens.extend(run.draft)
+            rows.append(self._batch._add(tokens, run.slot.seq, run.position, run.rows + len(run.draft)))
+        return rows
 
     def _decode(self, runs: Sequence[Run[Reply]], rowwise: bool) -> bool:
         if self._use_rowwise:
@@ -146,24 +164,24 @@ class Stepper:
     def _sample(self, run: Run[Reply], rows: range) -> int:
         job, accepted, failure = run.job, 0, None
         try:
-            accepted = job.advance(run, rows, self._logits)
+            accepted = job.advance(run, rows, self._context)
         except Exception as error:
             failure = error
-        self.scheduler.pool.trim(run.slot, run.position + run.count + accepted)
         job.tally.passes += 1
-        job.tally.drafted += len(run.draft)
-        job.tally.accepted += accepted
+        if run.draft:
+            self.scheduler.pool.trim(run.slot, run.position + run.count + accepted)
+            job.tally.drafted += len(run.draft)
+            job.tally.accepted += accepted
         if failure:
             self._fail(job, failure)
         elif self.speculation:
             self.speculation.settle(run)
         return accepted
 
-    def _post(self, job: Reply, delta: Delta | None) -> None:
-        if delta:
-            if delta.outcome:
-                self.remove(job)
-            job.mailbox.post(delta)
+    def _post(self, job: Reply, delta: Delta, *, wake: bool) -> None:
+        if delta.outcome:
+            self.remove(job)
+        job.mailbox.post(delta, wake=wake)
 
     def _fail(self, job: Reply, error: Exception) -> None:
         if not isinstance(error, DecodeError):
@@ -172,7 +190,7 @@ class Stepper:
         job.mailbox.close(DecodeError(str(error) or type(error).__name__))
 
 
-def _work(run: Run[Reply], accepted: int, delta: Delta | None) -> Work:
-    job, produced = run.job, len(delta.tokens) if delta else 0
-    is_prefill = run.position < job.prompt_length
-    return Work(job.id, run.position, run.count, len(run.draft), accepted, produced, is_prefill, job.tally.arrived)
+def _work(run: Run[Reply], accepted: int) -> Work:
+    job = run.job
+    counts = run.count, len(run.draft), accepted, job.count_new()
+    return Work(job.id, run.position, *counts, run.position < job.prompt_length, job.tally.arrived)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 logger = logging.getLogger("llamasrv.native")
@@ -43,15 +42,16 @@ def install(set_callback: Callable[[Any, None], None], callback_type: Any) -> No
     set_callback(_callbacks[-1], None)
 
 
-@contextmanager
-def captured_errors() -> Iterator[list[str]]:
+class captured_errors:  # Not a generator, which would cost each forward pass several times as much.
     """The errors that llama.cpp logs on this thread, for the caller to raise instead."""
-    errors: list[str] = []
-    outer, _state.errors = _state.errors, errors
-    try:
-        yield errors
-    finally:
-        _state.errors = outer
+
+    def __enter__(self) -> list[str]:
+        errors: list[str] = []
+        self._outer, _state.errors = _state.errors, errors
+        return errors
+
+    def __exit__(self, *_: object) -> None:
+        _state.errors = self._outer
 
 
 def reason(errors: list[str]) -> str:

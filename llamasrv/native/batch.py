@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from llamasrv.errors import RequestError
 from llamasrv.native import raw
@@ -17,8 +15,8 @@ if TYPE_CHECKING:
     from llamasrv.native.context import Context
 
 
-def _pointer(array: NDArray[Any], kind: Any) -> Any:
-    return array.ctypes.data_as(ctypes.POINTER(kind))
+def _pointer(values: array[int], kind: Any = ctypes.c_int32) -> Any:
+    return ctypes.cast(values.buffer_info()[0], ctypes.POINTER(kind))
 
 
 class Batch:
@@ -29,26 +27,27 @@ class Batch:
         self._vocab = context.model.vocab
         self._limits = context._limits
         size = context.n_batch
-        self._tokens, self._positions, self._sequences = np.zeros((3, size), np.int32)
-        self._wanted = np.zeros(size, np.int8)
-        self._ramp = np.arange(size, dtype=np.int32)
-        self._ones = np.ones(size, np.int32)
-        self._sequence_pointers = np.arange(size, dtype=np.uintp) * 4 + self._sequences.ctypes.data
+        # Not NumPy: a forward pass leaves the processor's caches cold, and then each of its calls takes 20 µs.
+        self._tokens, self._positions, self._sequences, self._ones = (array("i", [1]) * size for _ in range(4))
+        self._wanted = array("b", bytes(size))
+        first = self._sequences.buffer_info()[0]
+        self._sequence_pointers = (ctypes.c_void_p * size)(*range(first, first + 4 * size, 4))
         # llama_batch is deprecated, but its successor has no bulk setter and costs three foreign calls a token.
         self._struct = raw.llama_batch(
-            token=_pointer(self._tokens, ctypes.c_int32),
-            pos=_pointer(self._positions, ctypes.c_int32),
-            n_seq_id=_pointer(self._ones, ctypes.c_int32),
-            seq_id=_pointer(self._sequence_pointers, ctypes.POINTER(ctypes.c_int32)),
+            token=_pointer(self._tokens),
+            pos=_pointer(self._positions),
+            n_seq_id=_pointer(self._ones),
+            seq_id=ctypes.cast(self._sequence_pointers, ctypes.POINTER(ctypes.POINTER(ctypes.c_int32))),
             logits=_pointer(self._wanted, ctypes.c_int8),
         )
+        self._size = 0
         self._outputs: list[int] = []
 
     def __len__(self) -> int:
-        return int(self._struct.n_tokens)
+        return self._size
 
     def clear(self) -> None:
-        self._struct.n_tokens = 0
+        self._size = 0
         self._outputs = []
 
     def add(self, tokens: Iterable[int], *, seq: int, position: int, outputs: int = 1) -> range:
@@ -56,25 +55,30 @@ class Batch:
 
         The last `outputs` of them get logits. Returns their indices, for `Context.logits`.
         """
-        tokens = self._vocab.check(tokens)
+        return self._add(self._vocab.check(tokens), seq, position, outputs)
+
+    def _add(self, tokens: Sequence[int], seq: int, position: int, outputs: int) -> range:
+        """For tokens that are known to be in the vocabulary."""
         n_batch, n_outputs, n_seq = self._limits
-        count, start = len(tokens), self._struct.n_tokens
-        end = start + count
+        count, index = len(tokens), self._size
+        end = index + count
         if not 0 <= seq < n_seq:
             raise RequestError(f"Sequence {seq} is out of range: this context has n_seq={n_seq}.", "seq")
         if not 0 <= position <= INT32_MAX - count:
             raise RequestError(f"Position {position} is out of range.", "position")
         if end > n_batch:
             raise RequestError(f"{end} tokens do not fit one batch: this context has n_batch={n_batch}.", "tokens")
-        if not 0 <= outputs <= min(count, n_outputs - len(self._outputs)):
+        if not 0 <= outputs <= count or outputs > n_outputs - len(self._outputs):
             limit = f"the run has {count} tokens and a batch at most n_outputs={n_outputs}"
             raise RequestError(f"Cannot give {outputs} more outputs: {limit}.", "outputs")
-        self._tokens[start:end] = tokens
-        self._positions[start:end] = self._ramp[:count] + position if count != 1 else position
-        self._sequences[start:end] = seq
-        self._wanted[start:end] = 0
-        self._wanted[end - outputs : end] = 1
-        self._struct.n_tokens = end
+        for token in tokens:
+            self._tokens[index] = token
+            self._positions[index] = position
+            self._sequences[index] = seq
+            self._wanted[index] = index >= end - outputs
+            index += 1
+            position += 1
+        self._size = end
         indices = range(end - outputs, end)
         self._outputs = [*self._outputs, *indices]
         return indices

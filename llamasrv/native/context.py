@@ -135,11 +135,12 @@ class Context(Owner):
         handle = self._handle
         if batch._limits is not self._limits:
             raise RequestError("This batch was made for another context.", "batch")
-        if not len(batch):
+        if not batch._size:
             raise RequestError("The batch is empty.", "batch")
         _threads.claim_team()
         with self._lock, _log.captured_errors() as errors:
             self._outputs = []
+            batch._struct.n_tokens = batch._size
             status = raw.llama_decode(handle, batch._struct)
             if status == 0:
                 if self._is_asynchronous:

@@ -16,12 +16,15 @@ from llamasrv.errors import DecodeError, RequestError
 from llamasrv.native import raw
 from llamasrv.native._options import checked
 from llamasrv.native._owner import Owner
+from llamasrv.native.context import Context
 from llamasrv.native.sampling import SamplingOptions
 from llamasrv.native.vocab import Vocab
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 LONGEST_WINDOW = 2**17
 LANES = 1024
+FEW_BIASES = 16
+SMALL_VOCABULARY = int(__import__('os').environ.get('SV',2**16))
 MIROSTAT_SAMPLE = 100
 
 
@@ -68,6 +71,9 @@ def _stages(vocab: Vocab, o: SamplingOptions) -> Iterator[int]:
         else:
             yield raw.llama_sampler_init_mirostat_v2(*control)
         return
+    if not (o["temperature"] or o["xtc_probability"] or o["typical_p"] < 1):
+        yield raw.llama_sampler_init_greedy()
+        return
     if o["top_k"] > 0:
         yield raw.llama_sampler_init_top_k(o["top_k"])
     if o["typical_p"] < 1:
@@ -99,6 +105,7 @@ class Sampler(Owner):
             self._biased = np.array(vocab.check(bias), np.intp)
         except RequestError as error:
             raise RequestError(f"logit_bias: {error}", "logit_bias") from None
+        self._biases = bias
         self._bias = np.array(list(bias.values()), np.float32)
         penalty_window = _window(o["repeat_last_n"]) if _has_penalties(o) else 0
         self._memory = max(penalty_window, _window(o["dry_penalty_last_n"]) if o["dry_multiplier"] else 0)
@@ -107,6 +114,7 @@ class Sampler(Owner):
         rewards_repeats = o["repeat_penalty"] < 1 or o["frequency_penalty"] < 0 or o["presence_penalty"] < 0
         is_bounded = o["top_k"] > 0 and not o["mirostat"] and not rewards_repeats
         self._reach = 1 if self._is_argmax else o["top_k"] + self._memory if is_bounded else 0
+        self._is_direct = vocab.size <= SMALL_VOCABULARY and not (len(bias) > FEW_BIASES or self._memory or o['mirostat'] or not self._reach)
         self._candidates = np.zeros(0, CANDIDATE)
         self._first: Any = None
         self._lock = threading.Lock()
@@ -145,6 +153,21 @@ class Sampler(Owner):
             if self._memory:
                 raw.llama_sampler_accept(handle, token)
         return int(token)
+
+    def _sample_from(self, context: Context, index: int) -> int:
+        """As `sample` of that row. With cold caches, one call into C beats NumPy's several up to some vocabulary."""
+        if not (self._is_direct and index in context._outputs):
+            return self.sample(context.logits(index, copy=False))
+        handle = context._handle
+        row, originals = raw.llama_get_logits_ith(handle, index), {}
+        for token, bias in self._biases.items():
+            originals[token] = row[token]
+            row[token] += bias
+        chosen = raw.llama_sampler_sample(self._handle, handle, index)
+        _require_finite(row[chosen])
+        for token, logit in originals.items():
+            row[token] = logit
+        return chosen
 
     def accept(self, tokens: Iterable[int]) -> None:
         """Remember tokens that were not drawn here, such as the prompt, for the penalties."""

@@ -32,6 +32,7 @@ class Vocab(Owner):
         self.adds_bos = raw.llama_vocab_get_add_bos(handle)
         self.adds_eos = raw.llama_vocab_get_add_eos(handle)
         self._type = raw.llama_vocab_type(handle)
+        self._pieces: dict[int, bytes] = {}
         count = ctypes.c_int32()
         suppressed = raw.llama_vocab_get_suppress_tokens(handle, count)
         self._suppressed: list[int] = suppressed[: count.value] if count.value else []
@@ -76,13 +77,17 @@ class Vocab(Owner):
 
     def piece(self, token: int, *, special: bool = True) -> bytes:
         """The bytes of one token, which may be part of a character."""
+        if not special and token in self._hidden:
+            return b""
+        if (known := self._pieces.get(token)) is not None:
+            return known
         self._check_one(token)
         size = 64
         while True:
             buffer = ctypes.create_string_buffer(size)
-            length = raw.llama_token_to_piece(self._handle, token, buffer, size, 0, special)
+            length = raw.llama_token_to_piece(self._handle, token, buffer, size, 0, True)
             if length >= 0:
-                return buffer.raw[:length]
+                return self._pieces.setdefault(token, buffer.raw[:length])
             size = -length
 
     def text(self, token: int) -> str:
@@ -104,6 +109,12 @@ class Vocab(Owner):
         if ids and (min(ids) < 0 or max(ids) >= self.size):
             self._check_one(next(token for token in ids if not 0 <= token < self.size))
         return ids
+
+    @cached_property
+    def _hidden(self) -> frozenset[int]:
+        """The tokens that llama.cpp gives no text unless asked for special ones."""
+        special = raw.LLAMA_TOKEN_ATTR_CONTROL | raw.LLAMA_TOKEN_ATTR_UNKNOWN
+        return frozenset(token for token in self.markers.values() if self.attributes(token) & special)
 
     @cached_property
     def _adds_space(self) -> bool:

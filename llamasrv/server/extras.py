@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import StrictInt, with_config
 from typing_extensions import TypedDict
 
-from llamasrv import LLM, native
+from llamasrv import native
 from llamasrv.native._options import STRICT_KEYS
 from llamasrv.server.bodies import documented, read_body
 from llamasrv.server.replies import json_reply
@@ -54,5 +54,4 @@ async def _tokens(request: Request) -> list[int]:
 
 
 def _vocab(request: Request) -> native.Vocab:
-    model = served(request).model
-    return (model.model if isinstance(model, LLM) else model._model).vocab
+    return served(request).model.model.vocab

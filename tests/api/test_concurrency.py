@@ -96,7 +96,7 @@ def test_a_slow_reader_gets_one_merged_delta(small):
 
 def test_an_exception_in_one_reply_ends_only_that_one(small, monkeypatch):
     draw = Reply._draw
-    monkeypatch.setattr(Reply, "_draw", lambda job, row: 1 / 0 if job.tokens[0] == 7 else draw(job, row))
+    monkeypatch.setattr(Reply, "_draw", lambda job, *row: 1 / 0 if job.tokens[0] == 7 else draw(job, *row))
     bystander, victim = small.stream_complete([6], max_tokens=300, **ENDLESS), small.stream_complete([7], **ENDLESS)
     with pytest.raises(DecodeError, match="division"):
         _ = victim.result

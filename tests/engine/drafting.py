@@ -1,13 +1,13 @@
 """Makes an engine draft whatever the machine's real costs are."""
 
-from llamasrv.engine.costs import LARGEST, Prices
+from llamasrv.engine.costs import SIZES, Prices
 from llamasrv.engine.drafts import Speculation
 from llamasrv.engine.drafts.drafter import Offer
 
 
-def make_drafts_free(llm, rowwise=()):
+def make_drafts_free(llm):
     costs = llm._engine.stepper.costs
-    costs.cautious = Prices([1 + 0.01 * size for size in range(LARGEST + 1)], frozenset(rowwise))
+    costs.cautious = Prices.of(1 + 0.01 * SIZES)
     costs.at = lambda depth: costs.cautious
     return llm
 
@@ -20,7 +20,7 @@ class Oracle:
     def __init__(self, reply):
         self.reply = [token if index % 5 != 4 else (token + 1) % 200 for index, token in enumerate(reply)]
 
-    def offer(self, job, longest):
+    def offer(self, job, longest, least):
         tokens = self.reply[len(job.tokens) - job.prompt_length :][: min(6, longest)]
         return Offer([0.9] * len(tokens), lambda count: tokens[:count])
 

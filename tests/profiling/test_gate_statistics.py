@@ -93,12 +93,14 @@ def test_swapping_the_sides_inverts_the_interval(pairs):
     assert (forth.ratio, forth.low) == pytest.approx((1 / back.ratio, 1 / back.high), rel=1e-3)
 
 
-@given(st.floats(0, 10), st.floats(0, 10), st.lists(st.integers(1, 3), min_size=4, max_size=9))
-def test_fixed_latency_and_merged_chunks_do_not_change_the_pace(opening, ending, lumps):
-    arrivals = [(opening + 0.01 * sum(lumps[: index + 1]), [7] * size) for index, size in enumerate([*lumps, 1])]
-    arrivals[-1] = (arrivals[-1][0] + ending, [7])
-    assert per_token(arrivals) == pytest.approx(0.01)
+@given(st.floats(0, 1), st.floats(0, 1), st.floats(0, 10), st.lists(st.integers(1, 3), min_size=4, max_size=9))
+def test_fixed_latency_and_merged_chunks_do_not_change_the_pace(waking, opening, ending, lumps):
+    def reply(start, lumps):
+        arrivals = [(start + 0.01 * sum(lumps[: index + 1]), [7] * size) for index, size in enumerate(lumps)]
+        return [*arrivals[:-1], (arrivals[-1][0] + ending, arrivals[-1][1])]
+
+    assert per_token(reply(waking, [1, 1]), reply(opening, [1, *lumps, 1]), sum(lumps)) == pytest.approx(0.01)
 
 
 def test_a_reply_in_one_lump_is_charged_in_full():
-    assert per_token([(0.9, [7] * 9)]) == pytest.approx(0.1)
+    assert per_token([(0.2, [7] * 2)], [(0.9, [7] * 9)], 7) == pytest.approx(0.1)

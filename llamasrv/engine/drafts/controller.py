@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import takewhile
 
-from llamasrv.engine.costs import LARGEST
+from llamasrv.engine.costs import LARGEST, Prices
 from llamasrv.engine.drafts.drafter import Drafter, Offer
 from llamasrv.engine.job import Run
 from llamasrv.engine.reply import Reply
 from llamasrv.engine.scheduler import Scheduler
 
 LONGEST_DRAFT = 31
+HOPELESS = 0.05
 # Recurrent memory takes a miss back by restoring a checkpoint, and then computes the accepted tokens again.
 LEAST_CHANCE_WITHOUT_REWIND = 0.6
 
@@ -39,22 +40,29 @@ class Speculation:
         self._level = 1.0
 
     def draft(
-        self, runs: Sequence[Run[Reply]], scheduler: Scheduler[Reply], costs: Sequence[float], level: float
+        self, runs: Sequence[Run[Reply]], scheduler: Scheduler[Reply], prices: Prices, level: float
     ) -> None:
-        """Fill in the runs' drafts. A batch of each size takes `level` times its entry in `costs`, in seconds."""
+        """Fill in the runs' drafts. A batch of each size takes `level` times its entry in `prices`, in seconds."""
         self._level = level or 1.0
-        size = sum(run.count for run in runs)
-        room = min(min(LARGEST, scheduler.n_batch) - size, scheduler.n_rows - sum(run.rows for run in runs))
-        if room <= 0 or any(run.position < run.job.prompt_length or not run.closes_gap for run in runs):
+        size = rows = 0
+        for run in runs:
+            if run.position < run.job.prompt_length or not run.closes_gap:
+                return
+            size += run.count
+            rows += run.rows
+        room = min(LARGEST - size, scheduler.n_batch - size, scheduler.n_rows - rows)
+        if room <= 0:
             return
-        offers = [(run, offer) for run in runs if (offer := self._best_offer(run, size, room, costs))]
+        offers = [(run, offer) for run in runs if (offer := self._best_offer(run, size, room, prices))]
+        if not offers:
+            return
         # Chances fall along each draft, so the likeliest tokens overall are a prefix of each.
         ranked = sorted(
             (-chance, depth, index, extra)
             for index, (_, offer) in enumerate(offers)
             for depth, (chance, extra) in enumerate(zip(offer.chances, self._extras(offer), strict=True))
         )[:room]
-        count, _ = best_count([-item[0] for item in ranked], [item[3] for item in ranked], size, costs)
+        count, _ = best_count([-item[0] for item in ranked], [item[3] for item in ranked], size, prices.costs)
         if not (count and scheduler.pool.reserve(size + count)):
             return
         owners = [item[2] for item in ranked[:count]]
@@ -73,16 +81,19 @@ class Speculation:
         for drafter in self._drafters:
             drafter.forget(job)
 
-    def _best_offer(self, run: Run[Reply], size: int, room: int, costs: Sequence[float]) -> Offer | None:
+    def _best_offer(self, run: Run[Reply], size: int, room: int, prices: Prices) -> Offer | None:
         job = run.job
         # The row after the last drafted token gives one token more.
         longest = min(LONGEST_DRAFT, room, job.limit - len(job.tokens) - 1)
         if longest <= 0 or job.ending or (self._is_recurrent and run.count > 1):
             return None
-        offers = [self._usable(offer, job) for drafter in self._drafters if (offer := drafter.offer(job, longest))]
+        offers = []
+        for drafter in self._drafters:
+            if offer := drafter.offer(job, longest, max(HOPELESS, prices.break_even[size])):
+                offers.append(self._usable(offer, job))
         if len(offers) < 2:
             return offers[0] if offers else None
-        return max(offers, key=lambda offer: best_count(offer.chances, self._extras(offer), size, costs)[1])
+        return max(offers, key=lambda offer: best_count(offer.chances, self._extras(offer), size, prices.costs)[1])
 
     def _usable(self, offer: Offer, job: Reply) -> Offer:
         chances = offer.chances

@@ -22,8 +22,11 @@ class Offer(NamedTuple):
 class Drafter(Protocol):
     n_params: int
 
-    def offer(self, job: Reply, longest: int) -> Offer | None:
-        """What could follow `job.tokens`. For a repeatable job it must depend on that job alone."""
+    def offer(self, job: Reply, longest: int, least: float) -> Offer | None:
+        """What could follow `job.tokens`. An offer whose first chance is below `least` will not be taken.
+
+        For a repeatable job it must depend on that job alone.
+        """
 
     def settle(self, job: Reply) -> None:
         """Learn from the tokens that `job` has gained, whether or not the offer was taken."""

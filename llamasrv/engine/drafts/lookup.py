@@ -22,7 +22,9 @@ PROMPT_TOKENS = 2**15
 HISTORY_TOKENS = 2**17
 HISTORY_SCOPES = 16
 
-HOPELESS = 0.04
+# A token that does not pay by itself may still fill a tile of the batch, but not below this share of what pays.
+FILLER = 0.3
+LONGEST_REST = 4
 # Kinds of guess by the length of their match: each bucket's least length, and its chance before any evidence.
 BUCKETS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.65, 6: 0.78, 10: 0.87, 18: 0.93}
 BUCKET_OF = [max((least for least in BUCKETS if least <= length), default=1) for length in range(LONGEST_MATCH + 1)]
@@ -52,6 +54,7 @@ class _Following:
     corpus: Corpus
     known: int
     """How many of the job's tokens have been looked at."""
+    rests_until: int = 0
     odds: Odds = field(default_factory=lambda: Odds(prior_weight=6, memory=32))
     guesses: list[tuple[int, Kind]] = field(default_factory=list)
 
@@ -70,17 +73,22 @@ class _Lookup:
         self._jobs: dict[Reply, _Following] = {}
         self._odds = Odds(prior_weight=12, memory=512)
 
-    def _offer(self, job: Reply, state: _Following, places: list[Place], longest: int) -> Offer | None:
+    def _offer(self, job: Reply, state: _Following, places: list[Place], longest: int, least: float) -> Offer | None:
         chances, chance, state.guesses = [], 1.0, []
         for token, kind in self._walk(places, job.is_greedy):
-            usual = kind.prior if job.repeatable else self._odds.chance(kind, kind.prior)
-            chance *= state.odds.chance(kind, usual)
+            chance *= self._chance(job, state, kind)
             state.guesses.append((token, kind))
             chances.append(chance)
-            if chance < HOPELESS or len(chances) >= longest:
+            if chances[0] < least:
+                return None
+            if chance < least * FILLER or len(chances) >= longest:
                 break
         tokens = [token for token, _ in state.guesses]
         return Offer(chances, lambda count: tokens[:count]) if tokens else None
+
+    def _chance(self, job: Reply, state: _Following, kind: Kind) -> float:
+        prior = kind.prior
+        return state.odds.chance(kind, prior if job.repeatable else self._odds.chance(kind, prior))
 
     def _walk(self, places: list[Place], is_greedy: bool) -> Iterator[tuple[int, Kind]]:
         """Follow the places for as long as any goes on. Where they disagree, longer matches outvote shorter ones."""
@@ -120,19 +128,33 @@ class LookupDrafter(_Lookup):
         super().__init__(endings)
         self._histories: OrderedDict[Hashable, Corpus] = OrderedDict()
 
-    def offer(self, job: Reply, longest: int) -> Offer | None:
-        if job not in self._jobs:
-            self._jobs[job] = _Following(_corpus_of(job.tokens[-PROMPT_TOKENS:]), len(job.tokens))
-        state = self._jobs[job]
+    def offer(self, job: Reply, longest: int, least: float) -> Offer | None:
+        state = self._jobs.get(job)
+        if state is None:
+            state = self._jobs[job] = _Following(_corpus_of(job.tokens[-PROMPT_TOKENS:]), len(job.tokens))
+        elif len(job.tokens) < state.rests_until:
+            return None
+        state.corpus.extend(job.tokens[state.known :])
+        self._learn(job, state)
         places = _places(state.corpus, job, is_own=True)
         if not job.repeatable and (history := self._histories.get(job.scope)):
             places += _places(history, job, is_own=False)
-        return self._offer(job, state, places, longest)
+        offer = self._offer(job, state, places, longest, least)
+        if offer is None:
+            # A match grows by one with each token, so there is no need to look again until it could be long enough.
+            matched = places[0].length if places else 0
+            state.rests_until = len(job.tokens) + min(LONGEST_REST, self._shortest_useful(job, state, least) - matched)
+        return offer
+
+    def _shortest_useful(self, job: Reply, state: _Following, least: float) -> int:
+        for bucket in BUCKETS:
+            for is_from_history in (False, True):
+                if self._chance(job, state, Kind(bucket, False, is_from_history, job.is_greedy)) >= least:
+                    return bucket
+        return LONGEST_MATCH
 
     def settle(self, job: Reply) -> None:
-        if state := self._jobs.get(job):
-            state.corpus.extend(job.tokens[state.known :])
-            self._learn(job, state)
+        """Left to the next offer, so that a step which makes none does no work here."""
 
     def forget(self, job: Reply) -> None:
         if self._jobs.pop(job, None) is None:
@@ -151,9 +173,9 @@ class LookupDrafter(_Lookup):
 class PredictionDrafter(_Lookup):
     """Looks in the text that the caller expects, and counts how much of it the reply follows."""
 
-    def offer(self, job: Reply, longest: int) -> Offer | None:
+    def offer(self, job: Reply, longest: int, least: float) -> Offer | None:
         state = self._state(job)
-        return self._offer(job, state, _places(state.corpus, job, is_own=True), longest) if state else None
+        return self._offer(job, state, _places(state.corpus, job, is_own=True), longest, least) if state else None
 
     def settle(self, job: Reply) -> None:
         if state := self._state(job):

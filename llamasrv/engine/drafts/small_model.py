@@ -47,7 +47,7 @@ class ModelDrafter:
         self._odds = Odds(prior_weight=8, memory=64)
         self._seconds = 0.0
 
-    def offer(self, job: Reply, longest: int) -> Offer | None:
+    def offer(self, job: Reply, longest: int, least: float) -> Offer | None:
         seat = self._seats.get(job)
         # What this model's cache holds changes its logits slightly, and so its drafts and the job's batches.
         if job.repeatable or not (seat or self._free) or len(job.tokens) + LONGEST >= self._context.n_ctx:

@@ -27,6 +27,7 @@ from llamasrv.profiling.gate.verdicts import GATED, Evidence
 from llamasrv.profiling.intervals import CONFIDENCE
 from llamasrv.profiling.options import COMMAS, split
 from llamasrv.profiling.provenance import provenance
+from llamasrv.profiling.report import write_report
 
 WARM_UP_ROUNDS = 1
 # Every rung has a KV cache of its own, so it is kept small.
@@ -57,7 +58,7 @@ class GateOptions(TypedDict, total=False):
         Path | None, Field(default=None, description="Measure for the whole time limit, and save the result here.")
     ]
     prompt_tokens: Annotated[int, Field(default=32, ge=8, le=2**17, description="Tokens in a prefill block.")]
-    decode_tokens: Annotated[int, Field(default=6, ge=1, le=4096, description="Timed tokens in a decode block.")]
+    decode_tokens: Annotated[int, Field(default=12, ge=1, le=4096, description="Timed tokens in a decode block.")]
     depth: Annotated[int, Field(default=1, ge=1, le=2**17, description="The KV depth at which decoding starts.")]
 
 
@@ -102,6 +103,7 @@ def compare(
     if out is not None:
         documents.write(Path(out) / "compare.json", document)
         documents.write_text(Path(out) / "compare.md", summary.markdown(document))
+        write_report(out)
     return document
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import secrets
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, cycle
+from itertools import cycle
 
 from llamasrv import native
 from llamasrv.errors import ModelError
@@ -15,8 +15,8 @@ from llamasrv.profiling.gate.worker import Arrivals, Order
 Times = dict[str, dict[str, float]]
 """One round's seconds, by phase and then by rung."""
 
-# The first two tokens of a reply still feel the wake-up, and the last one carries the ending.
-UNTIMED = 3
+# A reply of this many tokens has all the costs of starting and ending one.
+UNTIMED = 2
 # A request's fixed latency is weighed against a reply of this many tokens.
 TYPICAL_REPLY = 64
 INSTANT = 1e-9
@@ -37,10 +37,12 @@ class Blocks:
         self._depth, self._prompt_tokens, self._decode_tokens = depth, prompt_tokens, decode_tokens
 
     def decode(self, rungs: Sequence[Rung]) -> Times:
-        replies = self._shuffled(rungs, [self._order(self._depth, self._decode_tokens + UNTIMED)])
-        decode = {name: per_token(arrivals) for name, (arrivals,) in replies.items()}
+        """The difference between a long reply and a short one. Tokens in between may be delivered in lumps."""
+        lengths = UNTIMED, UNTIMED + self._decode_tokens
+        replies = self._shuffled(rungs, [self._order(self._depth, length) for length in lengths])
+        decode = {name: per_token(short, long, self._decode_tokens) for name, (short, long) in replies.items()}
         rest = TYPICAL_REPLY * min(decode["native"], decode["control"])
-        return {"decode": decode, "request": {name: arrivals[0][0] + rest for name, (arrivals,) in replies.items()}}
+        return {"decode": decode, "request": {name: long[0][0] + rest for name, (_, long) in replies.items()}}
 
     def prefill(self, rungs: Sequence[Rung]) -> Times:
         """The difference between a long prompt and one of a single token, in which the fixed latency cancels."""
@@ -60,11 +62,11 @@ def _is_word(piece: bytes) -> bool:
     return piece.removeprefix(b" ").isalpha()
 
 
-def per_token(arrivals: Arrivals) -> float:
-    """The pace of the reply's middle. If tokens came in such lumps that it has none, the pace of the whole call."""
-    counts = list(accumulate(len(tokens) for _, tokens in arrivals))
-    middle = [(seconds, count) for (seconds, _), count in zip(arrivals, counts, strict=True) if 1 < count < counts[-1]]
-    (start, first), (end, last) = (
-        (middle[0], middle[-1]) if len(middle) > 1 else ((0, 0), (arrivals[-1][0], counts[-1]))
-    )
-    return max(INSTANT, (end - start) / (last - first))
+def per_token(short: Arrivals, long: Arrivals, extra_tokens: int) -> float:
+    """Each from its first token on, since the time to that is noisy, and longer for a rung that has just woken.
+
+    A server that holds its whole reply back would then seem to take no time, so it is timed from the call.
+    """
+    is_held_back = long[-1][0] - long[0][0] < long[0][0] / 100
+    short_start, long_start = (0, 0) if is_held_back else (short[0][0], long[0][0])
+    return max(INSTANT, ((long[-1][0] - long_start) - (short[-1][0] - short_start)) / extra_tokens)
