@@ -43,14 +43,18 @@ class Prices(NamedTuple):
     """The sizes for which that is the row-wise one."""
     break_even: list[float]
     """By size, the least that a drafted token's chance must be for any draft to pay."""
+    break_even_alone: list[float]
+    """The same for a lone job, which could also wait a step and draft only if its first guess proved right."""
 
     @classmethod
     def of(cls, usual: Curve, rowwise: Curve | None = None) -> Prices:
         costs = usual if rowwise is None else np.minimum(usual, rowwise)
         added = SIZES[None, :] - SIZES[:, None]
-        marginal = np.where(added > 0, (costs[None, :] - costs[:, None]) / np.maximum(added, 1), np.inf).min(axis=1)
+        dearer = np.where(added > 0, costs[None, :] - costs[:, None], np.inf)
+        added = np.maximum(added, 1)
+        together, alone = (dearer / added).min(axis=1) * SIZES / costs, (dearer / costs[added]).min(axis=1)
         sizes = frozenset(np.nonzero(costs < usual)[0].tolist()) - {0, 1}
-        return cls(costs.tolist(), sizes, (marginal * SIZES / costs).tolist())
+        return cls(costs.tolist(), sizes, together.tolist(), alone.tolist())
 
 
 class _Shape:

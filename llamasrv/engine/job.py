@@ -30,8 +30,8 @@ class Job:
         self.cached: int | None = None
         """The prompt tokens found in a cache when the job was first admitted."""
         self.passed_over = 0
-        self.is_following = False
-        """Whether it has been waiting for another job to compute their common prefix."""
+        self.awaited = 0
+        """The length of the common prefix that it has been waiting for another job to compute."""
 
     @property
     def computed(self) -> int:

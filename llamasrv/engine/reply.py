@@ -53,6 +53,8 @@ class Reply(Job):
         self.limit = self.prompt_length + request.max_tokens
         self.ending: Literal["stop", "length"] | None = None
         """Set once no more tokens will be drawn. Some may still be waiting for their logprobs."""
+        self.forced: set[int] = set()
+        """The indices of the tokens that the grammar forced."""
         self.posted_at = -math.inf
         self._vocab = vocab
         self._eog = vocab.eog
@@ -167,6 +169,7 @@ class Reply(Job):
                 constraint.accept(token)
             if forced:
                 self._sampler.accept(forced)
+                self.forced.update(range(len(self.tokens), len(self.tokens) + len(forced)))
                 self.tokens.extend(forced)
             if constraint.finished():
                 self.ending = "stop"

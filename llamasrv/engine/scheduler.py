@@ -63,8 +63,9 @@ class Scheduler(Generic[J]):
                 if len(self.running) == len(self.pool.slots) or self._is_overtaking_too_often(job):
                     break
                 match = self._match(job)
-                if match.leader and match.promised >= match.length + (1 if job.is_following else WORTH_WAITING):
-                    job.is_following = True
+                is_near = match.length < job.awaited <= match.promised
+                if match.leader and (is_near or match.promised >= match.length + WORTH_WAITING):
+                    job.awaited = match.promised
                     self._mark(match.leader, match.promised)
                     self._may_admit = True
                 elif self._fits(job, match):

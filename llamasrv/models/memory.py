@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from llamasrv import native
 from llamasrv.errors import ModelError
 from llamasrv.native import machine
+from llamasrv.native.model import file_bytes
 
 GIB = 2**30
 BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5}
@@ -32,13 +32,6 @@ def kv_bytes_per_token(metadata: Mapping[str, str], type_k: str = "f16", type_v:
     layers = _number(metadata, "block_count") // (_number(metadata, "full_attention_interval") or 1)
     kv_heads = _number(metadata, "attention.head_count_kv") or heads
     return int(layers * kv_heads * (key * BITS[type_k] + value * BITS[type_v]) / 8)
-
-
-def file_bytes(path: Path) -> int:
-    """The size of a GGUF, all parts of a split one together."""
-    split = re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", path.name)
-    names = [f"{split[1]}-{n + 1:05}{split[2]}" for n in range(int(split[3]))] if split else [path.name]
-    return sum(path.with_name(name).stat().st_size for name in names)
 
 
 def _check_weights(path: Path, available: int) -> None:

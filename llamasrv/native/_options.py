@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 STRICT_KEYS = ConfigDict(extra="forbid", allow_inf_nan=False)
 INT32_MAX = 2**31 - 1
+_BRANCHES = ("str", "constrained-str", "int", "constrained-int", "float", "bool")
 
 
 @cache
@@ -41,7 +42,7 @@ def request_error(problems: Sequence[Mapping[str, Any]], known: Sequence[str] = 
     first = problems[0]["loc"][:1]
     problem = max((p for p in problems if p["loc"][:1] == first), key=lambda p: len(p["loc"]))
     # A union adds the name of each branch to the path, as in `list[str]`.
-    path = [part for part in problem["loc"] if "[" not in str(part) and part not in ("str", "int", "float", "bool")]
+    path = [part for part in problem["loc"] if "[" not in str(part) and part not in _BRANCHES]
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")[:200]
     if problem["type"] == "extra_forbidden":
         hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, known, 1))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,7 +15,7 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv.errors import ModelError
-from llamasrv.native import _damage, _long_runs, raw
+from llamasrv.native import _damage, _huge_pages, _long_runs, machine, raw
 from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked
 from llamasrv.native._owner import Owner
 from llamasrv.native.context import Context, ContextOptions
@@ -26,7 +28,10 @@ class ModelOptions(TypedDict, total=False):
         int | None,
         Field(default=None, ge=-1, le=INT32_MAX, description="Layers on the GPU; -1 is all. Default: all that fit."),
     ]
-    mmap: Annotated[bool, Field(default=True, description="Map the file instead of reading it.")]
+    mmap: Annotated[
+        bool | None,
+        Field(default=None, description="Map the file. Default: unless it is small enough to copy into huge pages."),
+    ]
     mlock: Annotated[bool, Field(default=False, description="Keep the weights from being swapped out.")]
 
 
@@ -35,6 +40,13 @@ def _string(read: Callable[[Any, int], int]) -> str:
     buffer = ctypes.create_string_buffer(max(read(None, 0), 0) + 1)
     read(buffer, len(buffer))
     return buffer.value.decode(errors="replace")
+
+
+def file_bytes(path: Path) -> int:
+    """The size of a GGUF, all parts of a split one together."""
+    split = re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", path.name)
+    names = [f"{split[1]}-{n + 1:05}{split[2]}" for n in range(int(split[3]))] if split else [path.name]
+    return sum(part.stat().st_size for part in map(path.with_name, names) if part.exists())
 
 
 class Model(Owner):
@@ -51,14 +63,24 @@ class Model(Owner):
         params.vocab_only = vocab_only
         if options["n_gpu_layers"] is not None:
             params.n_gpu_layers = options["n_gpu_layers"]
+        is_mapped = options["mmap"]
+        if is_mapped is None:
+            is_on_cpu = not (params.n_gpu_layers and machine.gpus())
+            is_mapped = vocab_only or not (is_on_cpu and _huge_pages.are_worth_a_copy(file_bytes(self.path)))
+        if not vocab_only and _huge_pages.are_offered():
+            progress = _huge_pages.advising_callback()
+            params.progress_callback = ctypes.cast(progress, ctypes.c_void_p)
         params.load_mode = {
             (True, False): raw.LLAMA_LOAD_MODE_AUTO,
             (True, True): raw.LLAMA_LOAD_MODE_MMAP_MLOCK,
             (False, True): raw.LLAMA_LOAD_MODE_MLOCK,
             (False, False): raw.LLAMA_LOAD_MODE_NONE,
-        }[options["mmap"], options["mlock"]]
+        }[is_mapped, options["mlock"]]
         address = _damage.load(self.path, params)
         super().__init__(address, raw.llama_model_free)
+        # Keeps the file among the process's mappings, where tools such as `profile flame --pid` look for it.
+        with self.path.open("rb") as file:
+            self._name_tag = mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
         self._vocab_only = vocab_only
         self.vocab: Vocab = _long_runs.Vocab(self)
         self.metadata = {
@@ -84,6 +106,10 @@ class Model(Owner):
         """The width of the attention window, or 0 if attention sees everything."""
         self.is_recurrent = raw.llama_model_is_recurrent(address) or raw.llama_model_is_hybrid(address)
         """Whether some layers keep a running state, which cannot be rewound."""
+
+    def close(self) -> None:
+        super().close()
+        self._name_tag.close()
 
     def context(self, **options: Unpack[ContextOptions]) -> Context:
         """A new KV cache to decode with."""

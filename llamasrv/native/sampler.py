@@ -24,7 +24,7 @@ CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)
 LONGEST_WINDOW = 2**17
 LANES = 1024
 FEW_BIASES = 16
-SMALL_VOCABULARY = int(__import__('os').environ.get('SV',2**16))
+SMALL_VOCABULARY = 2**16
 MIROSTAT_SAMPLE = 100
 
 
@@ -114,7 +114,9 @@ class Sampler(Owner):
         rewards_repeats = o["repeat_penalty"] < 1 or o["frequency_penalty"] < 0 or o["presence_penalty"] < 0
         is_bounded = o["top_k"] > 0 and not o["mirostat"] and not rewards_repeats
         self._reach = 1 if self._is_argmax else o["top_k"] + self._memory if is_bounded else 0
-        self._is_direct = vocab.size <= SMALL_VOCABULARY and not (len(bias) > FEW_BIASES or self._memory or o['mirostat'] or not self._reach)
+        self._is_direct = vocab.size <= SMALL_VOCABULARY and not (
+            len(bias) > FEW_BIASES or self._memory or o["mirostat"] or not self._reach
+        )
         self._candidates = np.zeros(0, CANDIDATE)
         self._first: Any = None
         self._lock = threading.Lock()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from llamasrv import LLM, Regex, native
 from llamasrv.engine.costs import LARGEST, Costs
 from llamasrv.engine.drafts import lookup
-from llamasrv.engine.drafts.controller import best_count
+from llamasrv.engine.drafts.lengths import best_alone, best_together
 from llamasrv.engine.drafts.corpus import Corpus
 from llamasrv.engine.drafts.translation import Translation
 from llamasrv.errors import LlamasrvError
@@ -45,10 +45,25 @@ def test_the_count_follows_a_cost_that_is_not_monotonic():
 
     def count(chance, size=1):
         gains = [chance**depth for depth in range(1, 17 - size)]
-        return best_count(gains, [0] * len(gains), size, costs)[0]
+        return best_together(gains, [0] * len(gains), size, costs)[0]
 
     assert [count(chance) for chance in (0.2, 0.5, 0.99)] == [0, 3, 15]
     assert count(0.5, size=8) == 0, "under load the same draft no longer pays"
+
+
+@given(st.floats(0.05, 0.99), st.floats(0.05, 0.99), st.integers(1, 8))
+def test_a_lone_job_never_drafts_below_the_break_even(first, later, size):
+    prices = Costs(on_gpu=False, has_rowwise=True).at(0)
+    chances = [first * later**depth for depth in range(20)]
+    assert first >= prices.break_even_alone[size] or not best_alone(chances, [0] * 20, size, prices.costs)
+
+
+def test_a_lone_job_lets_the_model_settle_a_doubtful_token_before_a_long_draft():
+    costs, free = [1, 1, *(1.5 + 0.22 * size for size in range(2, 33))], [0] * 20
+    doubtful = [0.5 * 0.97**depth for depth in range(20)]
+    assert best_together(doubtful, free, 1, costs)[0] > 0, "this step alone would gain"
+    assert best_alone(doubtful, free, 1, costs) == 0
+    assert best_alone([chance * 1.94 for chance in doubtful], free, 1, costs) > 8
 
 
 def test_costs_and_the_better_kernel_are_learned_through_drift_and_outliers():

@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
 
 from llamasrv.engine.costs import LARGEST, Prices
 from llamasrv.engine.drafts.drafter import Drafter, Offer
+from llamasrv.engine.drafts.lengths import best_alone, best_together
 from llamasrv.engine.job import Run
 from llamasrv.engine.reply import Reply
 from llamasrv.engine.scheduler import Scheduler
+
+Chosen = list[tuple[Run[Reply], Offer, int]]
 
 LONGEST_DRAFT = 31
 HOPELESS = 0.05
 # Recurrent memory takes a miss back by restoring a checkpoint, and then computes the accepted tokens again.
 LEAST_CHANCE_WITHOUT_REWIND = 0.6
-
-
-def best_count(gains: Sequence[float], extras: Sequence[float], size: int, costs: Sequence[float]) -> tuple[int, float]:
-    """How many drafted tokens to add to a batch of `size`, and the tokens for each unit of cost that it then yields.
-
-    Each adds its chance of being accepted, in `gains`, and what it costs to make, in `extras`. Under load `size` is
-    large, a token costs nearly as much as it could gain, and so the answer falls to zero by itself.
-    """
-    best, expected, extra = (0, size / costs[size]), float(size), 0.0
-    for count, (gain, cost) in enumerate(zip(gains, extras, strict=True), 1):
-        expected += gain
-        extra += cost
-        if (rate := expected / (costs[size + count] + extra)) > best[1]:
-            best = count, rate
-    return best
 
 
 class Speculation:
@@ -39,9 +28,7 @@ class Speculation:
         self._is_recurrent = is_recurrent
         self._level = 1.0
 
-    def draft(
-        self, runs: Sequence[Run[Reply]], scheduler: Scheduler[Reply], prices: Prices, level: float
-    ) -> None:
+    def draft(self, runs: Sequence[Run[Reply]], scheduler: Scheduler[Reply], prices: Prices, level: float) -> None:
         """Fill in the runs' drafts. A batch of each size takes `level` times its entry in `prices`, in seconds."""
         self._level = level or 1.0
         size = rows = 0
@@ -53,22 +40,13 @@ class Speculation:
         room = min(LARGEST - size, scheduler.n_batch - size, scheduler.n_rows - rows)
         if room <= 0:
             return
-        offers = [(run, offer) for run in runs if (offer := self._best_offer(run, size, room, prices))]
-        if not offers:
+        choose = self._choose_alone if len(runs) == 1 else self._choose_together
+        chosen = choose(runs, size, room, prices)
+        if not (chosen and scheduler.pool.reserve(size + sum(count for _, _, count in chosen))):
             return
-        # Chances fall along each draft, so the likeliest tokens overall are a prefix of each.
-        ranked = sorted(
-            (-chance, depth, index, extra)
-            for index, (_, offer) in enumerate(offers)
-            for depth, (chance, extra) in enumerate(zip(offer.chances, self._extras(offer), strict=True))
-        )[:room]
-        count, _ = best_count([-item[0] for item in ranked], [item[3] for item in ranked], size, prices.costs)
-        if not (count and scheduler.pool.reserve(size + count)):
-            return
-        owners = [item[2] for item in ranked[:count]]
-        for index, (run, offer) in enumerate(offers):
-            if (share := owners.count(index)) and (not self._is_recurrent or scheduler.pool.checkpoint(run.slot)):
-                draft = offer.tokens(share)
+        for run, offer, count in chosen:
+            if not self._is_recurrent or scheduler.pool.checkpoint(run.slot):
+                draft = offer.tokens(count)
                 run.draft = draft[: run.job.constraint.allowed(draft)] if run.job.constraint else draft
 
     def settle(self, run: Run[Reply]) -> None:
@@ -81,19 +59,40 @@ class Speculation:
         for drafter in self._drafters:
             drafter.forget(job)
 
-    def _best_offer(self, run: Run[Reply], size: int, room: int, prices: Prices) -> Offer | None:
-        job = run.job
+    def _choose_alone(self, runs: Sequence[Run[Reply]], size: int, room: int, prices: Prices) -> Chosen:
+        chosen, best_rate = Chosen(), 0.0
+        for offer in self._offers(runs[0], room, prices.break_even_alone[size]):
+            extras = self._extras(offer)
+            count = best_alone(offer.chances, extras, size, prices.costs)
+            rate = (size + sum(offer.chances[:count])) / (prices.costs[size + count] + sum(extras[:count]))
+            if count and rate > best_rate:
+                chosen, best_rate = [(runs[0], offer, count)], rate
+        return chosen
+
+    def _choose_together(self, runs: Sequence[Run[Reply]], size: int, room: int, prices: Prices) -> Chosen:
+        def rate(offer: Offer) -> float:
+            return best_together(offer.chances, self._extras(offer), size, prices.costs)[1]
+
+        offered = [(run, self._offers(run, room, prices.break_even[size])) for run in runs]
+        best = [(run, max(offers, key=rate) if offers[1:] else offers[0]) for run, offers in offered if offers]
+        # Chances fall along each draft, so the likeliest tokens overall are a prefix of each.
+        ranked = sorted(
+            (-chance, depth, index, extra)
+            for index, (_, offer) in enumerate(best)
+            for depth, (chance, extra) in enumerate(zip(offer.chances, self._extras(offer), strict=True))
+        )[:room]
+        count, _ = best_together([-item[0] for item in ranked], [item[3] for item in ranked], size, prices.costs)
+        return [(*best[index], share) for index, share in Counter(item[2] for item in ranked[:count]).items()]
+
+    def _offers(self, run: Run[Reply], room: int, least: float) -> list[Offer]:
+        job, offers = run.job, []
         # The row after the last drafted token gives one token more.
         longest = min(LONGEST_DRAFT, room, job.limit - len(job.tokens) - 1)
-        if longest <= 0 or job.ending or (self._is_recurrent and run.count > 1):
-            return None
-        offers = []
-        for drafter in self._drafters:
-            if offer := drafter.offer(job, longest, max(HOPELESS, prices.break_even[size])):
-                offers.append(self._usable(offer, job))
-        if len(offers) < 2:
-            return offers[0] if offers else None
-        return max(offers, key=lambda offer: best_count(offer.chances, self._extras(offer), size, prices.costs)[1])
+        if longest > 0 and not job.ending and not (self._is_recurrent and run.count > 1):
+            for drafter in self._drafters:
+                if offer := drafter.offer(job, longest, max(HOPELESS, least)):
+                    offers.append(self._usable(offer, job))
+        return offers
 
     def _usable(self, offer: Offer, job: Reply) -> Offer:
         chances = offer.chances

@@ -18,18 +18,21 @@ WORTH_VECTORIZING = 64
 
 
 class Corpus:
-    """Hash chains, as in an LZ77 compressor: 16 bytes a token beside a fixed table, and no Python object for any."""
+    """Hash chains, as in an LZ77 compressor: 17 bytes a token beside a fixed table, and no Python object for any."""
 
     def __init__(self, table_bits: int) -> None:
         self.tokens = array("i")
+        self.forced = bytearray()
+        """For each token, whether a grammar left no other choice."""
         self._mask = (1 << table_bits) - 1
         # A position stands for the n-gram that ends just before it, so 0 can mean "none".
         self._latest = {order: array("i", bytes(4 << table_bits)) for order in ORDERS}
         self._earlier = {order: array("i") for order in ORDERS}
 
-    def extend(self, new: Sequence[int]) -> None:
+    def extend(self, new: Sequence[int], forced: bytes = b"") -> None:
         start = len(self.tokens)
         self.tokens.extend(new)
+        self.forced += forced or bytes(len(new))
         for order in ORDERS:
             self._earlier[order].frombytes(bytes(4 * len(new)))
             if len(new) >= WORTH_VECTORIZING:

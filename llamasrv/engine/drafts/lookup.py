@@ -23,7 +23,7 @@ HISTORY_TOKENS = 2**17
 HISTORY_SCOPES = 16
 
 # A token that does not pay by itself may still fill a tile of the batch, but not below this share of what pays.
-FILLER = 0.3
+FILLER = 0.2
 LONGEST_REST = 4
 # Kinds of guess by the length of their match: each bucket's least length, and its chance before any evidence.
 BUCKETS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.65, 6: 0.78, 10: 0.87, 18: 0.93}
@@ -35,11 +35,21 @@ class Kind(NamedTuple):
     is_contested: bool
     """Whether other occurrences went on differently."""
     is_from_history: bool
-    is_greedy: bool
+    was_forced: bool
+    """Keys and punctuation make long matches, which say nothing of the values between them."""
+    style: tuple[bool, bool]
+    """Whether the job is greedy, and whether it has a grammar."""
 
     @property
     def prior(self) -> float:
-        return BUCKETS[self.bucket] * (0.75 if self.is_contested else 1) * (1 if self.is_greedy else 0.9)
+        is_greedy, has_grammar = self.style
+        if has_grammar and self.is_from_history:
+            return 0.97 if self.was_forced else min(0.5, BUCKETS[self.bucket])
+        return BUCKETS[self.bucket] * (0.75 if self.is_contested else 1) * (1 if is_greedy else 0.9)
+
+
+def _style(job: Reply) -> tuple[bool, bool]:
+    return job.is_greedy, job.constraint is not None
 
 
 class Place(NamedTuple):
@@ -47,6 +57,7 @@ class Place(NamedTuple):
     is_own: bool
     position: int
     tokens: array[int]
+    forced: bytearray
 
 
 @dataclass
@@ -75,7 +86,7 @@ class _Lookup:
 
     def _offer(self, job: Reply, state: _Following, places: list[Place], longest: int, least: float) -> Offer | None:
         chances, chance, state.guesses = [], 1.0, []
-        for token, kind in self._walk(places, job.is_greedy):
+        for token, kind in self._walk(places, _style(job)):
             chance *= self._chance(job, state, kind)
             state.guesses.append((token, kind))
             chances.append(chance)
@@ -90,21 +101,22 @@ class _Lookup:
         prior = kind.prior
         return state.odds.chance(kind, prior if job.repeatable else self._odds.chance(kind, prior))
 
-    def _walk(self, places: list[Place], is_greedy: bool) -> Iterator[tuple[int, Kind]]:
+    def _walk(self, places: list[Place], style: tuple[bool, bool]) -> Iterator[tuple[int, Kind]]:
         """Follow the places for as long as any goes on. Where they disagree, longer matches outvote shorter ones."""
         places.sort(key=lambda place: place[:3], reverse=True)
         depth = 0
         while places := [place for place in places if place.position + depth < len(place.tokens)]:
             votes: dict[int, int] = {}
-            for length, _, position, tokens in places:
+            for length, _, position, tokens, _ in places:
                 votes[tokens[position + depth]] = votes.get(tokens[position + depth], 0) + (length + depth) ** 3
             token = max(votes, key=votes.__getitem__)
             if token in self._endings:
                 return
             if len(votes) > 1:
                 places = [place for place in places if place.tokens[place.position + depth] == token]
-            bucket = BUCKET_OF[min(places[0].length + depth, LONGEST_MATCH)]
-            yield token, Kind(bucket, votes[token] < 0.8 * sum(votes.values()), not places[0].is_own, is_greedy)
+            best, is_contested = places[0], votes[token] < 0.8 * sum(votes.values())
+            bucket = BUCKET_OF[min(best.length + depth, LONGEST_MATCH)]
+            yield token, Kind(bucket, is_contested, not best.is_own, bool(best.forced[best.position + depth]), style)
             depth += 1
 
     def _learn(self, job: Reply, state: _Following) -> None:
@@ -118,7 +130,7 @@ class _Lookup:
 
 def _places(corpus: Corpus, job: Reply, *, is_own: bool) -> list[Place]:
     found = corpus.matches(job.tokens[-LONGEST_MATCH:])
-    return [Place(length, is_own, position, corpus.tokens) for length, position in found]
+    return [Place(length, is_own, position, corpus.tokens, corpus.forced) for length, position in found]
 
 
 class LookupDrafter(_Lookup):
@@ -140,7 +152,7 @@ class LookupDrafter(_Lookup):
         if not job.repeatable and (history := self._histories.get(job.scope)):
             places += _places(history, job, is_own=False)
         offer = self._offer(job, state, places, longest, least)
-        if offer is None:
+        if offer is None and job.constraint is None:
             # A match grows by one with each token, so there is no need to look again until it could be long enough.
             matched = places[0].length if places else 0
             state.rests_until = len(job.tokens) + min(LONGEST_REST, self._shortest_useful(job, state, least) - matched)
@@ -149,7 +161,7 @@ class LookupDrafter(_Lookup):
     def _shortest_useful(self, job: Reply, state: _Following, least: float) -> int:
         for bucket in BUCKETS:
             for is_from_history in (False, True):
-                if self._chance(job, state, Kind(bucket, False, is_from_history, job.is_greedy)) >= least:
+                if self._chance(job, state, Kind(bucket, False, is_from_history, False, _style(job))) >= least:
                     return bucket
         return LONGEST_MATCH
 
@@ -160,11 +172,12 @@ class LookupDrafter(_Lookup):
         if self._jobs.pop(job, None) is None:
             return
         # With the end of the prompt, so that the start of the next reply has something to match.
-        reply = job.tokens[max(0, job.prompt_length - 2) :][-HISTORY_TOKENS // 2 :]
+        start = max(0, job.prompt_length - 2, len(job.tokens) - HISTORY_TOKENS // 2)
         history = self._histories.pop(job.scope, None) or Corpus(table_bits=16)
-        if len(history.tokens) + len(reply) > HISTORY_TOKENS:
-            history, reply = Corpus(table_bits=16), history.tokens[-HISTORY_TOKENS // 2 :] + reply
-        history.extend(reply)
+        if len(history.tokens) + len(job.tokens) - start > HISTORY_TOKENS:
+            full, history = history, Corpus(table_bits=16)
+            history.extend(full.tokens[-HISTORY_TOKENS // 2 :], bytes(full.forced[-HISTORY_TOKENS // 2 :]))
+        history.extend(job.tokens[start:], bytes(map(job.forced.__contains__, range(start, len(job.tokens)))))
         self._histories[job.scope] = history
         if len(self._histories) > HISTORY_SCOPES:
             self._histories.popitem(last=False)
