@@ -49,7 +49,7 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
     ]
     stream_interval: Annotated[
         float,
-        Field(default=33, ge=0, description="Tokens that come within this many ms are sent together; 0 sends each."),
+        Field(default=50, ge=0, description="Tokens that come within this many ms are sent together; 0 sends each."),
     ]
     chat_template: Annotated[
         str | None, Field(default=None, description="A Jinja template, or its file. Default: the model's own.")

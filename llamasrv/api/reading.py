@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
-from typing import Any, Generic
+from typing import Generic
 
 from llamasrv.api.results import Choice, Event, FinishReason, Result, T, Timings, ToolCall, Usage
+from llamasrv.chat import Event as Part
 from llamasrv.chat import Parser, ReasoningDelta, TextDelta
 from llamasrv.engine.logprobs import Logprob
 from llamasrv.engine.mailbox import Delta, Outcome
 from llamasrv.engine.worker import Ticket
 
-
 # More tokens than this at once are the backlog of a slow reader, who is better off with one event.
 MOST_SPLIT = 64
-
-
-def _by_token(delta: Delta) -> list[Delta]:
-    """Tokens that came together still stream one by one, since clients count chunks."""
-    last = len(delta.tokens) - 1
-    if not 0 < last < MOST_SPLIT or delta.logprobs or delta.prompt_logprobs:
-        return [delta]
-    parts = [Delta(delta.choice, delta.pieces[at : at + 1], delta.tokens[at : at + 1]) for at in range(last)]
-    return [*parts, Delta(delta.choice, delta.pieces[last:], delta.tokens[last:], outcome=delta.outcome)]
 
 
 class _ChoiceReading:
@@ -38,9 +28,16 @@ class _ChoiceReading:
         self._calls: dict[int, tuple[str, str, list[str]]] = {}
         self._logprobs: list[Logprob] = []
 
-    def read(self, delta: Delta) -> list[Event]:
-        events = [self._fold(part) for part in self._parts(delta)] or [Event(self._index)]
-        events[0].tokens, events[0].logprobs = delta.tokens, delta.logprobs
+    def read(self, delta: Delta, streamed: bool) -> list[Event]:
+        # Tokens that came together still stream one by one, since clients count chunks.
+        is_split = streamed and len(delta.tokens) <= MOST_SPLIT and not delta.logprobs
+        last = max(0, len(delta.tokens) - 1) if is_split else 0
+        events = []
+        for piece, token in zip(delta.pieces[:last], delta.tokens, strict=False):
+            events += self._events(piece, [token], is_final=False)
+        ending = self._events("".join(delta.pieces[last:]), delta.tokens[last:], is_final=delta.outcome is not None)
+        ending[0].logprobs = delta.logprobs
+        events += ending
         if self._echo or delta.prompt_logprobs:
             events.insert(0, Event(self._index, self._echo, logprobs=delta.prompt_logprobs))
             self._text.insert(0, self._echo)
@@ -63,21 +60,23 @@ class _ChoiceReading:
             parse,
         )
 
-    def _parts(self, delta: Delta) -> Sequence[Any]:
-        text = "".join(delta.pieces)
+    def _events(self, text: str, tokens: list[int], *, is_final: bool) -> list[Event]:
         if self._parser is None:
-            return [TextDelta(text)] if text else []
+            self._text.append(text)
+            return [Event(self._index, text, tokens=tokens)]
         parts = self._parser.feed(text) if text else []
-        return [*parts, *self._parser.finish()] if delta.outcome else parts
+        events = list(map(self._fold, [*parts, *self._parser.finish()] if is_final else parts)) or [Event(self._index)]
+        events[0].tokens = tokens
+        return events
 
-    def _fold(self, part: Any) -> Event:
+    def _fold(self, part: Part) -> Event:
         if isinstance(part, TextDelta):
             self._text.append(part.text)
             return Event(self._index, part.text)
         if isinstance(part, ReasoningDelta):
             self._reasoning.append(part.text)
             return Event(self._index, reasoning=part.text)
-        self._calls.setdefault(part.index, (part.id, part.name, []))[2].append(part.arguments)
+        self._calls.setdefault(part.index, (part.id or "", part.name or "", []))[2].append(part.arguments)
         return Event(self._index, tool_call=part)
 
     def _finish_reason(self) -> FinishReason | None:
@@ -107,9 +106,7 @@ class Reading(Generic[T]):
         ]
 
     def read(self, deltas: Iterable[Delta], *, streamed: bool) -> list[Event]:
-        if streamed:
-            deltas = chain.from_iterable(map(_by_token, deltas))
-        return [event for delta in deltas for event in self._choices[delta.choice].read(delta)]
+        return [event for delta in deltas for event in self._choices[delta.choice].read(delta, streamed)]
 
     def result(self) -> Result[T]:
         choices = [choice.choice(self._parse) for choice in self._choices]

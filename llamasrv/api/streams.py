@@ -100,11 +100,18 @@ class AsyncStream(_Open[T]):
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """Everything, of every choice: text, reasoning, tool calls, tokens and logprobs."""
+        async with aclosing(self._bursts()) as bursts:
+            async for burst in bursts:
+                while burst:
+                    yield burst.popleft()
+
+    async def _bursts(self) -> AsyncGenerator[deque[Event], None]:
+        """The events that are ready together. The caller empties each burst."""
         reading = await self._start()
         with closing(self):
             while self._events or not self._is_over:
                 if self._events:
-                    yield self._events.popleft()
+                    yield self._events
                 else:
                     self._receive(reading, await reading.ticket.mailbox.take_async(each=True), streamed=True)
 

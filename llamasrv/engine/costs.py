@@ -95,7 +95,7 @@ class Costs:
 
     def at(self, depth: float) -> Prices:
         """For tokens this deep in their sequences."""
-        band = _band(depth)
+        band = bisect(DEPTHS, depth)
         if band not in self._prices:
             usual, *rowwise = (shape.curve(OPTIMISM) for shape in self._shapes_of(band))
             self._prices[band] = Prices.of(usual, rowwise[0] if rowwise else None)
@@ -104,20 +104,18 @@ class Costs:
     def observe(self, size: int, depth: float, rowwise: bool, seconds: float) -> None:
         if size > LARGEST:
             return
-        band, last = _band(depth), self._last
+        band, last = bisect(DEPTHS, depth), self._last
         shape, self._last = self._shapes_of(band)[rowwise], (size, band, rowwise)
         if band != last[1] or not self.level:
             self.level = seconds / shape.costs[size]
             return
-        surprise = math.log(seconds / (self.level * shape.costs[size]))
         # Only a change of size tells the shape from the level.
         if self._last != last and size > 1:
-            shape.correct(size, surprise)
-            surprise = math.log(seconds / (self.level * shape.costs[size]))
+            shape.correct(size, math.log(seconds / (self.level * shape.costs[size])))
             # Once the shape has settled, it moves too little to be worth a new price list each time.
             if shape.tries(size) < 8 or shape.tries(size) % 8 == 0:
                 self._prices.pop(band, None)
-        self.level *= math.exp(LEVEL_RATE * max(-1.0, min(0.5, surprise)))
+        self.level += LEVEL_RATE * (min(seconds / shape.costs[size], 1.6 * self.level) - self.level)
 
     def calibrate(self, trial: Callable[[int, bool], float], largest: int) -> None:
         """A head start, for as long as it does not hold up the start noticeably."""
@@ -135,7 +133,3 @@ class Costs:
             nearest = min(self._shapes, key=lambda other: abs(other - band))
             self._shapes[band] = [_Shape(shape.curve()) for shape in self._shapes[nearest]]
         return self._shapes[band]
-
-
-def _band(depth: float) -> int:
-    return bisect(DEPTHS, depth)

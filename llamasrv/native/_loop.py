@@ -49,10 +49,12 @@ class Loop:
             self._generate = ctypes.CDLL(str(compiled)).generate
         except OSError as error:
             raise LibraryError(f"Cannot load the native loop: {error}. Delete {compiled} to rebuild it.") from None
-        self._generate.argtypes = [*[c_void_p] * 5, c_int32, c_int32, c_int32, c_float, c_int32, c_void_p, c_void_p]
+        self._generate.argtypes = [*[c_void_p] * 5, c_int32, c_int32, c_int32, c_float, c_int32, *[c_void_p] * 3]
         addresses = [ctypes.cast(getattr(raw, f"llama_{name}"), c_void_p) for name in FUNCTIONS]
         self._functions = (c_void_p * len(addresses))(*addresses)
         self._context = context
+        self.forward = c_double()
+        """The seconds spent in forward passes so far."""
 
     def generate(
         self, prompt: Sequence[int], count: int, sampler: Sampler, favoured: int, bias: float
@@ -68,7 +70,16 @@ class Loop:
             context.clear()
             objects = self._functions, context._handle, vocab._handle, sampler._handle
             status = self._generate(
-                *objects, tokens, len(tokens), context.n_batch, favoured, bias, count, reply, seconds
+                *objects,
+                tokens,
+                len(tokens),
+                context.n_batch,
+                favoured,
+                bias,
+                count,
+                reply,
+                seconds,
+                ctypes.byref(self.forward),
             )
         if status:
             raise DecodeError(f"The native loop's forward pass failed with status {status}.")

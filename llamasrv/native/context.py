@@ -165,7 +165,7 @@ class Context(Owner):
             if not pointer:
                 raise RequestError(f"The last batch has no logits at index {index}.", "index")
             memory = self._row_type.from_address(ctypes.addressof(pointer.contents))
-            memory.keeps_alive = handle
+            memory.origin = self, index, self._outputs, handle  # The handle keeps the memory alive.
             row = np.frombuffer(memory, np.float32)
             return row.copy() if copy else row
 

@@ -19,10 +19,12 @@ static double now(void) {
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-// Continues the prompt by n_reply tokens, and notes each with its seconds since the call. Returns llama_decode's status.
+// Continues the prompt by n_reply tokens, and notes each with its seconds since the call. Returns llama_decode's status,
+// and adds the time spent in it to *forward.
 int32_t generate(const struct functions *llama, struct llama_context *context, const struct llama_vocab *vocab,
                  struct llama_sampler *sampler, llama_token *prompt, int32_t n_prompt, int32_t n_batch,
-                 llama_token favoured, float bias, int32_t n_reply, llama_token *reply, double *seconds) {
+                 llama_token favoured, float bias, int32_t n_reply, llama_token *reply, double *seconds,
+                 double *forward) {
     const double start = now();
     llama_token *pending = prompt;
     int32_t n_pending = n_prompt;
@@ -30,7 +32,9 @@ int32_t generate(const struct functions *llama, struct llama_context *context, c
     for (int32_t index = 0; index < n_reply; index++) {
         for (int32_t done = 0; done < n_pending; done += n_batch) {
             const int32_t count = n_pending - done < n_batch ? n_pending - done : n_batch;
+            const double before = now();
             const int32_t status = llama->decode(context, llama->batch_get_one(pending + done, count));
+            *forward += now() - before;
             if (status != 0) {
                 return status;
             }

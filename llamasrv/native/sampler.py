@@ -105,8 +105,8 @@ class Sampler(Owner):
             self._biased = np.array(vocab.check(bias), np.intp)
         except RequestError as error:
             raise RequestError(f"logit_bias: {error}", "logit_bias") from None
-        self._biases = bias
-        self._bias = np.array(list(bias.values()), np.float32)
+        # llama.cpp's stage searches a shortlist for each biased token, so many are better added here.
+        self._added_bias = np.array(list(bias.values()), np.float32) if len(bias) > FEW_BIASES else None
         penalty_window = _window(o["repeat_last_n"]) if _has_penalties(o) else 0
         self._memory = max(penalty_window, _window(o["dry_penalty_last_n"]) if o["dry_multiplier"] else 0)
         self._is_argmax = not (o["temperature"] or self._memory or o["xtc_probability"] or o["typical_p"] < 1)
@@ -114,32 +114,44 @@ class Sampler(Owner):
         rewards_repeats = o["repeat_penalty"] < 1 or o["frequency_penalty"] < 0 or o["presence_penalty"] < 0
         is_bounded = o["top_k"] > 0 and not o["mirostat"] and not rewards_repeats
         self._reach = 1 if self._is_argmax else o["top_k"] + self._memory if is_bounded else 0
-        self._is_direct = vocab.size <= SMALL_VOCABULARY and not (
-            len(bias) > FEW_BIASES or self._memory or o["mirostat"] or not self._reach
-        )
+        is_plain = self._added_bias is None and not self._memory and not o["mirostat"]
+        self._is_direct = is_plain and self._reach > 0 and vocab.size <= SMALL_VOCABULARY
         self._candidates = np.zeros(0, CANDIDATE)
         self._first: Any = None
         self._lock = threading.Lock()
         chain = raw.llama_sampler_chain_init(raw.llama_sampler_chain_default_params())
         super().__init__(chain, raw.llama_sampler_free, vocab)
+        if bias and self._added_bias is None:
+            listed = (raw.llama_logit_bias * len(bias))(*bias.items())
+            raw.llama_sampler_chain_add(chain, raw.llama_sampler_init_logit_bias(vocab.size, len(bias), listed))
         for stage in _stages(vocab, o):
             raw.llama_sampler_chain_add(chain, stage)
 
     def sample(self, logits: NDArray[np.float32]) -> int:
         """Draw a token and remember it. A logit of -inf forbids its token; `logits` is left as it was."""
-        handle = self._handle
+        _alive = self._handle
+        if self._is_direct and (origin := getattr(getattr(logits, "base", None), "origin", None)):
+            context, index, outputs, _ = origin
+            with context._lock, self._lock:
+                if context._outputs is outputs and context.model.vocab is self._vocab:
+                    return self._sample_from(context, outputs[-1] if index == -1 else index)
         logits = np.asarray(logits, np.float32)
         if logits.shape != (self._vocab.size,):
             raise RequestError(f"Expected a row of {self._vocab.size} logits, not shape {logits.shape}.", "logits")
-        if self._biased.size:
+        if self._added_bias is not None:
             logits = logits.copy()
-            logits[self._biased] += self._bias
-        if self._is_argmax:
-            token = int(logits.argmax())
-            _require_finite(logits[token])
-            return token
-        ids = likeliest(logits, self._reach)
-        shortlist = logits[ids]
+            logits[self._biased] += self._added_bias
+        elif self._biased.size:
+            ids = likeliest(logits, self._reach and self._reach + self._biased.size)
+            return self._draw(np.union1d(ids, self._biased[logits[self._biased] > -math.inf]), logits)
+        if not self._is_argmax:
+            return self._draw(likeliest(logits, self._reach), logits)
+        token = int(logits.argmax())
+        _require_finite(logits[token])
+        return token
+
+    def _draw(self, ids: NDArray[np.intp], logits: NDArray[np.float32]) -> int:
+        handle, shortlist = self._handle, logits[ids]
         _require_finite(shortlist.max(initial=-math.inf))
         with self._lock:
             if self._candidates.size < ids.size:
@@ -160,16 +172,11 @@ class Sampler(Owner):
         """As `sample` of that row. With cold caches, one call into C beats NumPy's several up to some vocabulary."""
         if not (self._is_direct and index in context._outputs):
             return self.sample(context.logits(index, copy=False))
-        handle = context._handle
-        row, originals = raw.llama_get_logits_ith(handle, index), {}
-        for token, bias in self._biases.items():
-            originals[token] = row[token]
-            row[token] += bias
-        chosen = raw.llama_sampler_sample(self._handle, handle, index)
-        _require_finite(row[chosen])
-        for token, logit in originals.items():
-            row[token] = logit
-        return chosen
+        token = raw.llama_sampler_sample(self._handle, context._handle, index)
+        # In a row with no order, such as one of NaN, the first candidates stay first.
+        if token < self._reach:
+            _require_finite(context.logits(index, copy=False).max())
+        return token
 
     def accept(self, tokens: Iterable[int]) -> None:
         """Remember tokens that were not drawn here, such as the prompt, for the penalties."""

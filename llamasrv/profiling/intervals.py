@@ -36,7 +36,7 @@ class Interval(NamedTuple):
         return {"ratio": self.ratio, "low": self.low or None, "high": self.high if self.high < math.inf else None}
 
 
-def paired(times: ArrayLike, *references: ArrayLike) -> Interval:
+def paired(times: ArrayLike, *references: ArrayLike, clip: float = CLIP) -> Interval:
     """`times` over the references, which were measured in the same rounds. Several references average out noise.
 
     Each reference is scored apart. Timings are skewed, so their mean would be a biased stand-in for one timing.
@@ -44,7 +44,7 @@ def paired(times: ArrayLike, *references: ArrayLike) -> Interval:
     logs = np.log(np.asarray(times, float)) - np.log(np.asarray(references, float))
 
     def scores(candidate: float) -> np.ndarray:
-        return np.asarray(np.clip((logs - candidate) / CLIP, -1, 1).mean(axis=0))
+        return np.asarray(np.clip((logs - candidate) / clip, -1, 1).mean(axis=0))
 
     def wins(candidate: float, side: int) -> bool:
         wealth = np.log1p(side * STAKES[:, None] * scores(candidate)).sum(axis=1)

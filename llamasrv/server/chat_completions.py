@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
 from typing import Annotated, Any, Literal, Required
 
 from fastapi import APIRouter, Request, Response
@@ -19,6 +18,7 @@ from llamasrv.server.bodies import documented, read_body
 from llamasrv.server.openai_shared import (
     Ignored,
     WireFields,
+    encoded,
     envelope,
     last_chunks,
     output_form,
@@ -109,22 +109,23 @@ def _delta(event: Event) -> Json:
     return {"content": event.text} if event.text else {}
 
 
-async def _chunks(stream: AsyncStream, head: Json, body: ChatBody) -> AsyncGenerator[bytes, None]:
+def _chunks(stream: AsyncStream, head: Json, body: ChatBody) -> AsyncGenerator[bytes, None]:
     def part(index: int, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
         return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def chunk(choice: Json) -> bytes:
         return sse({**head, "choices": [choice]})
 
+    def encode(event: Event) -> bytes:
+        nonlocal unfinished
+        delta, logprobs = _delta(event), _logprobs(event.logprobs) if event.logprobs else None
+        news = chunk(part(event.choice, delta, logprobs)) if delta or logprobs else b""
+        if event.finish_reason:
+            unfinished -= 1
+            final = part(event.choice, {}, finish_reason=event.finish_reason)
+            news += chunk(final) if unfinished else last_chunks(head, final, stream.result, body)
+        return news
+
     unfinished = body.get("n", 1)
-    async with stream, aclosing(stream.events()) as events:
-        yield b"".join(chunk(part(index, {"role": "assistant", "content": ""})) for index in range(unfinished))
-        async for event in events:
-            delta, logprobs = _delta(event), _logprobs(event.logprobs) if event.logprobs else None
-            news = chunk(part(event.choice, delta, logprobs)) if delta or logprobs else b""
-            if event.finish_reason:
-                unfinished -= 1
-                final = part(event.choice, {}, finish_reason=event.finish_reason)
-                news += chunk(final) if unfinished else last_chunks(head, final, stream.result, body)
-            if news:
-                yield news
+    roles = b"".join(chunk(part(index, {"role": "assistant", "content": ""})) for index in range(unfinished))
+    return encoded(stream, encode, roles)

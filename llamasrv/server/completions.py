@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
 from typing import Annotated, Literal, Required
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt, with_config
 
-from llamasrv import AsyncStream, Logprob
+from llamasrv import AsyncStream, Event, Logprob
 from llamasrv.api.options import Alternatives, CompletionOptions, SharedOptions
 from llamasrv.engine.text import TextStream
 from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS, only
 from llamasrv.server.access import cache_salt
 from llamasrv.server.bodies import documented, read_body
-from llamasrv.server.openai_shared import WireFields, envelope, last_chunks, output_form, timings, usage
+from llamasrv.server.openai_shared import WireFields, encoded, envelope, last_chunks, output_form, timings, usage
 from llamasrv.server.replies import Json, event_stream, json_reply, sse, unless_client_leaves
 from llamasrv.server.served import served
 
@@ -87,15 +86,17 @@ def _logprobs(entries: Sequence[Logprob], so_far: TextStream, body: CompletionBo
     }
 
 
-async def _chunks(stream: AsyncStream, head: Json, body: CompletionBody) -> AsyncGenerator[bytes, None]:
+def _chunks(stream: AsyncStream, head: Json, body: CompletionBody) -> AsyncGenerator[bytes, None]:
     texts = defaultdict[int, TextStream](TextStream)
     unfinished = len(stream.result.choices)
-    async with stream, aclosing(stream.events()) as events:
-        async for event in events:
-            logprobs = _logprobs(event.logprobs, texts[event.choice], body)
-            choice = _choice(event.choice, event.text, logprobs, event.finish_reason)
-            unfinished -= bool(event.finish_reason)
-            if not unfinished:
-                yield last_chunks(head, choice, stream.result, body)
-            elif event.text or event.logprobs or event.finish_reason:
-                yield sse({**head, "choices": [choice]})
+
+    def encode(event: Event) -> bytes:
+        nonlocal unfinished
+        logprobs = _logprobs(event.logprobs, texts[event.choice], body)
+        choice = _choice(event.choice, event.text, logprobs, event.finish_reason)
+        unfinished -= bool(event.finish_reason)
+        if not unfinished:
+            return last_chunks(head, choice, stream.result, body)
+        return sse({**head, "choices": [choice]}) if event.text or event.logprobs or event.finish_reason else b""
+
+    return encoded(stream, encode)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager
 from typing import Annotated, Any, Literal, Required
 
 from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
-from llamasrv import Choices, Gbnf, JsonSchema, Logprob, Regex, Result
+from llamasrv import AsyncStream, Choices, Event, Gbnf, JsonSchema, Logprob, Regex, Result
 from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS
 from llamasrv.server.replies import DONE, Json, sse
@@ -132,6 +132,20 @@ def timings(result: Result) -> Json:
         "draft_n": took.drafted,
         "draft_n_accepted": took.accepted,
     }
+
+
+async def encoded(
+    stream: AsyncStream, encode: Callable[[Event], bytes], opening: bytes = b""
+) -> AsyncGenerator[bytes, None]:
+    """Events that are ready together make one write, since each costs far more than encoding an event does."""
+    async with stream, aclosing(stream._bursts()) as bursts:
+        if opening:
+            yield opening
+        async for burst in bursts:
+            data = b"".join(map(encode, burst))
+            burst.clear()
+            if data:
+                yield data
 
 
 def last_chunks(head: Json, final: Json, result: Result, body: WireFields) -> bytes:

@@ -44,9 +44,10 @@ def test_the_c_loop_draws_what_the_python_loop_draws(model):
 
 def test_every_rung_is_measured_in_every_phase(one_round, url):
     document, out = one_round
-    rungs = ["native", "control", "low-level", "llm", "http", url.removeprefix("http://")]
+    ours, rival = ["native", "control", "low-level", "llm", "http"], url.removeprefix("http://")
     assert [(row["phase"], row["rung"]) for row in document["rows"]] == [
-        (phase, rung) for phase in ("prefill", "decode", "request") for rung in rungs
+        *[(phase, rung) for phase in ("prefill", "decode") for rung in ours],
+        *[(phase, rung) for phase in ("request", "prefill wall", "decode wall") for rung in (*ours, rival)],
     ]
     assert document["verdict"] == "undecided"
     assert document["provenance"]["settings"]["draft"] == "none"

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamasrv.profiling.gate.blocks import per_token
+from llamasrv.profiling.gate.rungs import Timing
 from llamasrv.profiling.gate.verdicts import GATED, PHASES, REFERENCES, Evidence
 from llamasrv.profiling.intervals import Interval, paired
 
@@ -93,14 +94,18 @@ def test_swapping_the_sides_inverts_the_interval(pairs):
     assert (forth.ratio, forth.low) == pytest.approx((1 / back.ratio, 1 / back.high), rel=1e-3)
 
 
-@given(st.floats(0, 1), st.floats(0, 1), st.floats(0, 10), st.lists(st.integers(1, 3), min_size=4, max_size=9))
-def test_fixed_latency_and_merged_chunks_do_not_change_the_pace(waking, opening, ending, lumps):
-    def reply(start, lumps):
-        arrivals = [(start + 0.01 * sum(lumps[: index + 1]), [7] * size) for index, size in enumerate(lumps)]
-        return [*arrivals[:-1], (arrivals[-1][0] + ending, arrivals[-1][1])]
+@given(st.floats(0, 10), st.floats(0.5, 2))
+def test_fixed_latency_and_the_passes_noise_cancel_but_own_work_does_not(latency, noise):
+    def pair(forward, own, fixed):
+        return [Timing(0, fixed + n * (forward + own), n * forward, fixed + n * own) for n in (2, 12)]
 
-    assert per_token(reply(waking, [1, 1]), reply(opening, [1, *lumps, 1]), sum(lumps)) == pytest.approx(0.01)
+    pairs = {"native": pair(1, 0.01, 0), "http": pair(noise, 0.05, latency), "rival": [Timing(0, 3), Timing(0, 15)]}
+    assert per_token("decode", pairs, 10) == {
+        "decode": pytest.approx({"native": 1.01, "http": 1.05}),
+        "decode wall": pytest.approx({"native": 1.01, "http": noise + 0.05, "rival": 1.2}),
+    }
 
 
-def test_a_reply_in_one_lump_is_charged_in_full():
-    assert per_token([(0.2, [7] * 2)], [(0.9, [7] * 9)], 7) == pytest.approx(0.1)
+def test_slower_forward_passes_fail_on_wall_time():
+    evidence = gate(0, {("llm", "decode wall"): 1.5})
+    assert [(row.rung, row.phase) for row in evidence.rows if row.verdict == "regression"] == [("llm", "decode wall")]

@@ -58,7 +58,7 @@ class GateOptions(TypedDict, total=False):
         Path | None, Field(default=None, description="Measure for the whole time limit, and save the result here.")
     ]
     prompt_tokens: Annotated[int, Field(default=32, ge=8, le=2**17, description="Tokens in a prefill block.")]
-    decode_tokens: Annotated[int, Field(default=12, ge=1, le=4096, description="Timed tokens in a decode block.")]
+    decode_tokens: Annotated[int, Field(default=20, ge=1, le=4096, description="Timed tokens in a decode block.")]
     depth: Annotated[int, Field(default=1, ge=1, le=2**17, description="The KV depth at which decoding starts.")]
 
 
@@ -124,7 +124,7 @@ def _without_shortcuts(options: LLMOptions, gate: GateOptions) -> LLMOptions:
 
 def _sample(ladder: Ladder, blocks: Blocks, evidence: Evidence, gate: GateOptions, start: float) -> None:
     """A rung leaves a kind of round once it is decided there, so that the time goes to what is still open."""
-    kinds = {blocks.decode: ("decode", "request"), blocks.prefill: ("prefill",)}
+    kinds = {blocks.decode: ("decode", "request", "decode wall"), blocks.prefill: ("prefill", "prefill wall")}
     for measure in [*kinds] * WARM_UP_ROUNDS:
         measure(list(ladder.rungs.values()))
     limit = gate["time_limit"]

@@ -9,8 +9,8 @@ from itertools import cycle
 
 from llamasrv import native
 from llamasrv.errors import ModelError
-from llamasrv.profiling.gate.rungs import Rung
-from llamasrv.profiling.gate.worker import Arrivals, Order
+from llamasrv.profiling.gate.rungs import Rung, Timing
+from llamasrv.profiling.gate.worker import Order
 
 Times = dict[str, dict[str, float]]
 """One round's seconds, by phase and then by rung."""
@@ -37,36 +37,43 @@ class Blocks:
         self._depth, self._prompt_tokens, self._decode_tokens = depth, prompt_tokens, decode_tokens
 
     def decode(self, rungs: Sequence[Rung]) -> Times:
-        """The difference between a long reply and a short one. Tokens in between may be delivered in lumps."""
         lengths = UNTIMED, UNTIMED + self._decode_tokens
-        replies = self._shuffled(rungs, [self._order(self._depth, length) for length in lengths])
-        decode = {name: per_token(short, long, self._decode_tokens) for name, (short, long) in replies.items()}
-        rest = TYPICAL_REPLY * min(decode["native"], decode["control"])
-        return {"decode": decode, "request": {name: long[0][0] + rest for name, (_, long) in replies.items()}}
+        pairs = self._shuffled(rungs, [self._order(self._depth, length) for length in lengths])
+        times = per_token("decode", pairs, self._decode_tokens)
+        rest = TYPICAL_REPLY * times["decode"]["native"]
+        return times | {"request": {name: long.first_token + rest for name, (_, long) in pairs.items()}}
 
     def prefill(self, rungs: Sequence[Rung]) -> Times:
-        """The difference between a long prompt and one of a single token, in which the fixed latency cancels."""
-        replies = self._shuffled(rungs, [self._order(1, 1), self._order(1 + self._prompt_tokens, 1)])
-        extra = {name: long[0][0] - short[0][0] for name, (short, long) in replies.items()}
-        return {"prefill": {name: max(INSTANT, seconds / self._prompt_tokens) for name, seconds in extra.items()}}
+        pairs = self._shuffled(rungs, [self._order(1, 1), self._order(1 + self._prompt_tokens, 1)])
+        return per_token("prefill", pairs, self._prompt_tokens)
 
     def _order(self, prompt_tokens: int, length: int) -> Order:
         prompt = [next(self._openings), *self._random.choices(self._words, k=prompt_tokens - 1)]
         return Order(prompt, length, self._token, secrets.token_hex(8))
 
-    def _shuffled(self, rungs: Sequence[Rung], orders: Sequence[Order]) -> Mapping[str, list[Arrivals]]:
-        return {rung.name: rung.block(orders) for rung in self._random.sample(rungs, len(rungs))}
+    def _shuffled(self, rungs: Sequence[Rung], orders: Sequence[Order]) -> Mapping[str, Sequence[Timing]]:
+        """A process that has just been resumed is slow, so its first order is thrown away."""
+        orders = [self._order(1, 1), *orders]
+        return {rung.name: rung.block(orders)[1:] for rung in self._random.sample(rungs, len(rungs))}
 
 
 def _is_word(piece: bytes) -> bool:
     return piece.removeprefix(b" ").isalpha()
 
 
-def per_token(short: Arrivals, long: Arrivals, extra_tokens: int) -> float:
-    """Each from its first token on, since the time to that is noisy, and longer for a rung that has just woken.
+def per_token(phase: str, pairs: Mapping[str, Sequence[Timing]], extra_tokens: int) -> Times:
+    """From a short order and a long one. Fixed latency cancels in their difference, and lumps in delivery do not count.
 
-    A server that holds its whole reply back would then seem to take no time, so it is timed from the call.
+    Under `phase`, every rung is charged native's forward passes of this round and its own work. Under `phase wall`,
+    it is charged the time that it took.
     """
-    is_held_back = long[-1][0] - long[0][0] < long[0][0] / 100
-    short_start, long_start = (0, 0) if is_held_back else (short[0][0], long[0][0])
-    return max(INSTANT, ((long[-1][0] - long_start) - (short[-1][0] - short_start)) / extra_tokens)
+
+    def extra(name: str, field: str) -> float:
+        short, long = pairs[name]
+        return float(getattr(long, field) - getattr(short, field)) / extra_tokens
+
+    forward, metered = extra("native", "forward"), [name for name, (short, _) in pairs.items() if short.own is not None]
+    return {
+        phase: {name: max(INSTANT, forward + extra(name, "own")) for name in metered},
+        f"{phase} wall": {name: max(INSTANT, extra(name, "wall")) for name in pairs},
+    }

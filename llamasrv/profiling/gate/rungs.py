@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -21,12 +22,22 @@ from llamasrv.native._options import checked, only
 from llamasrv.native.model import ModelOptions
 from llamasrv.native.sampling import SamplingOptions
 from llamasrv.profiling.gate.worker import BIAS, Arrivals, Order, Runner
-from llamasrv.profiling.servers import Client, Json, MeasurementError, Process, flags, serving
+from llamasrv.profiling.servers import Client, Json, MeasurementError, Process, free_port, serving
 
-WORKERS = ("native", "control", "low-level", "llm")
+WORKERS = ("native", "control", "low-level", "llm", "http")
 WORKER = "import sys; from llamasrv.profiling.gate.worker import main; main(sys.argv[1])"
 # A server that we did not start cannot be suspended, so its threads get this long to stop spinning.
 SPIN_DOWN = 0.05
+
+
+class Timing(NamedTuple):
+    """Of one order, in seconds. A rung with no meter has only the first two."""
+
+    first_token: float
+    wall: float
+    forward: float | None = None
+    own: float | None = None
+    """All that was not a forward pass, with the CPU time of threads that ran beside one."""
 
 
 @dataclass
@@ -34,17 +45,24 @@ class Rung:
     name: str
     run: Runner
     process: Process | None
+    is_metered: bool = False
 
-    def block(self, orders: Sequence[Order]) -> list[Arrivals]:
+    def block(self, orders: Sequence[Order]) -> list[Timing]:
         with self._awake():
-            replies = [self.run(order) for order in orders]
+            readings, replies = [self._reading()], []
+            for order in orders:
+                replies.append(self.run(order))
+                readings.append(self._reading())
         for order, arrivals in zip(orders, replies, strict=True):
             if [token for _, tokens in arrivals for token in tokens] != [order.token] * order.length:
                 raise MeasurementError(
                     f"{self.name} did not give the tokens that it was asked for, so its time says nothing. "
                     "It must run the same model, and honour logit_bias and max_tokens."
                 )
-        return replies
+        return [_timing(arrivals, *pair) for arrivals, pair in zip(replies, pairwise(readings), strict=True)]
+
+    def _reading(self) -> list[float] | None:
+        return _ask(self.process, None) if self.process and self.is_metered else None
 
     @contextmanager
     def _awake(self) -> Iterator[None]:
@@ -61,10 +79,22 @@ class Rung:
             raise self.process.failure() from None
 
 
+def _timing(arrivals: Arrivals, before: list[float] | None, after: list[float] | None) -> Timing:
+    first, wall = arrivals[0][0], arrivals[-1][0]
+    if not (before and after):
+        return Timing(first, wall)
+    forward, beside = after[0] - before[0], after[1] - before[1]
+    return Timing(first, wall, forward, wall - forward + beside)
+
+
+def _tell(process: Process, message: object) -> None:
+    process.child.stdin.write(json.dumps(message).encode() + b"\n")
+    process.child.stdin.flush()
+
+
 def _ask(process: Process, message: object) -> Any:
     try:
-        process.child.stdin.write(json.dumps(message).encode() + b"\n")
-        process.child.stdin.flush()
+        _tell(process, message)
         return json.loads(process.child.stdout.readline())
     except (OSError, ValueError):
         raise process.failure() from None
@@ -132,15 +162,17 @@ class Ladder(ExitStack):
         facts = _ask(workers["llm"], {"model": str(self._model), "options": options})
         self.settings = facts["options"]
         setup = {"model": str(self._model), "options": only(ModelOptions, self.settings), "loop": str(loop)}
+        server, port = workers.pop("http"), free_port()
         for name, process in workers.items():
             if name != "llm":
                 _ask(process, setup | {"context": facts["context"]})
-            self._add(name, partial(_ask, process), process)
-        settings = flags({**self.settings, "model": self._model})
-        process, client = self.enter_context(
-            serving("http", [sys.executable, "-m", "llamasrv.server", "--port={port}", *settings])
-        )
-        self._add("http", _over_http(client, self._piece, lambda order: {"cache_salt": order.salt}), process)
+            self._add(name, partial(_ask, process), process, is_metered=True)
+        _tell(server, {**self.settings, "model": str(self._model), "port": port})
+        client = Client(f"http://127.0.0.1:{port}")
+        client.name = "http"
+        server.wait_until(client.is_healthy)
+        run = _over_http(client, self._piece, lambda order: {"cache_salt": order.salt})
+        self._add("http", run, server, is_metered=True)
 
     def add_rival(self, rival: str, api_key: str | None) -> None:
         sampling: Mapping[str, Any] = checked(SamplingOptions, {})
@@ -155,8 +187,8 @@ class Ladder(ExitStack):
         name = client.name if client.name not in self.rungs else f"{client.name} ({len(self.rungs)})"
         self._add(name, _over_http(client, self._piece, lambda _: fields), process)
 
-    def _add(self, name: str, run: Runner, process: Process | None) -> None:
-        self.rungs[name] = Rung(name, run, process)
+    def _add(self, name: str, run: Runner, process: Process | None, *, is_metered: bool = False) -> None:
+        self.rungs[name] = Rung(name, run, process, is_metered)
         if process:
             process.child.suspend()
 

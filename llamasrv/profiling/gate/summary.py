@@ -5,14 +5,16 @@ from __future__ import annotations
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.gate.blocks import TYPICAL_REPLY
+from llamasrv.profiling.gate.verdicts import WALL_ALLOWANCE
 from llamasrv.profiling.intervals import CONFIDENCE, spelled
 from llamasrv.profiling.provenance import describe
 
 EXIT_CODES = {"pass": 0, "regression": 1, "undecided": 3}
 COLUMNS = ("phase", "rung", "ms", "over native", "ratio", f"{CONFIDENCE:.0%} interval", "limit", "rounds", "verdict")
 LEGEND = (
-    "Ratios are time over native's, so lower is faster. Prefill and decode are per token; "
-    f"request is the wait for the first token plus {TYPICAL_REPLY} native steps."
+    "Ratios are time over native's, so lower is faster. Prefill and decode are per token: native's forward pass plus "
+    f"the rung's own work. Request is the wait for the first token plus {TYPICAL_REPLY} native steps. Wall rows are "
+    f"plain elapsed time, and pass within {WALL_ALLOWANCE:.0%} more than their limit unless proven to exceed it."
 )
 
 

@@ -6,11 +6,17 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from llamasrv.profiling.intervals import Interval, paired
+from llamasrv.profiling.intervals import CLIP, Interval, paired
 
 Verdict = Literal["pass", "regression", "undecided"]
 
-PHASES = ("prefill", "decode", "request")
+WALL = ("prefill wall", "decode wall")
+PHASES = ("prefill", "decode", "request", *WALL)
+# Metered times are several times steadier, so a smaller departure is a stall.
+METERED_CLIP = 0.02
+# Wall times are there to catch what the meter cannot: a rung whose forward passes are more, or slower. They fail at
+# the budget like the others, but noise may never let them be shown within it, so they pass within this more.
+WALL_ALLOWANCE = 0.25
 REFERENCES = ("native", "control")
 GATED = ("low-level", "llm", "http")
 PARITY = Interval(1.0, 1.0, 1.0)
@@ -70,8 +76,8 @@ class Evidence:
         return {rung for phase in phases for rung in GATED if (rung, phase) not in decided}
 
     def _judge(self, phase: str) -> list[Row]:
-        rounds = self.rounds[phase]
-        control = paired([times["control"] for times in rounds], [times["native"] for times in rounds])
+        rounds, clip = self.rounds[phase], CLIP if phase in WALL else METERED_CLIP
+        control = paired([times["control"] for times in rounds], [times["native"] for times in rounds], clip=clip)
         # Two equal processes can differ for good, as by where their memory lies. So may any other two.
         bias = max(1.0, control.low, 1 / control.high)
         rows = []
@@ -81,7 +87,7 @@ class Evidence:
             if rung in REFERENCES:
                 interval = PARITY if rung == "native" else control
             else:
-                ratio, low, high = paired(own, native, twin)
+                ratio, low, high = paired(own, native, twin, clip=clip)
                 interval = Interval(ratio, low / bias, high * bias)
             extra = statistics.median(times[rung] - times["native"] for times in taken)
             limit, verdict = self._verdict(rung, phase, interval) if rung in GATED else (None, None)
@@ -94,4 +100,4 @@ class Evidence:
         # A baseline was measured too, so what lies inside its own interval proves nothing.
         if interval.low > max(limit, before.high):
             return limit, "regression"
-        return limit, "pass" if interval.high <= limit else "undecided"
+        return limit, "pass" if interval.high <= limit + WALL_ALLOWANCE * (phase in WALL) else "undecided"
