@@ -200,7 +200,10 @@ async def soak(url: str, server: psutil.Process, seconds: float, clients: int) -
         held, end = await held_slots(http), await figures(http)
     failures = tally.pop("5xx", 0) + sum(n for name, n in end.items() if 'status="5' in name)
     low, high = min(resident), max(resident)
-    memory = f"{low:.1f} to {high:.1f} MiB ({high / low - 1:.2%}); first {resident[0]:.1f}, last {resident[-1]:.1f}"
+    # Caches that turn over make it dip and recover, so growth is of the peak: the second half's over the first's.
+    half = len(resident) // 2
+    growth = max(resident[half:]) / max(resident[: half or 1]) - 1
+    memory = f"peak grew {growth:+.2%}; range {low:.1f} to {high:.1f} MiB ({high / low - 1:.2%})"
     work = f"{end['generated_tokens_total']:.0f} tokens, {end['preemptions_total']:.0f} preemptions"
     return [
         ("Requests", f"{tally.total()}: " + ", ".join(f"{n} {kind}" for kind, n in tally.items()), tally.total() > 0),
@@ -208,7 +211,7 @@ async def soak(url: str, server: psutil.Process, seconds: float, clients: int) -
         ("5xx", f"{failures:.0f}", not failures),
         ("Lost, crossed or wrong replies", str(len(problems)), not problems),
         ("Slots held at the end", str(held), not held),
-        ("Resident memory after the first third", memory, high / low - 1 <= MOST_GROWTH),
+        ("Resident memory after the first third", memory, growth <= MOST_GROWTH),
     ]
 
 

@@ -44,7 +44,7 @@ class Grammar(Owner):
         candidates["id"] = tokens
         first = candidates.ctypes.data_as(ctypes.POINTER(raw.llama_token_data))
         raw.llama_sampler_apply(self._handle, raw.llama_token_data_array(first, tokens.size, -1, False))
-        return np.isfinite(candidates["logit"])
+        return np.asarray(np.isfinite(candidates["logit"]))
 
     def accept(self, token: int) -> bool:
         """Advance past `token`, unless it may not come next."""

@@ -24,7 +24,8 @@ CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)
 LONGEST_WINDOW = 2**17
 LANES = 1024
 FEW_BIASES = 16
-SMALL_VOCABULARY = 2**16
+# Up to here llama.cpp's own top-k over the whole row is no slower than a shortlist from NumPy.
+SMALL_VOCABULARY = 160_000
 MIROSTAT_SAMPLE = 100
 
 
@@ -115,6 +116,7 @@ class Sampler(Owner):
         is_bounded = o["top_k"] > 0 and not o["mirostat"] and not rewards_repeats
         self._reach = 1 if self._is_argmax else o["top_k"] + self._memory if is_bounded else 0
         is_plain = self._added_bias is None and not self._memory and not o["mirostat"]
+        is_plain = is_plain and (bool(bias) or not self._is_argmax)  # NumPy's argmax is several times faster.
         self._is_direct = is_plain and self._reach > 0 and vocab.size <= SMALL_VOCABULARY
         self._candidates = np.zeros(0, CANDIDATE)
         self._first: Any = None
@@ -122,7 +124,7 @@ class Sampler(Owner):
         chain = raw.llama_sampler_chain_init(raw.llama_sampler_chain_default_params())
         super().__init__(chain, raw.llama_sampler_free, vocab)
         if bias and self._added_bias is None:
-            listed = (raw.llama_logit_bias * len(bias))(*bias.items())
+            listed = (raw.llama_logit_bias * len(bias))(*(raw.llama_logit_bias(*pair) for pair in bias.items()))
             raw.llama_sampler_chain_add(chain, raw.llama_sampler_init_logit_bias(vocab.size, len(bias), listed))
         for stage in _stages(vocab, o):
             raw.llama_sampler_chain_add(chain, stage)
@@ -169,7 +171,7 @@ class Sampler(Owner):
         return int(token)
 
     def _sample_from(self, context: Context, index: int) -> int:
-        """As `sample` of that row. With cold caches, one call into C beats NumPy's several up to some vocabulary."""
+        """As `sample` of that row. With cold caches, one call into C often beats NumPy's several."""
         if not (self._is_direct and index in context._outputs):
             return self.sample(context.logits(index, copy=False))
         token = raw.llama_sampler_sample(self._handle, context._handle, index)

@@ -21,7 +21,7 @@ from llamasrv.native import machine, raw
 from llamasrv.native._library import PACKAGE
 from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked
 from llamasrv.native.context import ComputeOptions
-from llamasrv.native.model import ModelOptions
+from llamasrv.native.model import ModelOptions, file_bytes
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.provenance import CPU_INFO, provenance
@@ -153,7 +153,7 @@ def _memory(path: Path | None, options: DoctorOptions) -> Finding:
     except ModelError as error:
         return Finding("memory", "problem", str(error), "Download or convert the model again.")
     n_ctx = options["n_ctx"] or memory.SHORTEST_USEFUL_CONTEXT
-    weights, cache = memory.file_bytes(path), per_token * n_ctx
+    weights, cache = file_bytes(path), per_token * n_ctx
     gpus = machine.gpus() if options["n_gpu_layers"] != 0 else []
     on_gpus = sum(max(0, gpu.free_bytes - memory.GPU_MARGIN) for gpu in gpus)
     room = f"{available / GIB:.2f} GiB of RAM" + (f" and {on_gpus / GIB:.2f} GiB on the GPU" if gpus else "")

@@ -116,6 +116,8 @@ def _chunks(stream: AsyncStream, head: Json, body: ChatBody) -> AsyncGenerator[b
     def chunk(choice: Json) -> bytes:
         return sse({**head, "choices": [choice]})
 
+    unfinished = body.get("n", 1)
+
     def encode(event: Event) -> bytes:
         nonlocal unfinished
         delta, logprobs = _delta(event), _logprobs(event.logprobs) if event.logprobs else None
@@ -126,6 +128,5 @@ def _chunks(stream: AsyncStream, head: Json, body: ChatBody) -> AsyncGenerator[b
             news += chunk(final) if unfinished else last_chunks(head, final, stream.result, body)
         return news
 
-    unfinished = body.get("n", 1)
     roles = b"".join(chunk(part(index, {"role": "assistant", "content": ""})) for index in range(unfinished))
     return encoded(stream, encode, roles)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from llamasrv import LLM, Regex, native
 from llamasrv.engine.costs import LARGEST, Costs
 from llamasrv.engine.drafts import lookup
-from llamasrv.engine.drafts.lengths import best_alone, best_together
 from llamasrv.engine.drafts.corpus import Corpus
+from llamasrv.engine.drafts.lengths import best_alone, best_together
 from llamasrv.engine.drafts.translation import Translation
 from llamasrv.errors import LlamasrvError
 from tests.engine.drafting import draft_from, make_drafts_free

@@ -1,0 +1,46 @@
+"""Each folder here holds files as one format version wrote them. Never change one: add the next version's beside it."""
+
+from pathlib import Path
+
+import pytest
+
+from llamasrv import native, profiling
+from llamasrv.profiling.gate.baselines import Baseline
+from llamasrv.profiling.report import write_report
+from llamasrv.profiling.sweeps import read_rows
+
+V1 = Path(__file__).with_name("v1")
+
+
+def test_saved_state(tiny):
+    with native.Model(tiny()) as model, model.context() as context:
+        slot, cold = context.slot(), context.slot()
+        slot.restore((V1 / "slot.state").read_bytes())
+        assert slot.tokens == [1, 5, 6]
+        assert slot.eval([7]) == pytest.approx(cold.eval([1, 5, 6, 7]), abs=0.01)
+
+
+def test_baseline():
+    ratios = Baseline(V1 / "compare.json").ratios
+    assert len(ratios) == 25
+    assert ratios["native", "decode"].ratio == 1
+
+
+def test_recording(tmp_path):
+    profiling.trace(recording=V1 / "recording.jsonl", out=tmp_path)
+    assert len((tmp_path / "tokens.csv").read_text().splitlines()) == 1 + 3
+
+
+def test_sweep_rows():
+    [row] = read_rows(V1 / "sweep.jsonl")
+    assert (row["settings"], row["tokens"]) == ({"n_threads": 1}, 4)
+
+
+def test_flame_against_itself():
+    assert profiling.flame(recording=V1, against=V1)["samples"] == 11
+
+
+def test_a_report_of_trace_comparison_and_flame(tmp_path):
+    for name in ("trace.json", "compare.json", "flame.json"):
+        (tmp_path / name).write_bytes((V1 / name).read_bytes())
+    assert write_report(tmp_path).read_text().count("<svg") == 4
