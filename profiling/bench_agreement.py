@@ -33,7 +33,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
-    with native.Model(resolve(arguments.model)) as model, model.context(n_ctx=256, n_seq=1) as context:
+    # Mapped, as llama-bench has it.
+    with native.Model(resolve(arguments.model), mmap=True) as model, model.context(n_ctx=256, n_seq=1) as context:
         loop, sampler = Loop(compiled_loop(), context), native.Sampler(model.vocab, temperature=0)
 
         def bench(tokens: int, repeats: int) -> float:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import re
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from llamasrv.errors import RequestError
-from llamasrv.native import raw, vocab
 
 LONGEST_RUN = 2**20
 
@@ -27,19 +27,17 @@ def _longest_run(text: str) -> int:
     return max((run.end() - run.start() for pattern in _RUNS for run in pattern.finditer(text)), default=0)
 
 
-class Vocab(vocab.Vocab):
-    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> list[int]:
-        may_recurse = self._type == raw.LLAMA_VOCAB_TYPE_BPE and isinstance(text, str) and len(text) >= _SAFE_RUN
-        if not (may_recurse and (run := _longest_run(text))):
-            return super().encode(text, add_special=add_special, parse_special=parse_special)
-        if run > LONGEST_RUN:
-            raise RequestError(f"The text has {run:,} characters in a row with no break; the limit is {LONGEST_RUN:,}.")
-        with ThreadPoolExecutor(1, "llamasrv-tokenize") as pool:
-            # The size is a setting of the process, read as a thread starts.
-            with _stack_size_lock:
-                usual = threading.stack_size((8 + run * _STACK_PER_CHARACTER // 2**20) * 2**20)
-                try:
-                    tokens = pool.submit(super().encode, text, add_special=add_special, parse_special=parse_special)
-                finally:
-                    threading.stack_size(usual)
-            return tokens.result()
+def with_stack_for(text: str, tokenize: Callable[[], list[int]]) -> list[int]:
+    if len(text) < _SAFE_RUN or not (run := _longest_run(text)):
+        return tokenize()
+    if run > LONGEST_RUN:
+        raise RequestError(f"The text has {run:,} characters in a row with no break; the limit is {LONGEST_RUN:,}.")
+    with ThreadPoolExecutor(1, "llamasrv-tokenize") as pool:
+        # The size is a setting of the process, read as a thread starts.
+        with _stack_size_lock:
+            usual = threading.stack_size((8 + run * _STACK_PER_CHARACTER // 2**20) * 2**20)
+            try:
+                tokens = pool.submit(tokenize)
+            finally:
+                threading.stack_size(usual)
+        return tokens.result()

@@ -15,7 +15,7 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv.errors import ModelError
-from llamasrv.native import _damage, _huge_pages, _long_runs, machine, raw
+from llamasrv.native import _damage, _huge_pages, machine, raw
 from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked
 from llamasrv.native._owner import Owner
 from llamasrv.native.context import Context, ContextOptions
@@ -82,7 +82,7 @@ class Model(Owner):
         with self.path.open("rb") as file:
             self._name_tag = mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
         self._vocab_only = vocab_only
-        self.vocab: Vocab = _long_runs.Vocab(self)
+        self.vocab = Vocab(self)
         self.metadata = {
             _string(partial(raw.llama_model_meta_key_by_index, address, index)): _string(
                 partial(raw.llama_model_meta_val_str_by_index, address, index)

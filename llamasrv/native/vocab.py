@@ -5,10 +5,11 @@ from __future__ import annotations
 import ctypes
 import operator
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 
 from llamasrv.errors import RequestError
 from llamasrv.native import raw
+from llamasrv.native._long_runs import with_stack_for
 from llamasrv.native._options import INT32_MAX
 from llamasrv.native._owner import Owner
 
@@ -60,6 +61,10 @@ class Vocab(Owner):
             raise RequestError(f"The text holds half of a surrogate pair at character {error.start}.") from None
         if len(data) > INT32_MAX // 4:
             raise RequestError(f"Cannot tokenize {len(data)} bytes at once.")
+        tokenize = partial(self._tokenize, data, add_special, parse_special)
+        return with_stack_for(text, tokenize) if self._type == raw.LLAMA_VOCAB_TYPE_BPE else tokenize()
+
+    def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> list[int]:
         size = len(data) + 4
         while True:
             tokens = (ctypes.c_int32 * size)()
