@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import NoReturn, Self, Unpack
 
 from llamasrv import native
@@ -19,10 +20,14 @@ from llamasrv.api.reading import Reading
 from llamasrv.api.results import Result, T
 from llamasrv.api.streams import Stream
 from llamasrv.api.tool_loop import ToolLoop
+from llamasrv.chat import ChatFormat
 from llamasrv.engine.worker import Engine
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native._options import checked
+
+# The engine times its first passes, so it waits this long for the warm-up to leave it the cores.
+WARMING_SECONDS = 0.3
 
 
 class LLM:
@@ -37,15 +42,17 @@ class LLM:
         """The options in force, with those that depend on the machine filled in."""
         template = loading.read_template(self.options["chat_template"])
         self.model = loading.load_model(model, self.options)
+        chat_format = ChatFormat(self.model.vocab, template or self.model.chat_template)
+        # Beside the allocation of the KV cache, which needs neither the GIL nor a second core.
+        warming = threading.Thread(target=_warm, args=[chat_format], name="llamasrv-warm-up", daemon=True)
+        warming.start()
         try:
-            self._engine = loading.start_engine(self.model, self.options)
+            self._engine = loading.start_engine(self.model, self.options, partial(warming.join, WARMING_SECONDS))
         except BaseException:
             self.model.close()
             raise
         self.n_ctx = self._engine.stepper.scheduler.pool.capacity
-        self._preparer = Preparer(self.model, template or self.model.chat_template, self.n_ctx, self._engine)
-        warming = threading.Thread(target=_warm, args=[self._preparer], name="llamasrv-warm-up", daemon=True)
-        warming.start()
+        self._preparer = Preparer(self.model, chat_format, self.n_ctx, self._engine)
         self._close = weakref.finalize(self, _close, warming, self._engine, self.model)
 
     @property
@@ -112,10 +119,10 @@ class LLM:
         return streams
 
 
-def _warm(preparer: Preparer) -> None:
+def _warm(chat_format: ChatFormat) -> None:
     # Whatever is wrong will be raised by the first request that it concerns.
     with suppress(LlamasrvError):
-        preparer.format.warm()
+        chat_format.warm()
 
 
 def _close(warming: threading.Thread, engine: Engine, model: native.Model) -> None:

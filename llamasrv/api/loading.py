@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from llamasrv import native
@@ -45,7 +46,7 @@ def _refusal(model: native.Model, name: str) -> ModelError | None:
     return None
 
 
-def start_engine(model: native.Model, options: LLMOptions) -> Engine:
+def start_engine(model: native.Model, options: LLMOptions, before_running: Callable[[], None]) -> Engine:
     """Fills in every other option that depends on the machine or the model."""
     types = options["type_k"], options["type_v"]
     n_ctx = options["n_ctx"] = memory.fitted_context(model, options["n_ctx"], *types, options["n_gpu_layers"] or 0)
@@ -59,6 +60,7 @@ def start_engine(model: native.Model, options: LLMOptions) -> Engine:
     on_gpu = bool(options["n_gpu_layers"] and machine.gpus())
     speculation, interval = load_speculation(context, options), options["stream_interval"] / 1000
     stepper = Stepper(context, speculation, cache_bytes=cache_ram * MIB, interval=interval, on_gpu=on_gpu)
+    before_running()
     return Engine(stepper, model.vocab)
 
 

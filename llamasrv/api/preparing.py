@@ -43,8 +43,8 @@ def as_messages(messages: Messages) -> Sequence[Mapping[str, Any]]:
 class Preparer:
     """Runs on callers' threads, any number at once."""
 
-    def __init__(self, model: native.Model, template: str | None, n_ctx: int, engine: Engine) -> None:
-        self.format = chat.ChatFormat(model.vocab, template)
+    def __init__(self, model: native.Model, chat_format: chat.ChatFormat, n_ctx: int, engine: Engine) -> None:
+        self.format = chat_format
         self._vocab = model.vocab
         self._recommended = recommended_sampling(model.metadata)
         self._n_ctx = n_ctx

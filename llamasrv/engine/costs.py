@@ -17,11 +17,13 @@ from numpy.typing import NDArray
 Curve = NDArray[np.float64]
 
 LARGEST = 64
+# Tiles have won from here up wherever measured, and short prompts, which teach nothing, must not get a wrong guess.
+LARGEST_ROWWISE = 12
 SIZES = np.maximum(np.arange(LARGEST + 1), 1)
 # Attention makes the shape steeper as sequences grow, so each fourfold depth has its own.
 DEPTHS = (256, 1024, 4096, 16384)
 TRIALS = ((1, False), (4, False), (1, False), (4, True), (16, False), (1, False), (2, True), (8, False), (2, False))
-TRIAL_SECONDS = 0.3
+TRIAL_SECONDS = 0.2
 LEVEL_RATE = 0.3
 SLOWEST_SHAPE_RATE = 0.05
 # A size looks this much cheaper until it has been tried, or one unlucky measurement would rule it out for good.
@@ -48,7 +50,7 @@ class Prices(NamedTuple):
 
     @classmethod
     def of(cls, usual: Curve, rowwise: Curve | None = None) -> Prices:
-        costs = usual if rowwise is None else np.minimum(usual, rowwise)
+        costs = usual if rowwise is None else np.where(SIZES <= LARGEST_ROWWISE, np.minimum(usual, rowwise), usual)
         added = SIZES[None, :] - SIZES[:, None]
         dearer = np.where(added > 0, costs[None, :] - costs[:, None], np.inf)
         added = np.maximum(added, 1)

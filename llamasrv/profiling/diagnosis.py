@@ -221,7 +221,8 @@ def _faulting(rate: float, who: str) -> Finding:
 def _neighbours(loads: list[float], n_threads: int) -> Finding:
     busy = sum(loads)
     detail = f"Other processes keep {busy:.1f} of {len(loads)} logical CPUs busy."
-    if n_threads <= (free := round(len(loads) - busy)):
+    # More threads than CPUs is the finding about threads, and no fault of the neighbours.
+    if min(n_threads, len(loads)) <= (free := round(len(loads) - busy)):
         return Finding("load", "ok", detail)
     fix = f"Stop them, or pass --n-threads {free}." if free else "Stop them. If one is your server, give its --pid."
     return Finding("load", "problem", f"{detail} Too few are left for n_threads={n_threads}.", fix)
