@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import Field, SkipValidation, with_config
+from pydantic import BeforeValidator, Field, SkipValidation, with_config
 
+from llamasrv.api.adapters import by_name
 from llamasrv.models import DEFAULT_MODEL
-from llamasrv.native._options import STRICT_KEYS
+from llamasrv.native._options import STRICT_KEYS, CommaList
 from llamasrv.native.context import ComputeOptions
 from llamasrv.native.model import ModelOptions
 from llamasrv.native.sampling import SamplingOptions
@@ -19,6 +20,9 @@ MOST_ALTERNATIVES = 100
 StopString = Annotated[str, Field(max_length=4096)]
 Alternatives = Annotated[int | None, Field(default=None, ge=0, le=MOST_ALTERNATIVES)]
 Tool = Callable[..., Any] | Mapping[str, Any]
+LoraScale = Annotated[
+    float | None, Field(default=None, ge=-100, le=100, description="The adapter's strength. Default: its own.")
+]
 
 
 @with_config(STRICT_KEYS)
@@ -54,6 +58,19 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
     chat_template: Annotated[
         str | None, Field(default=None, description="A Jinja template, or its file. Default: the model's own.")
     ]
+    lora: Annotated[
+        dict[str, str],
+        BeforeValidator(by_name),
+        Field(default={}, description="LoRA adapters for requests to choose from, as NAME=FILE[:SCALE] and commas."),
+    ]
+    mmproj: Annotated[
+        str | None,
+        Field(default=None, description="The projector for images, or none. Default: the one in the model's Hub repo."),
+    ]
+    image_hosts: Annotated[
+        CommaList,
+        Field(default=[], description="Hosts, joined by commas, that images may be fetched from. Default: none."),
+    ]
 
 
 @with_config(STRICT_KEYS)
@@ -75,10 +92,12 @@ class SharedOptions(SamplingOptions, total=False):
         str | None,
         Field(default=None, max_length=1024, description="Caches and drafts are shared only under the same salt."),
     ]
+    lora_scale: LoraScale
 
 
 @with_config(STRICT_KEYS)
 class GenerationOptions(SharedOptions, total=False):
+    lora: Annotated[str | None, Field(default=None, description="The name of one of the LLM's adapters.")]
     logprobs: Alternatives
     prediction: Annotated[str | None, Field(default=None, description="Text that the reply will largely repeat.")]
 

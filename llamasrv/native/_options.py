@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from llamasrv.errors import RequestError
 
@@ -16,6 +16,13 @@ T = TypeVar("T")
 STRICT_KEYS = ConfigDict(extra="forbid", allow_inf_nan=False)
 INT32_MAX = 2**31 - 1
 _BRANCHES = ("str", "constrained-str", "int", "constrained-int", "float", "bool")
+
+
+def split_commas(listed: Any) -> Any:
+    return [item.strip() for item in listed.split(",")] if isinstance(listed, str) else listed
+
+
+CommaList = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(split_commas)]
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, with_config
 
 from llamasrv.api.options import NamedModel
-from llamasrv.native._options import STRICT_KEYS
+from llamasrv.native._options import STRICT_KEYS, CommaList
 
 
 def _explain_service_link(port: Any) -> Any:
@@ -18,10 +18,6 @@ def _explain_service_link(port: Any) -> Any:
             "pass --port, or set enableServiceLinks to false"
         )
     return port
-
-
-def _split(listed: Any) -> Any:
-    return [item.strip() for item in listed.split(",")] if isinstance(listed, str) else listed
 
 
 def _origins(listed: list[str]) -> list[str]:
@@ -34,9 +30,6 @@ def _origins(listed: list[str]) -> list[str]:
 
 def _prefix(path: str) -> str:
     return f"/{path.strip('/')}".rstrip("/")
-
-
-CommaList = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_split)]
 
 
 @with_config(STRICT_KEYS)
