@@ -13,7 +13,7 @@ from llamasrv.api.llm import LLM
 from llamasrv.api.loading import EmbeddingModelError
 from llamasrv.api.options import LLMOptions
 from llamasrv.engine.worker import Engine
-from llamasrv.errors import RequestError
+from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.native._options import only
 from llamasrv.server.settings import ServerOptions
 
@@ -47,6 +47,11 @@ class Served:
     def engine(self) -> Engine | None:
         """An embedding model has none."""
         return self.model._engine if isinstance(self.model, LLM) else None
+
+    @property
+    def failure(self) -> LlamasrvError | None:
+        """Why the server can no longer serve and should be restarted, once that is so."""
+        return self.engine.failure if self.engine else None
 
     async def llm(self, name: str | None) -> tuple[str, LLM]:
         """The id to report, and the model."""
