@@ -12,22 +12,18 @@ from pathlib import Path
 from typing import Annotated, Any, Unpack
 
 from pydantic import Field, with_config
-from typing_extensions import TypedDict
 
 from llamasrv.errors import ModelError
 from llamasrv.native import _damage, _huge_pages, machine, raw
-from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked
+from llamasrv.native._options import STRICT_KEYS, checked
 from llamasrv.native._owner import Owner
 from llamasrv.native.context import Context, ContextOptions
+from llamasrv.native.placement import PlacementOptions
 from llamasrv.native.vocab import Vocab
 
 
 @with_config(STRICT_KEYS)
-class ModelOptions(TypedDict, total=False):
-    n_gpu_layers: Annotated[
-        int | None,
-        Field(default=None, ge=-1, le=INT32_MAX, description="Layers on the GPU; -1 is all. Default: all that fit."),
-    ]
+class ModelOptions(PlacementOptions, total=False):
     mmap: Annotated[
         bool | None,
         Field(default=None, description="Map the file. Default: unless it is small enough to copy into huge pages."),

@@ -1,0 +1,71 @@
+"""Which devices hold a model, and which part each one holds."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, with_config
+from typing_extensions import TypedDict
+
+from llamasrv.native._options import INT32_MAX, STRICT_KEYS, CommaList, split_commas
+
+
+def _endpoints(listed: list[str]) -> list[str]:
+    for endpoint in listed:
+        if not (match := re.fullmatch(r"[\w.-]+:([0-9]{1,5})", endpoint)) or not 0 < int(match[1]) < 2**16:
+            raise ValueError(f"{endpoint!r} is not HOST:PORT, with a host name or an IPv4 address.")
+    return listed
+
+
+def _shares(listed: Any) -> Any:
+    return split_commas(listed.replace("/", ",")) if isinstance(listed, str) else listed
+
+
+def _rules(listed: Any) -> Any:
+    if not isinstance(listed, str):
+        return listed
+    rules: dict[str, str] = {}
+    # A comma in braces belongs to its pattern.
+    for rule in re.split(r",(?![0-9]*\})", listed):
+        pattern, _, device = map(str.strip, rule.rpartition("="))
+        if not (pattern and device):
+            raise ValueError(f"{rule!r} is not PATTERN=DEVICE, as in exps=CPU.")
+        rules.setdefault(pattern, device)
+    return rules
+
+
+@with_config(STRICT_KEYS)
+class PlacementOptions(TypedDict, total=False):
+    n_gpu_layers: Annotated[
+        int | None,
+        Field(default=None, ge=-1, le=INT32_MAX, description="Layers on the GPU; -1 is all. Default: all that fit."),
+    ]
+    rpc: Annotated[
+        CommaList,
+        AfterValidator(_endpoints),
+        Field(default=[], description="ggml-rpc-server workers, as HOST:PORT and commas. For trusted networks only."),
+    ]
+    device: Annotated[
+        CommaList,
+        Field(default=[], description="The devices to use, as in RPC0,CUDA1; or none. Default: workers, then GPUs."),
+    ]
+    tensor_split: Annotated[
+        list[Annotated[float, Field(ge=0, le=1e30)]],
+        BeforeValidator(_shares),
+        Field(default=[], description="Each device's share of the model, as in 3,1. Default: by free memory."),
+    ]
+    split_mode: Annotated[
+        Literal["layer", "none", "row", "tensor"],
+        BeforeValidator(lambda name: str(name).lower()),
+        Field(default="layer", description="What devices share out: layer, row or tensor; none uses only main_gpu."),
+    ]
+    main_gpu: Annotated[int, Field(default=0, ge=0, description="The index of the one device of split_mode none.")]
+    override_tensor: Annotated[
+        dict[str, str],
+        BeforeValidator(_rules),
+        Field(default={}, description="Where the tensors that match a regex go, as PATTERN=DEVICE and commas."),
+    ]
+    n_cpu_moe: Annotated[
+        int, Field(default=0, ge=-1, description="Keep the experts of the first layers on the CPU; -1 is all.")
+    ]
