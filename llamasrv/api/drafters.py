@@ -31,8 +31,9 @@ def _drafter(name: str, context: native.Context) -> Drafter:
         raise RequestError(f"Cannot draft from {name!r}: {advice}", "draft")
     try:
         path = first_layers(target, int(layers)) if kind == "layers" else resolve(name)
-        n_gpu_layers = memory.layers_that_fit(path, context.n_ctx)
-        model = native.Model(path, n_gpu_layers=n_gpu_layers)
+        local = target._placement.local_names()
+        n_gpu_layers = memory.layers_that_fit(path, context.n_ctx, {"device": local})
+        model = native.Model(path, n_gpu_layers=n_gpu_layers, device=local)
     except ModelError as error:
         raise ModelError(f"Cannot draft from {name!r}: {error} ({advice})") from None
     target._children.add(model)  # So that closing the one closes both.

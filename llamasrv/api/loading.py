@@ -13,8 +13,10 @@ from llamasrv.engine.stepper import Stepper
 from llamasrv.engine.worker import Engine
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import memory, resolve
+from llamasrv.models.projectors import find_projector
 from llamasrv.native import machine
 from llamasrv.native._options import only
+from llamasrv.native._projector import Projector
 from llamasrv.native.context import ComputeOptions
 from llamasrv.native.model import ModelOptions
 
@@ -30,7 +32,7 @@ def load_model(name: str | os.PathLike[str], options: LLMOptions) -> native.Mode
     native.raw.library.load()  # A broken library should not come to light only after a long download.
     path = resolve(name)
     if options["n_gpu_layers"] is None:
-        options["n_gpu_layers"] = memory.layers_that_fit(path, options["n_ctx"])
+        options["n_gpu_layers"] = memory.layers_that_fit(path, options["n_ctx"], options)
     model = native.Model(path, **only(ModelOptions, options))
     if refusal := _refusal(model, f"{name} ({model.architecture})"):
         model.close()
@@ -46,6 +48,22 @@ def _refusal(model: native.Model, name: str) -> ModelError | None:
     return None
 
 
+def load_projector(name: str | os.PathLike[str], model: native.Model, options: LLMOptions) -> Projector | None:
+    given = options["mmproj"]
+    if not (path := find_projector(name, model.path, given)):
+        if options["image_hosts"]:
+            raise RequestError(f"image_hosts is given, but {name} has no projector for images.", "image_hosts")
+        return None
+    n_threads, on_gpu = options["n_threads"] or machine.default_threads(), bool(options["n_gpu_layers"])
+    projector = Projector(model, path, n_threads=n_threads, flash_attn=options["flash_attn"], on_gpu=on_gpu)
+    if projector.sees:
+        return projector
+    projector.close()
+    if given:
+        raise ModelError(f"{path} is a projector for sound, and llamasrv takes only images. Leave it out.")
+    return None
+
+
 def start_engine(model: native.Model, options: LLMOptions, before_running: Callable[[], None]) -> Engine:
     """Fills in every other option that depends on the machine or the model."""
     types = options["type_k"], options["type_v"]
@@ -57,7 +75,7 @@ def start_engine(model: native.Model, options: LLMOptions, before_running: Calla
     if (cache_ram := options["cache_ram"]) is None:
         cache_ram = options["cache_ram"] = min(4096, machine.available_memory() // 8 // MIB)
     context = model.context(**only(ComputeOptions, options), n_seq=n_seq, n_outputs=max(64, 2 * n_seq))
-    on_gpu = bool(options["n_gpu_layers"] and machine.gpus())
+    on_gpu = bool(model._gpus)
     speculation, interval = load_speculation(context, options), options["stream_interval"] / 1000
     stepper = Stepper(context, speculation, cache_bytes=cache_ram * MIB, interval=interval, on_gpu=on_gpu)
     before_running()

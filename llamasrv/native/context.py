@@ -111,7 +111,7 @@ class Context(Owner):
         self.n_threads: int = params.n_threads
         self._limits = (self.n_batch, self.n_outputs, self.n_seq)
         self._memory = raw.llama_get_memory(address)
-        self._is_asynchronous = bool(machine.gpus())
+        self._is_asynchronous = bool(model._placement.devices)
         self._outputs: list[int] = []
         self._row_type: Any = ctypes.c_float * model.vocab.size
         self._slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
@@ -132,22 +132,25 @@ class Context(Owner):
 
     def decode(self, batch: Batch) -> None:
         """Run one forward pass. After `CacheFullError` nothing has changed; after other errors, clear the sequences."""
-        handle = self._handle
         if batch._limits is not self._limits:
             raise RequestError("This batch was made for another context.", "batch")
         if not batch._size:
             raise RequestError("The batch is empty.", "batch")
+        batch._struct.n_tokens = batch._size
+        self._run(batch._struct, batch._outputs)
+
+    def _run(self, batch: Any, outputs: list[int]) -> None:
+        handle = self._handle
         _threads.claim_team()
         with self._lock, _log.captured_errors() as errors:
             self._outputs = []
-            batch._struct.n_tokens = batch._size
-            status = raw.llama_decode(handle, batch._struct)
+            status = raw.llama_decode(handle, batch)
             if status == 0:
                 if self._is_asynchronous:
                     raw.llama_synchronize(handle)
-                self._outputs = batch._outputs
+                self._outputs = outputs
             elif status == 1:
-                raise CacheFullError(f"The KV cache of {self.n_ctx} tokens has no room for {len(batch)} more.")
+                raise CacheFullError(f"The KV cache of {self.n_ctx} tokens has no room for {batch.n_tokens} more.")
             elif status == -1:
                 raise RequestError(f"llama.cpp refused the batch: {_log.reason(errors)}", "batch")
             else:
