@@ -9,7 +9,7 @@ from gguf import PoolingType, TokenType
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, RootModel
 
 from llamasrv.models.convert.checkpoint import Floats, Metadata, Tensor, UnsupportedError, Weights, read_settings
-from llamasrv.models.convert.tokenizer import wordpiece_metadata
+from llamasrv.models.convert.wordpiece import wordpiece_metadata
 from llamasrv.models.pairs import SECOND_SEGMENT_KEY
 from llamasrv.models.sources import Source
 

@@ -10,8 +10,8 @@ from typing import Literal
 import numpy as np
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
+from llamasrv.models.convert.bpe import bpe_metadata
 from llamasrv.models.convert.checkpoint import Floats, Metadata, Tensor, Weights, read_settings
-from llamasrv.models.convert.tokenizer import bpe_metadata
 from llamasrv.models.sources import Source
 
 
