@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from numbers import Integral
-from typing import Any, Literal, NoReturn, Self, get_args
+from typing import Any, Literal, Unpack, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,11 @@ from llamasrv import native
 from llamasrv.errors import ClosedError, ContextOverflowError, RequestError
 from llamasrv.models import resolve
 from llamasrv.models.pairs import encode_pair
-from llamasrv.native import machine, raw
+from llamasrv.native import raw
+from llamasrv.native._options import checked
+from llamasrv.native._owner import Closing
 from llamasrv.native.context import DEFAULT_CONTEXT
+from llamasrv.native.model import ModelOptions
 
 Floats = NDArray[np.float32]
 Tokens = list[int]
@@ -32,11 +35,12 @@ _PACK_SEQUENCES = 64
 _CHARACTERS_PER_TOKEN = 256
 
 
-class Embedder:
+class Embedder(Closing):
     """An embedding model or a reranker. Threads and event loops may share one, and take turns batch by batch.
 
     `pooling` overrides the model's own, and is needed if it has none. `n_ctx` is the most tokens in one input.
-    `n_batch` is how many tokens of short inputs are packed into one forward pass.
+    `n_batch` is how many tokens of short inputs are packed into one forward pass. `options` load and place the
+    model as they do for `LLM`, except that by default every layer is offloaded.
     """
 
     def __init__(
@@ -47,12 +51,13 @@ class Embedder:
         n_ctx: int | None = None,
         n_batch: int | None = None,
         n_threads: int | None = None,
-        n_gpu_layers: int | None = -1,
+        **options: Unpack[ModelOptions],
     ) -> None:
         if n_batch is not None and not (isinstance(n_batch, int) and n_batch > 0):
             raise RequestError(f"n_batch must be a positive integer, not {n_batch!r}.", "n_batch")
+        options = checked(ModelOptions, options)
         self.path = resolve(model)
-        self.model = native.Model(self.path, n_gpu_layers=n_gpu_layers)
+        self.model = native.Model(self.path, **options)
         try:
             self.pooling = _pooling(self.model, pooling)
             self._context = _context(self.model, self.pooling, n_ctx, n_threads)
@@ -61,11 +66,9 @@ class Embedder:
             raise
         self.n_ctx = self._context.n_ctx
         self.n_embd: int = self.model.n_embd
-        on_gpu = n_gpu_layers != 0 and bool(machine.gpus())
-        self._pack_tokens = min(n_batch or (self.n_ctx if on_gpu else _CPU_PACK_TOKENS), self.n_ctx)
+        self._pack_tokens = min(n_batch or (self.n_ctx if self.model._gpus else _CPU_PACK_TOKENS), self.n_ctx)
         self._batch = native.Batch(self._context)
         self._worker = ThreadPoolExecutor(1, "llamasrv-embedder")
-        self._process: int | None = os.getpid()
 
     def embed(
         self,
@@ -93,24 +96,13 @@ class Embedder:
 
     def close(self) -> None:
         """Free the model. Calls under way raise `ClosedError` after their present batch. Closing twice is harmless."""
-        process, self._process = self._process, None
-        if process == os.getpid():
-            self._worker.shutdown()
-            self.model.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("An Embedder owns native memory, so it cannot be copied or pickled.")
+        self.model.close()
+        self._worker.shutdown()
 
     def _plan_embedding(
         self, texts: Inputs, dimensions: int | None, normalize: bool
     ) -> tuple[list[Tokens], Callable[[list[Floats]], Floats]]:
-        self._check_open()
+        self.model._check_open(self)
         if self.pooling == "rank":
             raise RequestError(
                 f"{self.path.name} is a reranker and gives no embeddings. Use an embedding model.", "model"
@@ -141,7 +133,7 @@ class Embedder:
         return self._fitting(self.model.vocab.check(item), index)
 
     def _pairs(self, query: str, texts: Iterable[str]) -> list[Tokens]:
-        self._check_open()
+        self.model._check_open(self)
         if self.pooling != "rank":
             raise RequestError(
                 f"{self.path.name} is an embedding model and cannot rerank. "
@@ -176,12 +168,6 @@ class Embedder:
             f"This model's maximum context length is {self.n_ctx} tokens, but {what} {size}. {fix}", "texts"
         )
 
-    def _check_open(self) -> None:
-        if self._process is None:
-            raise ClosedError("This Embedder is closed.")
-        if self._process != os.getpid():
-            raise ClosedError("This Embedder belongs to the parent process. Create it after the fork.")
-
     def _compute(self, inputs: list[Tokens], on_usage: UsageCallback | None) -> list[Floats]:
         return [row for future in self._submit(inputs, on_usage) for row in future.result()]
 
@@ -197,6 +183,7 @@ class Embedder:
             yield future
 
     def _decode(self, pack: list[Tokens]) -> list[Floats]:
+        self.model._check_open(self)
         self._context.clear()
         self._batch.clear()
         for seq, tokens in enumerate(pack):

@@ -5,12 +5,15 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NoReturn, Self
 
 from llamasrv.errors import ClosedError
 
 _process = os.getpid()
+# What was left allocated still needs whatever it depends on.
+_never_freed: list[Handle] = []
 
 
 def _note_fork() -> None:
@@ -26,9 +29,11 @@ def process() -> int:
     return _process
 
 
-def _release(free: Callable[[int], None], address: int, born_in: int, *_outliving: object) -> None:
+def _release(free: Callable[[int], None], address: int, born_in: int, needs: list[Handle], *_outliving: object) -> None:
     # In a forked child the threads and the GPU handles that freeing would wait for are gone.
-    if born_in == _process:
+    if born_in != _process or any(handle.is_stranded() for handle in needs):
+        _never_freed.extend(needs)
+    else:
         free(address)
 
 
@@ -43,14 +48,36 @@ class Handle:
     def __init__(self, address: int, free: Callable[[int], None], *outliving: object) -> None:
         self._as_parameter_ = ctypes.c_void_p(address)
         self.process = _process
+        self._needs = [other for other in outliving if isinstance(other, Handle)]
         # Never just because the interpreter exits: a daemon thread may still be using the pointer.
-        weakref.finalize(self, _release, free, address, _process, *outliving).atexit = False
+        weakref.finalize(self, _release, free, address, _process, self._needs, *outliving).atexit = False
+
+    def is_stranded(self) -> bool:
+        """Whether it rests on a worker that is gone, so that llama.cpp would abort on freeing it."""
+        return any(handle.is_stranded() for handle in self._needs)
 
 
-class Owner:
+class Closing(ABC):
+    """A context manager that closes, and that cannot be copied or pickled."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"This {type(self).__name__} owns native memory, so it cannot be copied or pickled.")
+
+
+class Owner(Closing):
     """Holds one `Handle` until it is closed, or its parent is."""
 
     _held: Handle | None = None
+    _why_closed: str | None = None
 
     def __init__(
         self, address: int, free: Callable[[int], None], parent: Owner | None = None, *outliving: Handle
@@ -66,11 +93,19 @@ class Owner:
     @property
     def _handle(self) -> Handle:
         handle = self._held
-        if handle is None:
-            raise ClosedError(f"This {type(self).__name__} is closed.")
-        if handle.process != _process:
-            raise ClosedError(f"This {type(self).__name__} belongs to the parent process. Create it after the fork.")
+        if handle is None or handle.process != _process:
+            raise self._refusal(type(self).__name__)
         return handle
+
+    def _check_open(self, holder: object) -> None:
+        """For a `holder` that is open for as long as this is."""
+        if self._held is None or self._held.process != _process:
+            raise self._refusal(type(holder).__name__)
+
+    def _refusal(self, name: str) -> ClosedError:
+        if self._held is None:
+            return ClosedError(self._why_closed or f"This {name} is closed.")
+        return ClosedError(f"This {name} belongs to the parent process. Create it after the fork.")
 
     @property
     def _as_parameter_(self) -> Handle:
@@ -80,14 +115,6 @@ class Owner:
     def close(self) -> None:
         """Free this object and all that was made from it. Closing twice is harmless."""
         for child in list(self._children):
+            child._why_closed = self._why_closed
             child.close()
         self._held = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(f"A {type(self).__name__} owns native memory, so it cannot be copied or pickled.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
 from dataclasses import dataclass
@@ -23,6 +22,11 @@ class Gpu:
     name: str
     free_bytes: int
     total_bytes: int
+    device: str = ""
+    """What options call it, such as `CUDA0`."""
+    address: int = 0
+    bus_id: str | None = None
+    is_integrated: bool = False
 
 
 def _cgroup_folders() -> list[Path]:
@@ -70,17 +74,36 @@ def available_memory() -> int:
     return int(max(0, min([psutil.virtual_memory().available, *limits])))
 
 
+def gpu(address: int) -> Gpu:
+    """One of ggml's devices, as it is now."""
+    facts = raw.ggml_backend_dev_props()
+    raw.ggml_backend_dev_get_props(address, facts)
+    return Gpu(
+        backend=raw.ggml_backend_reg_name(raw.ggml_backend_dev_backend_reg(address)).decode(),
+        name=facts.description.decode(),
+        free_bytes=facts.memory_free,
+        total_bytes=facts.memory_total,
+        device=facts.name.decode(),
+        address=address,
+        bus_id=facts.device_id and facts.device_id.decode(),
+        is_integrated=facts.type == raw.GGML_BACKEND_DEVICE_TYPE_IGPU,
+    )
+
+
 def gpus() -> list[Gpu]:
-    """The devices that this build of llama.cpp can offload layers to."""
-    found = []
-    for index in range(raw.ggml_backend_dev_count()):
-        device = raw.ggml_backend_dev_get(index)
-        if raw.ggml_backend_dev_type(device) in (raw.GGML_BACKEND_DEVICE_TYPE_GPU, raw.GGML_BACKEND_DEVICE_TYPE_IGPU):
-            free, total = ctypes.c_size_t(), ctypes.c_size_t()
-            raw.ggml_backend_dev_memory(device, free, total)
-            backend = raw.ggml_backend_reg_name(raw.ggml_backend_dev_backend_reg(device)).decode()
-            found.append(Gpu(backend, raw.ggml_backend_dev_description(device).decode(), free.value, total.value))
-    return found
+    """This machine's devices that this build of llama.cpp can offload layers to. RPC workers are never among them."""
+    kinds = raw.GGML_BACKEND_DEVICE_TYPE_GPU, raw.GGML_BACKEND_DEVICE_TYPE_IGPU
+    addresses = map(raw.ggml_backend_dev_get, range(raw.ggml_backend_dev_count()))
+    return [gpu(address) for address in addresses if raw.ggml_backend_dev_type(address) in kinds]
+
+
+def preferred(found: list[Gpu]) -> list[Gpu]:
+    """llama.cpp's own choice: each card once, though several backends see it; or else the integrated GPUs."""
+    cards: dict[str, Gpu] = {}
+    for one in found:
+        if not one.is_integrated:
+            cards.setdefault(one.bus_id or one.device, one)
+    return list(cards.values()) or [one for one in found if one.backend == found[0].backend]
 
 
 def build_features() -> list[str]:

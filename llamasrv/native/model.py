@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,8 +12,10 @@ from typing import Annotated, Any, Unpack
 
 from pydantic import Field, with_config
 
-from llamasrv.errors import ModelError
-from llamasrv.native import _damage, _huge_pages, machine, raw
+from llamasrv.errors import DecodeError, LlamasrvError, ModelError
+from llamasrv.native import _damage, _huge_pages, raw
+from llamasrv.native._devices import Placement
+from llamasrv.native._files import file_bytes, tensor_bytes
 from llamasrv.native._options import STRICT_KEYS, checked
 from llamasrv.native._owner import Owner
 from llamasrv.native.context import Context, ContextOptions
@@ -38,15 +39,31 @@ def _string(read: Callable[[Any, int], int]) -> str:
     return buffer.value.decode(errors="replace")
 
 
-def file_bytes(path: Path) -> int:
-    """The size of a GGUF, all parts of a split one together."""
-    split = re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", path.name)
-    names = [f"{split[1]}-{n + 1:05}{split[2]}" for n in range(int(split[3]))] if split else [path.name]
-    return sum(part.stat().st_size for part in map(path.with_name, names) if part.exists())
+def _params(path: Path, options: ModelOptions, placement: Placement, vocab_only: bool) -> Any:
+    params = raw.llama_model_default_params()
+    params.vocab_only = vocab_only
+    placement.apply(params)
+    is_mapped = options["mmap"]
+    if is_mapped is None:
+        is_on_cpu = not placement.in_use(options["n_gpu_layers"])
+        is_mapped = vocab_only or not (is_on_cpu and _huge_pages.are_worth_a_copy(file_bytes(path)))
+    if not vocab_only and _huge_pages.are_offered():
+        params.advising = _huge_pages.advising_callback()  # Not a field: the structure holds only its address.
+        params.progress_callback = ctypes.cast(params.advising, ctypes.c_void_p)
+    params.load_mode = {
+        (True, False): raw.LLAMA_LOAD_MODE_AUTO,
+        (True, True): raw.LLAMA_LOAD_MODE_MMAP_MLOCK,
+        (False, True): raw.LLAMA_LOAD_MODE_MLOCK,
+        (False, False): raw.LLAMA_LOAD_MODE_NONE,
+    }[is_mapped, options["mlock"]]
+    return params
 
 
 class Model(Owner):
     """The weights and vocabulary of a GGUF file. For a split model, give the first part."""
+
+    _on_loss: Callable[[LlamasrvError], None] | None = None
+    """Ends the wait of all who wait for a call on this model. Without it, losing a worker in a call is fatal."""
 
     def __init__(
         self, path: str | os.PathLike[str], *, vocab_only: bool = False, **options: Unpack[ModelOptions]
@@ -55,25 +72,14 @@ class Model(Owner):
         self.path = Path(path)
         if not self.path.is_file():
             raise ModelError(f"There is no model file at {self.path}.")
-        params = raw.llama_model_default_params()
-        params.vocab_only = vocab_only
-        if options["n_gpu_layers"] is not None:
-            params.n_gpu_layers = options["n_gpu_layers"]
-        is_mapped = options["mmap"]
-        if is_mapped is None:
-            is_on_cpu = not (params.n_gpu_layers and machine.gpus())
-            is_mapped = vocab_only or not (is_on_cpu and _huge_pages.are_worth_a_copy(file_bytes(self.path)))
-        if not vocab_only and _huge_pages.are_offered():
-            progress = _huge_pages.advising_callback()
-            params.progress_callback = ctypes.cast(progress, ctypes.c_void_p)
-        params.load_mode = {
-            (True, False): raw.LLAMA_LOAD_MODE_AUTO,
-            (True, True): raw.LLAMA_LOAD_MODE_MMAP_MLOCK,
-            (False, True): raw.LLAMA_LOAD_MODE_MLOCK,
-            (False, False): raw.LLAMA_LOAD_MODE_NONE,
-        }[is_mapped, options["mlock"]]
-        address = _damage.load(self.path, params)
-        super().__init__(address, raw.llama_model_free)
+        self._placement = placement = Placement(options)
+        self._gpus = placement.in_use(options["n_gpu_layers"])
+        if placement.has_rules:
+            Model(path, vocab_only=True).close()  # Refuses a damaged file, which reading its tensors would abort on.
+            placement.check_rules(tensor_bytes(self.path))
+        params = _params(self.path, options, placement, vocab_only)
+        address = self._load(params)
+        super().__init__(address, raw.llama_model_free, None, *placement.workers)
         # Keeps the file among the process's mappings, where tools such as `profile flame --pid` look for it.
         with self.path.open("rb") as file:
             self._name_tag = mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
@@ -103,9 +109,33 @@ class Model(Owner):
         self.is_recurrent = raw.llama_model_is_recurrent(address) or raw.llama_model_is_hybrid(address)
         """Whether some layers keep a running state, which cannot be rewound."""
 
+    def _load(self, params: Any) -> int:
+        for worker in self._placement.workers:
+            worker.users.add(self)
+        try:
+            return _damage.load(self.path, params)
+        except BaseException:
+            self._leave_workers()
+            raise
+
     def close(self) -> None:
         super().close()
         self._name_tag.close()
+        self._leave_workers()
+
+    def _leave_workers(self) -> None:
+        """Each serves one process at a time, and is let go with the last handle that needs it."""
+        if not self._why_closed:  # After a loss, a call may still be waiting for one.
+            while self._placement.workers:
+                self._placement.workers.pop().users.discard(self)
+            self._on_loss = None
+
+    def _lose(self, reason: str) -> None:
+        self._why_closed = reason
+        if self._on_loss:
+            self._on_loss(DecodeError(reason))
+        if self._held:
+            self.close()
 
     def context(self, **options: Unpack[ContextOptions]) -> Context:
         """A new KV cache to decode with."""

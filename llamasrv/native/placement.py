@@ -1,4 +1,4 @@
-"""Which devices hold a model, and which part each one holds."""
+"""The options that say which devices hold a model, and which part each one holds."""
 
 from __future__ import annotations
 
@@ -35,6 +35,15 @@ def _rules(listed: Any) -> Any:
     return rules
 
 
+def _compiling(rules: dict[str, str]) -> dict[str, str]:
+    for pattern in rules:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from None
+    return rules
+
+
 @with_config(STRICT_KEYS)
 class PlacementOptions(TypedDict, total=False):
     n_gpu_layers: Annotated[
@@ -62,10 +71,11 @@ class PlacementOptions(TypedDict, total=False):
     ]
     main_gpu: Annotated[int, Field(default=0, ge=0, description="The index of the one device of split_mode none.")]
     override_tensor: Annotated[
-        dict[str, str],
+        dict[Annotated[str, Field(max_length=4096)], str],
         BeforeValidator(_rules),
+        AfterValidator(_compiling),
         Field(default={}, description="Where the tensors that match a regex go, as PATTERN=DEVICE and commas."),
     ]
     n_cpu_moe: Annotated[
-        int, Field(default=0, ge=-1, description="Keep the experts of the first layers on the CPU; -1 is all.")
+        int, Field(default=0, ge=-1, le=1024, description="Keep the experts of the first layers on the CPU; -1 is all.")
     ]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import TYPE_CHECKING
 
 from llamasrv.errors import ClosedError, ContextOverflowError, RequestError
 from llamasrv.native import _state
-from llamasrv.native._owner import process
+from llamasrv.native._owner import Closing, process
 
 if TYPE_CHECKING:
     from llamasrv.native.context import Context, Floats
@@ -19,7 +19,7 @@ def _give_back(context: Context, seq: int, born_in: int) -> None:
         context.truncate(seq, 0)
 
 
-class Slot:
+class Slot(Closing):
     """From `Context.slot()`. It keeps its tokens, so it can recompute whatever the cache cannot give back."""
 
     def __init__(self, context: Context, seq: int) -> None:
@@ -88,15 +88,6 @@ class Slot:
         if self._release.alive:
             self._release()
             del self._context._slots[self.seq]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("A Slot cannot be copied or pickled: use fork() or save().")
 
     def _open(self) -> Context:
         if not self._release.alive:

@@ -25,7 +25,8 @@ def test_a_context_that_cannot_fit_is_refused_with_the_figures(model_path):
         LLM(model_path, n_ctx=2**26)
 
 
-@pytest.mark.parametrize(("free", "layers"), [(8000, -1), (1024 + 115, 15), (500, 0)])
+# The output goes first and takes 28.7 MiB; each layer takes 6.6 MiB with its cache.
+@pytest.mark.parametrize(("free", "layers"), [(8000, -1), (1024 + 115, 14), (500, 0)])
 def test_as_many_layers_as_fit_go_on_a_gpu(model_path, monkeypatch, free, layers):
     monkeypatch.setattr(machine, "gpus", lambda: [machine.Gpu("CUDA", "card", free * MIB, 8192 * MIB)])
     assert memory.layers_that_fit(model_path, None) == layers
