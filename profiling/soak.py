@@ -68,10 +68,10 @@ class Client:
         kinds = [self.stream, self.stream_pattern, self.structured, self.complete, self.malformed]
         while time.monotonic() < until:
             self._name = f"{self._random.getrandbits(32):08x}"
-            kind = self._random.choice(kinds)
+            kind = self.leave if leaves else self._random.choice(kinds)
             try:
-                await (self.leave() if leaves else kind())
-                self._tally["leave" if leaves else kind.__name__] += 1
+                await kind()
+                self._tally[kind.__name__] += 1
             except (Wrong, httpx.HTTPError, ValueError, LookupError) as error:
                 problems.append(f"{kind.__name__} {self._name}: {error!r}")
                 await asyncio.sleep(1)

@@ -15,13 +15,15 @@ import psutil
 from pydantic import Field, with_config
 
 from llamasrv import native
-from llamasrv.errors import LibraryError, ModelError, RequestError
+from llamasrv.errors import LibraryError, LlamasrvError, ModelError, RequestError
 from llamasrv.models import memory, resolve
 from llamasrv.native import machine, raw
+from llamasrv.native._devices import Placement
+from llamasrv.native._files import file_bytes
 from llamasrv.native._library import PACKAGE
 from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked
 from llamasrv.native.context import ComputeOptions
-from llamasrv.native.model import ModelOptions, file_bytes
+from llamasrv.native.model import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.provenance import CPU_INFO, provenance
@@ -70,8 +72,16 @@ def doctor(
         findings += [Finding(check, "skipped", "Needs the library.") for check in ("instructions", "gpu", "memory")]
     else:
         path = None if model is None else resolve(model)
-        findings += [_instructions(), _gpu(options["n_gpu_layers"]), _memory(path, options)]
-        origin = provenance(path, options) if path else None
+        findings += [_instructions(), _gpu(options["n_gpu_layers"])]
+        try:
+            placement = Placement(options)
+        except LlamasrvError as error:
+            findings += [_problem("placement", error), Finding("memory", "skipped", "Needs the placement.")]
+        else:
+            if placement.devices:
+                findings.append(Finding("placement", "ok", f"In order: {_described(placement.devices)}."))
+            findings.append(_memory(path, options, placement.in_use(options["n_gpu_layers"])))
+            origin = provenance(path, options) if path else None
     findings += _watch(n_threads, options["pid"])
     problems = sum(finding.status == "problem" for finding in findings)
     document = documents.new("doctor", provenance=origin, problems=problems, findings=list(map(asdict, findings)))
@@ -88,13 +98,21 @@ def _rebuild(option: str) -> str:
     return f'Build llama.cpp here: CMAKE_ARGS="-D{option}=ON" pip install {flags} {package}'
 
 
+def _problem(check: str, error: LlamasrvError) -> Finding:
+    """A message of several sentences ends with the one that gives the fix."""
+    detail, _, fix = str(error).rpartition(". ")
+    return Finding(check, "problem", f"{detail}.", fix) if detail else Finding(check, "problem", fix)
+
+
+def _described(gpus: list[machine.Gpu]) -> str:
+    return ", ".join(f"{gpu.name} ({gpu.device}, {gpu.free_bytes / GIB:.1f} GiB free)" for gpu in gpus)
+
+
 def _library() -> Finding:
     try:
         path = raw.library.load()
     except LibraryError as error:
-        # The loader's messages end with a sentence that gives the fix.
-        detail, _, fix = str(error).rpartition(". ")
-        return Finding("library", "problem", f"{detail}.", fix)
+        return _problem("library", error)
     return Finding("library", "ok", f"llama.cpp {raw.library.version} ({raw.ggml_commit().decode()}) at {path}.")
 
 
@@ -128,7 +146,7 @@ def _instructions() -> Finding:
 
 def _gpu(n_gpu_layers: int | None) -> Finding:
     if gpus := machine.gpus():
-        names = ", ".join(f"{gpu.name} ({gpu.backend}, {gpu.free_bytes / GIB:.1f} GiB free)" for gpu in gpus)
+        names = _described(gpus)
         if n_gpu_layers != 0:
             return Finding("gpu", "ok", f"{names}.")
         fix = "Set neither --n-gpu-layers nor LLAMASRV_N_GPU_LAYERS, and all the layers that fit go there."
@@ -143,7 +161,7 @@ def _gpu(n_gpu_layers: int | None) -> Finding:
     return Finding("gpu", "problem", detail, _rebuild(option) if option == "GGML_METAL" else fix)
 
 
-def _memory(path: Path | None, options: DoctorOptions) -> Finding:
+def _memory(path: Path | None, options: DoctorOptions, gpus: list[machine.Gpu]) -> Finding:
     available = machine.available_memory()
     if path is None:
         return Finding("memory", "skipped", f"{available / GIB:.1f} GiB is available. Name a model to see if it fits.")
@@ -154,7 +172,6 @@ def _memory(path: Path | None, options: DoctorOptions) -> Finding:
         return Finding("memory", "problem", str(error), "Download or convert the model again.")
     n_ctx = options["n_ctx"] or memory.SHORTEST_USEFUL_CONTEXT
     weights, cache = file_bytes(path), per_token * n_ctx
-    gpus = machine.gpus() if options["n_gpu_layers"] != 0 else []
     on_gpus = sum(max(0, gpu.free_bytes - memory.GPU_MARGIN) for gpu in gpus)
     room = f"{available / GIB:.2f} GiB of RAM" + (f" and {on_gpus / GIB:.2f} GiB on the GPU" if gpus else "")
     detail = (

@@ -115,9 +115,9 @@ def markdown_table(columns: Sequence[str], rows: Rows) -> str:
     return "".join(f"| {' | '.join(map(markdown_text, line))} |\n" for line in lines)
 
 
-def print_table(columns: Sequence[str], rows: Rows, *, title: str | None = None) -> None:
+def print_table(columns: Sequence[str], rows: Rows) -> None:
     """On stdout. The first column is set left and the others right."""
-    table = Table(title=Text(cell_text(title)) if title else None, title_justify="left", box=None, pad_edge=False)
+    table = Table(box=None, pad_edge=False)
     for index, column in enumerate(columns):
         table.add_column(Text(column), justify="right" if index else "left", overflow="fold")
     for row in rows:

@@ -25,6 +25,7 @@ from llamasrv.models import DEFAULT_MODEL, resolve
 from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked, only
 from llamasrv.profiling import charts, documents, stacks
 from llamasrv.profiling.documents import Document
+from llamasrv.profiling.options import refuse_never_used
 from llamasrv.profiling.provenance import provenance
 from llamasrv.profiling.report import write_report
 from llamasrv.profiling.shapes import Flame, Stack
@@ -89,6 +90,7 @@ def flame(
 
 
 def _obtain(model: Any, recording: Any, given: FlameOptions) -> Document:
+    refuse_never_used(given)
     options = checked(FlameOptions, given)
     if recording is not None:
         refuse_unused({"model": model, **given}, "a recording")

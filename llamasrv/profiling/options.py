@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BeforeValidator
 
 from llamasrv.api.options import LLMOptions
+from llamasrv.errors import RequestError
 from llamasrv.native._options import checked, only
 
 T = TypeVar("T")
+
+# No workload here names an adapter or sends an image.
+NEVER_USED = ("lora", "mmproj", "image_hosts")
 
 
 def separated_by(separator: str) -> BeforeValidator:
@@ -29,8 +33,34 @@ COMMAS = separated_by(",")
 SEMICOLONS = separated_by(";")
 
 
+def refuse(given: Mapping[str, Any], names: Iterable[str], reason: str) -> None:
+    for name in names:
+        if given.get(name) is not None:
+            raise RequestError(f"{name} {reason}.", name)
+
+
+def refuse_never_used(given: Mapping[str, Any]) -> None:
+    refuse(given, NEVER_USED, "has no bearing on the profiler's workloads, which are plain text. Leave it out")
+
+
+def flag_text(value: Any) -> str:
+    """What a flag takes to give its option this value."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={item}" for key, item in value.items())
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def flags(options: Mapping[str, Any]) -> list[str]:
+    """The flags that set these options."""
+    given = {name: value for name, value in options.items() if value not in (None, [], {})}
+    return [f"--{name.replace('_', '-')}={flag_text(value)}" for name, value in given.items()]
+
+
 def split(kind: type[T], given: Mapping[str, Any]) -> tuple[T, LLMOptions]:
     """A tool's own options, checked and with their defaults, and those for `LLM` as they were given."""
+    refuse_never_used(given)
     own = {name: value for name, value in given.items() if name in kind.__annotations__}
     rest = {name: value for name, value in given.items() if name not in own and value is not None}
     settings = {name: value for name, value in checked(LLMOptions, rest).items() if name in rest}

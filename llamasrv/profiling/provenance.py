@@ -11,13 +11,14 @@ from typing import Any
 
 from llamasrv import __version__
 from llamasrv.native import machine, raw
+from llamasrv.native._devices import Placement
 
 CPU_INFO = Path("/proc/cpuinfo")
 
 
 def provenance(model: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     """`model` is the GGUF file, and `settings` the options in force, such as `llm.options`."""
-    gpus = machine.gpus() if settings.get("n_gpu_layers") != 0 else []
+    gpus = Placement(settings).in_use(settings.get("n_gpu_layers"))
     with model.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     return {

@@ -144,9 +144,3 @@ def serving(
         client.name = name
         process.wait_until(client.is_healthy)
         yield process, client
-
-
-def flags(options: Mapping[str, Any]) -> list[str]:
-    """The flags of `llamasrv serve` that set these options."""
-    spelled = {name: str(value).lower() if isinstance(value, bool) else value for name, value in options.items()}
-    return [f"--{name.replace('_', '-')}={value}" for name, value in spelled.items() if value is not None]

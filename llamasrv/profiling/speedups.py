@@ -23,9 +23,8 @@ from llamasrv.native._options import STRICT_KEYS, checked
 from llamasrv.profiling import documents, tasks
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.intervals import paired, spelled
-from llamasrv.profiling.options import COMMAS, SEMICOLONS, split
+from llamasrv.profiling.options import COMMAS, SEMICOLONS, flags, split
 from llamasrv.profiling.provenance import describe, provenance
-from llamasrv.profiling.servers import flags
 from llamasrv.profiling.tasks import Outcome, Task
 
 PREDICTION = "prediction"

@@ -26,7 +26,7 @@ from llamasrv.native.context import ComputeOptions
 from llamasrv.native.model import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
-from llamasrv.profiling.options import COMMAS, split
+from llamasrv.profiling.options import COMMAS, refuse, split
 from llamasrv.profiling.provenance import describe, provenance
 
 # These belong to the engine, which takes no part, or follow from the depths and batch sizes.
@@ -73,8 +73,7 @@ def step(
     Writes step.json and step.csv under `out`.
     """
     grid, given = split(StepOptions, options)
-    if unused := [name for name in UNUSED if name in given]:
-        raise RequestError(f"{unused[0]} has no bearing on a single step. Leave it out.", unused[0])
+    refuse(given, UNUSED, "has no bearing on a single step. Leave it out")
     settings = checked(LLMOptions, given)
     settings["n_threads"] = n_threads = settings["n_threads"] or machine.default_threads()
     if max(grid["batch"]) * max(grid["tokens"]) > settings["n_batch"]:

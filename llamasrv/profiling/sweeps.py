@@ -26,9 +26,8 @@ from llamasrv.native.context import CacheType
 from llamasrv.profiling import documents, tasks
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.intervals import paired, spelled
-from llamasrv.profiling.options import COMMAS, SEMICOLONS, split
+from llamasrv.profiling.options import COMMAS, SEMICOLONS, flags, split
 from llamasrv.profiling.provenance import describe, provenance
-from llamasrv.profiling.servers import flags
 
 Point = dict[str, Any]
 

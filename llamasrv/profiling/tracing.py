@@ -18,6 +18,7 @@ from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native._options import checked, only
 from llamasrv.profiling import documents, growth, timeline
 from llamasrv.profiling.documents import Document
+from llamasrv.profiling.options import refuse_never_used
 from llamasrv.profiling.recording import Recording, load, record
 from llamasrv.profiling.report import write_report
 from llamasrv.profiling.timeline import Slice, Token
@@ -48,6 +49,7 @@ def trace(
     pieces: Pieces = {}
     source: Document = {"workload": None, "reply": None}
     if recording is None:
+        refuse_never_used(options)
         options = checked(WorkloadOptions, options)
         recorded, pieces, reply = _run(model or DEFAULT_MODEL, options)
         source = {"workload": only(Workload, options), "reply": reply}

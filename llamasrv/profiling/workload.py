@@ -15,8 +15,9 @@ from typing_extensions import TypedDict
 
 from llamasrv import LLM, Result
 from llamasrv.api.options import LLMOptions
-from llamasrv.errors import LlamasrvError, RequestError
+from llamasrv.errors import LlamasrvError
 from llamasrv.native._options import STRICT_KEYS, only
+from llamasrv.profiling.options import refuse
 from llamasrv.profiling.provenance import provenance
 
 
@@ -39,8 +40,7 @@ class WorkloadOptions(Workload, LLMOptions, total=False):
 
 
 def refuse_unused(options: Any, instead: str) -> None:
-    if given := [name for name, value in options.items() if value is not None]:
-        raise RequestError(f"{given[0]} describes a workload to run, so it cannot go with {instead}.", given[0])
+    refuse(options, options, f"describes a workload to run, so it cannot go with {instead}")
 
 
 def settle(llm: LLM) -> None:

@@ -9,6 +9,7 @@ import argparse
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from llamasrv.api.options import LLMOptions, NamedModel
@@ -17,6 +18,7 @@ from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native._options import only
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
+from llamasrv.profiling.options import NEVER_USED
 
 TOOLS = {
     "trace": "Say where each token's time goes.",
@@ -29,6 +31,11 @@ TOOLS = {
 }
 
 
+def _without(tool: ModuleType) -> set[str]:
+    """A tool names in WITHOUT the options of LLM that it has no use for, or has a flag of its own for."""
+    return {*NEVER_USED, *getattr(tool, "WITHOUT", ())}
+
+
 class _ToolParser(argparse.ArgumentParser):
     """Imports its tool only when that is the one asked for."""
 
@@ -37,8 +44,7 @@ class _ToolParser(argparse.ArgumentParser):
         tool.configure(self)
         self.add_argument("--json", action="store_true", help="Print one JSON document instead of tables.")
         self.add_argument("--out", type=Path, metavar="DIR", help="Write the result's files into this folder.")
-        # A tool names in WITHOUT the options of LLM that it has no use for, or has a flag of its own for.
-        add_flags(self.add_argument_group("model"), NamedModel, without=getattr(tool, "WITHOUT", ()))
+        add_flags(self.add_argument_group("model"), NamedModel, without=_without(tool))
         return super().parse_known_args(*arguments, **keywords)
 
 
@@ -55,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
 def model_and_options(arguments: argparse.Namespace) -> tuple[str, LLMOptions]:
     """The model, and those options of `LLM` that a flag or a variable sets."""
     given = given_options(arguments, NamedModel)
-    without = getattr(import_module(f"{__name__}.{arguments.tool}"), "WITHOUT", ())
+    without = _without(import_module(f"{__name__}.{arguments.tool}"))
     options = only(LLMOptions, {name: value for name, value in given.items() if name not in without})
     return given.get("model", DEFAULT_MODEL), options
 

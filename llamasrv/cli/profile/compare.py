@@ -8,7 +8,7 @@ from llamasrv.cli.flags import add_flags, given_options
 from llamasrv.cli.profile import model_and_options, present
 from llamasrv.profiling.gate import GateOptions, compare, summary
 
-WITHOUT = ("draft",)
+WITHOUT = ("draft", "rpc")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

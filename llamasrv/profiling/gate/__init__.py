@@ -25,7 +25,7 @@ from llamasrv.profiling.gate.blocks import UNTIMED, Blocks
 from llamasrv.profiling.gate.rungs import Ladder, check_rivals
 from llamasrv.profiling.gate.verdicts import GATED, Evidence
 from llamasrv.profiling.intervals import CONFIDENCE
-from llamasrv.profiling.options import COMMAS, split
+from llamasrv.profiling.options import COMMAS, refuse, split
 from llamasrv.profiling.provenance import provenance
 from llamasrv.profiling.report import write_report
 
@@ -70,6 +70,7 @@ def compare(
     `options` are those of `GateOptions` and of `LLM`. Writes compare.json and compare.md under `out`.
     """
     gate, llm_options = split(GateOptions, options)
+    refuse(llm_options, ["rpc"], "cannot be compared: a worker serves one process, and each rung is one. Leave it out")
     llm_options = _without_shortcuts(llm_options, gate)
     check_rivals(gate["against"])
     baseline = Baseline(gate["baseline"]) if gate["baseline"] else None

@@ -22,6 +22,7 @@ from llamasrv.native._options import checked, only
 from llamasrv.native.model import ModelOptions
 from llamasrv.native.sampling import SamplingOptions
 from llamasrv.profiling.gate.worker import BIAS, Arrivals, Order, Runner
+from llamasrv.profiling.options import flag_text
 from llamasrv.profiling.servers import Client, Json, MeasurementError, Process, free_port, serving
 
 WORKERS = ("native", "control", "low-level", "llm", "http")
@@ -129,8 +130,15 @@ def _llama_server(binary: str, model: Path, o: LLMOptions) -> list[str]:
         "--n-gpu-layers": o["n_gpu_layers"],
         "--rope-freq-base": o["rope_freq_base"],
         "--rope-freq-scale": o["rope_freq_scale"],
+        "--device": o["device"] or None,
+        "--tensor-split": o["tensor_split"] or None,
+        "--split-mode": o["split_mode"],
+        "--main-gpu": o["main_gpu"],
+        "--override-tensor": o["override_tensor"] or None,
+        "--n-cpu-moe": max(0, o["n_cpu_moe"]) or None,
     }
-    return [binary, *(str(word) for pair in settings.items() if pair[1] is not None for word in pair)]
+    words = [flag_text(word) for pair in settings.items() if pair[1] is not None for word in pair]
+    return [binary, *words, *["--cpu-moe"] * (o["n_cpu_moe"] < 0)]
 
 
 def _is_url(rival: str) -> bool:
