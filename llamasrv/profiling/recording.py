@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 import threading
 import uuid
 from collections import deque
@@ -168,7 +169,7 @@ def load(path: Path) -> Recording:
 
 
 def _read(path: Path) -> tuple[documents.Document, list[Page]]:
-    first, *lines = documents.read_bytes(path).split(b"\n")
+    first, *lines = re.split(rb"\r\n?|\n", documents.read_bytes(path))
     header, pages = documents.parse(first, str(path), "recording", Header), []
     for index, line in enumerate(lines, 1):
         try:

@@ -28,6 +28,7 @@ from llamasrv.profiling.documents import Document
 from llamasrv.profiling.intervals import paired, spelled
 from llamasrv.profiling.options import COMMAS, SEMICOLONS, flags, split
 from llamasrv.profiling.provenance import describe, provenance
+from llamasrv.profiling.shapes import OPEN
 
 Point = dict[str, Any]
 
@@ -58,6 +59,7 @@ class SweepOptions(TypedDict, total=False):
     ]
 
 
+@with_config(OPEN)
 class _Row(TypedDict):
     key: dict[str, Any]
     settings: dict[str, Any]
@@ -132,7 +134,8 @@ def _measure(path: Path, base: LLMOptions, task: tasks.Task, max_tokens: int, po
 def _fill(
     points: list[Point], measure: Callable[[Point], tasks.Outcome], key: Mapping[str, Any], log: Path | None
 ) -> list[Document]:
-    earlier = [row for row in read_rows(log) if row["key"] == key] if log and log.exists() else []
+    logged = read_rows(log) if log and log.exists() else []
+    earlier = [row for row in logged if row["key"] == key and (row["error"] or row["tokens_per_second"])]
     rows = []
     with documents.progress("Sweeping", len(points)) as report:
         for done, point in enumerate(points, 1):
