@@ -8,6 +8,7 @@ import numpy as np
 WIDTH, HEADS, HEAD, INNER, LAYERS, EXPERTS, STATE = 64, 2, 32, 128, 4, 4, 16
 WINDOW = 16
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *string.ascii_lowercase]
+TILE_TOKENS = ["\n\n", "<fake_token_around_image>", "<global-img>"]
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 SQUARE = (WIDTH, WIDTH)
@@ -81,6 +82,8 @@ KINDS = {
     ),
     "lfm2": ("lfm2", {"shortconv.l_cache": 3, "attention.head_count_kv": [0, HEADS] * 2}, lfm2_layer),
     "qwen35": ("qwen35", QWEN35 | ssm(WIDTH, HEAD, HEADS), qwen35_layer),
+    "tiles": ("llama", {}, lambda _: DENSE),
+    "mrope": ("qwen2vl", {"rope.dimension_sections": [6, 5, 5, 0]}, lambda _: DENSE),
     "diffusion": ("dream", {}, lambda _: DENSE),
     "encoder-decoder": ("t5", {"attention.relative_buckets_count": 8}, lambda _: {}),
 }
@@ -99,7 +102,8 @@ def shapes(architecture, layer):
     return found | {f"blk.{i}.{name}": shape for i in range(LAYERS) for name, shape in layer(i).items()}
 
 
-def write_tiny_model(path, kind="attention", seed=0, metadata=None):
+def write_tiny_model(path, kind="attention", seed=0, metadata=None, deltas=None):
+    """`deltas` are added to the weights that they name."""
     architecture, own, layer = KINDS[kind]
     writer = gguf.GGUFWriter(path, architecture)
     sizes = {"context_length": 2048, "embedding_length": WIDTH, "feed_forward_length": INNER, "block_count": LAYERS}
@@ -109,7 +113,7 @@ def write_tiny_model(path, kind="attention", seed=0, metadata=None):
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(TOKENS)
+    writer.add_token_list([*TOKENS[: -len(TILE_TOKENS)], *TILE_TOKENS] if kind == "tiles" else TOKENS)
     writer.add_token_scores([0.0] * len(TOKENS))
     writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * 27)
     writer.add_chat_template(TEMPLATE)
@@ -118,10 +122,87 @@ def write_tiny_model(path, kind="attention", seed=0, metadata=None):
         values = np.ones(shape) if name.endswith("norm") else random.normal(0, shape[-1] ** -0.5, shape)
         # A slow decay, so that a state which is wrong stays visibly wrong.
         values = -0.1 * np.abs(values) if name.endswith("ssm_a") else values
+        values = values + (deltas or {}).get(f"{name}.weight", 0)
         suffix = "" if name.endswith(("bias", "ssm_a", "ssm_d")) else ".weight"
         writer.add_tensor(name + suffix, values.astype(np.float32))
+    return finish(writer, path)
+
+
+def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+LORA_RANK, LORA_ALPHA = 4, 2.0
+
+
+def lora_pairs(model_path, seed):
+    """A and B for some of a model's matrices."""
+    random, pairs = np.random.default_rng(seed), {}
+    for tensor in gguf.GGUFReader(model_path).tensors:
+        if tensor.name.split(".")[-2] in ("attn_v", "attn_k", "ffn_up", "ssm_in"):
+            inputs, outputs = map(int, tensor.shape)
+            a, b = random.normal(0, inputs**-0.5, (LORA_RANK, inputs)), random.normal(0, 0.5, (outputs, LORA_RANK))
+            pairs[tensor.name] = a.astype(np.float32), b.astype(np.float32)
+    return pairs
+
+
+def write_tiny_adapter(path, model_path, seed=0):
+    writer = gguf.GGUFWriter(path, gguf.GGUFReader(model_path).get_field("general.architecture").contents())
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", LORA_ALPHA)
+    for name, (a, b) in lora_pairs(model_path, seed).items():
+        writer.add_tensor(f"{name}.lora_a", a)
+        writer.add_tensor(f"{name}.lora_b", b)
+    return finish(writer, path)
+
+
+EYE, PATCH, SIDE = 32, 8, 64
+PATCHES = {"v.patch_embd.weight": (EYE, 3, PATCH, PATCH)}
+SIGLIP = PATCHES | {"v.position_embd.weight": ((SIDE // PATCH) ** 2, EYE)}
+MERGER = {
+    "mm.0.weight": (4 * EYE, 4 * EYE),
+    "mm.0.bias": (4 * EYE,),
+    "mm.2.weight": (WIDTH, 4 * EYE),
+    "mm.2.bias": (WIDTH,),
+}
+# name: further metadata, further tensors
+PROJECTORS = {
+    # Cuts an image into tiles, with text between them.
+    "idefics3": (
+        {"projector.scale_factor": 2, "preproc_image_size": 2 * SIDE},
+        SIGLIP | {"mm.model.fc.weight": (WIDTH, 4 * EYE)},
+    ),
+    # Its cells attend to later ones too.
+    "gemma3": (
+        {"projector.scale_factor": 2},
+        SIGLIP | {"mm.input_projection.weight": (EYE, WIDTH), "mm.soft_emb_norm.weight": (EYE,)},
+    ),
+    # Has as many cells as the image's size asks for, and under M-RoPE fewer positions.
+    "qwen2vl_merger": ({}, PATCHES | {"v.patch_embd.weight.1": (EYE, 3, PATCH, PATCH)} | MERGER),
+}
+
+
+def write_tiny_projector(path, kind="idefics3"):
+    own, tensors = PROJECTORS[kind]
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_string("clip.projector_type", kind)
+    writer.add_bool("clip.has_vision_encoder", True)
+    sizes = {"embedding_length": EYE, "feed_forward_length": 2 * EYE, "block_count": 1, "projection_dim": WIDTH}
+    for key, value in (sizes | {"attention.head_count": 1, "image_size": SIDE, "patch_size": PATCH} | own).items():
+        writer.add_uint32(f"clip.vision.{key}", value)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-5)
+    writer.add_array("clip.vision.image_mean", [0.5] * 3)
+    writer.add_array("clip.vision.image_std", [0.5] * 3)
+    block = {f"attn_{part}": (EYE, EYE) for part in ("q", "k", "v", "out")}
+    block |= {"ln1": (EYE,), "ln2": (EYE,), "ffn_up": (2 * EYE, EYE), "ffn_down": (EYE, 2 * EYE)}
+    random = np.random.default_rng(0)
+    tensors = tensors | {f"v.blk.0.{name}.weight": shape for name, shape in block.items()}
+    for name, shape in (tensors | {f"v.blk.0.attn_{part}.bias": (EYE,) for part in "qkv"}).items():
+        values = random.normal(0, np.prod(shape[1:] or 1) ** -0.5, shape)
+        writer.add_tensor(name, values.astype(np.float16 if len(shape) == 4 else np.float32))
+    return finish(writer, path)

@@ -15,7 +15,6 @@ from llamasrv.api.results import Result, T
 from llamasrv.api.streams import AsyncStream
 from llamasrv.api.tool_loop import ToolLoop
 from llamasrv.engine.worker import Engine
-from llamasrv.native._options import checked
 
 
 class AsyncLLM:
@@ -61,4 +60,4 @@ class AsyncLLM:
         return result
 
     async def prompt_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
-        return (await asyncio.to_thread(self._preparer.turn, messages, None, checked(ChatOptions, options))).tokens
+        return await asyncio.to_thread(self._preparer.prompt_tokens, messages, options)

@@ -9,10 +9,11 @@ import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import NoReturn, Self, Unpack
+from typing import Unpack
 
 from llamasrv import native
 from llamasrv.api import loading
+from llamasrv.api.adapters import Adapters
 from llamasrv.api.aio import AsyncLLM
 from llamasrv.api.options import ChatOptions, CompletionOptions, LLMOptions
 from llamasrv.api.preparing import Messages, Output, Preparer, Prompts
@@ -20,17 +21,19 @@ from llamasrv.api.reading import Reading
 from llamasrv.api.results import Result, T
 from llamasrv.api.streams import Stream
 from llamasrv.api.tool_loop import ToolLoop
+from llamasrv.api.vision import Vision
 from llamasrv.chat import ChatFormat
 from llamasrv.engine.worker import Engine
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native._options import checked
+from llamasrv.native._owner import Closing
 
 # The engine times its first passes, so it waits this long for the warm-up to leave it the cores.
 WARMING_SECONDS = 0.3
 
 
-class LLM:
+class LLM(Closing):
     """A model and the engine that runs it. Threads and event loops may share one: their calls are batched together.
 
     `model` is a GGUF file, a folder, or a Hub repository with an optional `:Q4_K_M`.
@@ -47,12 +50,17 @@ class LLM:
         warming = threading.Thread(target=_warm, args=[chat_format], name="llamasrv-warm-up", daemon=True)
         warming.start()
         try:
+            # Before the engine, which fits its KV cache into the memory that is left.
+            adapters = Adapters(self.model, self.options["lora"])
+            projector = loading.load_projector(model, self.model, self.options)
             self._engine = loading.start_engine(self.model, self.options, partial(warming.join, WARMING_SECONDS))
         except BaseException:
             self.model.close()
             raise
         self.n_ctx = self._engine.stepper.scheduler.pool.capacity
-        self._preparer = Preparer(self.model, chat_format, self.n_ctx, self._engine)
+        hosts, n_batch = self.options["image_hosts"], self._engine.stepper.scheduler.n_batch
+        vision = Vision(projector, hosts, n_ctx=self.n_ctx, n_batch=n_batch) if projector else None
+        self._preparer = Preparer(self.model, chat_format, self._engine, adapters, vision)
         self._close = weakref.finalize(self, _close, warming, self._engine, self.model)
 
     @property
@@ -97,21 +105,15 @@ class LLM:
         return result
 
     def prompt_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
-        """The prompt that `chat` would run, to count or to inspect. It may be longer than the context."""
-        return self._preparer.turn(messages, None, checked(ChatOptions, options)).tokens
+        """The prompt that `chat` would run, to count or to inspect. It may be longer than the context.
+
+        Negative ids stand for the cells of images.
+        """
+        return self._preparer.prompt_tokens(messages, options)
 
     def close(self) -> None:
         """End running calls with `ClosedError`, and free the model. Closing twice is harmless."""
         self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("An LLM owns a thread and native memory, so it cannot be copied or pickled. Share it instead.")
 
     def _start(self, readings: Sequence[Reading[T]]) -> list[Stream[T]]:
         streams = [Stream(self, reading) for reading in readings]

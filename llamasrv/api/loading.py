@@ -49,13 +49,13 @@ def _refusal(model: native.Model, name: str) -> ModelError | None:
 
 
 def load_projector(name: str | os.PathLike[str], model: native.Model, options: LLMOptions) -> Projector | None:
-    given = options["mmproj"]
+    given = None if options["mmproj"] is None else os.fspath(options["mmproj"])
     if not (path := find_projector(name, model.path, given)):
         if options["image_hosts"]:
             raise RequestError(f"image_hosts is given, but {name} has no projector for images.", "image_hosts")
         return None
-    n_threads, on_gpu = options["n_threads"] or machine.default_threads(), bool(options["n_gpu_layers"])
-    projector = Projector(model, path, n_threads=n_threads, flash_attn=options["flash_attn"], on_gpu=on_gpu)
+    n_threads = options["n_threads"] or machine.default_threads()
+    projector = Projector(model, path, n_threads=n_threads, flash_attn=options["flash_attn"])
     if projector.sees:
         return projector
     projector.close()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, SkipValidation, with_config
 
-from llamasrv.api.adapters import by_name
+from llamasrv.api.adapters import MOST_SCALE, by_name
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native._options import STRICT_KEYS, CommaList
 from llamasrv.native.context import ComputeOptions
@@ -21,7 +22,8 @@ StopString = Annotated[str, Field(max_length=4096)]
 Alternatives = Annotated[int | None, Field(default=None, ge=0, le=MOST_ALTERNATIVES)]
 Tool = Callable[..., Any] | Mapping[str, Any]
 LoraScale = Annotated[
-    float | None, Field(default=None, ge=-100, le=100, description="The adapter's strength. Default: its own.")
+    float | None,
+    Field(default=None, ge=-MOST_SCALE, le=MOST_SCALE, description="The adapter's strength. Default: its own."),
 ]
 
 
@@ -64,7 +66,7 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
         Field(default={}, description="LoRA adapters for requests to choose from, as NAME=FILE[:SCALE] and commas."),
     ]
     mmproj: Annotated[
-        str | None,
+        str | Path | None,
         Field(default=None, description="The projector for images, or none. Default: the one in the model's Hub repo."),
     ]
     image_hosts: Annotated[

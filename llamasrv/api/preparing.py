@@ -12,21 +12,23 @@ from pydantic import PydanticUserError, TypeAdapter
 
 from llamasrv import chat, native
 from llamasrv.api import lengths
+from llamasrv.api.adapters import Adapters
 from llamasrv.api.options import MOST_CHOICES, ChatOptions, CompletionOptions, GenerationOptions
 from llamasrv.api.reading import Reading
 from llamasrv.api.results import T
+from llamasrv.api.vision import Vision
 from llamasrv.chat import Output as Form
 from llamasrv.chat import Turn
 from llamasrv.chat.format import Screen
-from llamasrv.engine.reply import Request
+from llamasrv.engine.reply import Prompt, Request
 from llamasrv.engine.worker import Engine
 from llamasrv.errors import RequestError
 from llamasrv.native._options import checked, only
 from llamasrv.native.sampling import SamplingOptions, recommended_sampling
 
 Messages = str | Sequence[Mapping[str, Any]]
-Prompt = str | Sequence[int]
-Prompts = Prompt | Sequence[Prompt]
+TextOrIds = str | Sequence[int]
+Prompts = TextOrIds | Sequence[TextOrIds]
 Output = type[T] | Mapping[str, Any] | chat.Output | None
 
 # Low enough to forbid a token, yet finite, so that a grammar which allows nothing else can still end.
@@ -43,18 +45,27 @@ def as_messages(messages: Messages) -> Sequence[Mapping[str, Any]]:
 class Preparer:
     """Runs on callers' threads, any number at once."""
 
-    def __init__(self, model: native.Model, chat_format: chat.ChatFormat, n_ctx: int, engine: Engine) -> None:
+    def __init__(
+        self,
+        model: native.Model,
+        chat_format: chat.ChatFormat,
+        engine: Engine,
+        adapters: Adapters,
+        vision: Vision | None,
+    ) -> None:
         self.format = chat_format
+        self._adapters = adapters
+        self._vision = vision
         self._vocab = model.vocab
         self._recommended = recommended_sampling(model.metadata)
-        self._n_ctx = n_ctx
+        self._n_ctx = engine.stepper.scheduler.pool.capacity
         self._engine = engine
 
     def chat(self, messages: Messages, output: Output[T], given: ChatOptions) -> Reading[T]:
         options = self._checked(ChatOptions, given)
         form, parse = _read_output(output)
-        turn = self.turn(messages, form, options, partial(lengths.screen, n_ctx=self._n_ctx, param="messages"))
-        request = self._request(turn.tokens, "messages", options)
+        turn = self._turn(messages, form, options, partial(lengths.screen, n_ctx=self._n_ctx, param="messages"))
+        request = self._request(self._prompt(turn, options), "messages", options)
         request = replace(request, constraint=turn.constraint, visible=turn.visible)
         return Reading(self._engine.prepare(_choices([request], options["n"])), options["n"], parse, turn.parser)
 
@@ -63,7 +74,19 @@ class Preparer:
             raise RequestError("batch takes a list of strings or of conversations, not one string.", "conversations")
         return [self.chat(messages, output, given) for messages in conversations]
 
-    def turn(self, messages: Messages, form: Form | None, options: ChatOptions, screen: Screen | None = None) -> Turn:
+    def prompt_tokens(self, messages: Messages, given: ChatOptions) -> list[int]:
+        options = checked(ChatOptions, given)
+        return list(self._prompt(self._turn(messages, None, options), options).tokens)
+
+    def _prompt(self, turn: Turn, options: ChatOptions) -> Prompt:
+        if not turn.images:
+            return Prompt(turn.tokens)
+        if self._vision is None:
+            place, advice = turn.images[0][1].place, "If it can see, load it with its projector as mmproj."
+            raise RequestError(f"{place} is an image, and this model takes only text. {advice}", place)
+        return self._vision.prompt(turn, options["cache_salt"])
+
+    def _turn(self, messages: Messages, form: Form | None, options: ChatOptions, screen: Screen | None = None) -> Turn:
         self._engine.check()
         if isinstance(messages, list | tuple) and len(messages) > MOST_MESSAGES:
             raise RequestError(
@@ -89,7 +112,7 @@ class Preparer:
         if len(listed) * options["n"] > MOST_CHOICES:
             raise RequestError(f"One request may have {MOST_CHOICES} choices in all; split it.", "prompt")
         constraint = self.format.constrain(form) if form else None
-        requests = [self._request(self._tokens(prompt), "prompt", options) for prompt in listed]
+        requests = [self._request(Prompt(self._tokens(prompt)), "prompt", options) for prompt in listed]
         requests = [replace(request, constraint=constraint, score_prompt=options["echo"]) for request in requests]
         echoes = [p if isinstance(p, str) else self._vocab.decode(p, special=True) for p in listed if options["echo"]]
         return Reading(self._engine.prepare(_choices(requests, options["n"])), options["n"], parse, echoes=echoes)
@@ -98,7 +121,7 @@ class Preparer:
         self._engine.check()
         return checked(kind, {**self._recommended, **{k: v for k, v in given.items() if v is not None}})
 
-    def _tokens(self, prompt: Prompt) -> list[int]:
+    def _tokens(self, prompt: TextOrIds) -> list[int]:
         vocab = self._vocab
         if isinstance(prompt, str):
             # A raw prompt is its own template, so its markers count, as in llama-server.
@@ -116,10 +139,10 @@ class Preparer:
             raise RequestError("The prompt is empty, and this model has no token to begin with.", "prompt")
         return tokens or [cast(int, vocab.bos)]
 
-    def _request(self, prompt: list[int], param: str, options: GenerationOptions) -> Request:
-        room, asked = self._n_ctx - len(prompt), options["max_tokens"]
+    def _request(self, prompt: Prompt, param: str, options: GenerationOptions) -> Request:
+        room, asked = self._n_ctx - len(prompt.tokens), options["max_tokens"]
         if room < (asked != 0):
-            raise lengths.overflow(self._n_ctx, str(len(prompt)), param)
+            raise lengths.overflow(self._n_ctx, str(len(prompt.tokens)), param)
         sampling = only(SamplingOptions, options)
         if options["ignore_eos"]:
             sampling["logit_bias"] = sampling["logit_bias"] | dict.fromkeys(self._vocab.eog, NEVER)
@@ -132,10 +155,11 @@ class Preparer:
             logprobs=options["logprobs"],
             prediction=self._vocab.encode(predicted, add_special=False)[: self._n_ctx],
             scope=options["cache_salt"],
+            adapter=self._adapters.choose(options["lora"], options["lora_scale"]),
         )
 
 
-def _as_list(prompts: Prompts) -> list[Prompt]:
+def _as_list(prompts: Prompts) -> list[TextOrIds]:
     if isinstance(prompts, str):
         return [prompts]
     try:

@@ -3,6 +3,7 @@
 from llamasrv.chat.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
 from llamasrv.chat.format import ChatFormat, Turn
 from llamasrv.chat.functions import FunctionTool, function_tool
+from llamasrv.chat.images import ImagePart
 from llamasrv.chat.options import ChatOptions, Choices, Gbnf, JsonSchema, Output, Regex
 from llamasrv.chat.parser import Parser
 
@@ -13,6 +14,7 @@ __all__ = [
     "Event",
     "FunctionTool",
     "Gbnf",
+    "ImagePart",
     "JsonSchema",
     "Output",
     "Parser",

@@ -11,6 +11,7 @@ from typing import Any
 
 from llamasrv import native
 from llamasrv.chat.constraints import Compiler, Maker
+from llamasrv.chat.images import ImagePart, Images
 from llamasrv.chat.messages import add_instructions, fit_system, read_messages
 from llamasrv.chat.options import ChatOptions, Output
 from llamasrv.chat.parser import Parser, Reading, Scanner
@@ -37,6 +38,8 @@ class Turn:
     constraint: Callable[[], Constraint] | None
     visible: frozenset[int]
     parser: Callable[[], Parser]
+    images: list[tuple[int, ImagePart]]
+    """Each with the number of `tokens` that come before it."""
 
 
 class ChatFormat:
@@ -67,7 +70,8 @@ class ChatFormat:
         variables, budget = read_reasoning(options, self._thinking)
         if not isinstance(extra := options.chat_template_kwargs or {}, Mapping):
             raise RequestError("chat_template_kwargs must be an object", "chat_template_kwargs")
-        prompt = self._render(read_messages(messages), tools, {**variables, **extra})
+        images = Images()
+        prompt = self._render(read_messages(messages, images), tools, {**variables, **extra})
         if screen:
             screen(prompt, self._tokenizer.encode)
         thinking = None if self._thinking is None or self._thinking.is_closed(prompt) else self._thinking
@@ -80,7 +84,12 @@ class ChatFormat:
         visible = frozenset(part for part in self._tokenizer.split("".join(markers)) if isinstance(part, int))
         reader = partial(_read, thinking, is_open, calls, tools, options.output is not None)
         parser = partial(Parser, reader) if thinking or calls else Parser
-        return Turn(self._tokenizer.encode(prompt), constraint, visible, parser)
+        opening, rest = images.split(prompt)
+        tokens, placed = self._tokenizer.encode(opening), []
+        for image, text in rest:
+            placed.append((len(tokens), image))
+            tokens += self._tokenizer.encode_fragment(text)
+        return Turn(tokens, constraint, visible, parser, placed)
 
     def constrain(self, output: Output) -> Callable[[], Constraint]:
         """The constraint for a plain completion, which needs no template."""

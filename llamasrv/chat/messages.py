@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from llamasrv.chat.images import ImagePart, Images
 from llamasrv.chat.template import Message, Template
 from llamasrv.errors import RequestError
 
@@ -13,11 +14,14 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
-def read_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """New messages in which content is a string, arguments are decoded and no field is null."""
+def read_messages(messages: Sequence[Mapping[str, Any]], images: Images) -> list[Message]:
+    """New messages in which content is a string, arguments are decoded and no field is null.
+
+    Each image goes to `images`, and leaves its mark in the text.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         _refuse("messages", "must be a list of at least one message")
-    chat = [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    chat = [_read_message(message, f"messages[{index}]", images) for index, message in enumerate(messages)]
     _link_results(chat)
     return chat
 
@@ -46,13 +50,14 @@ def _prepend(chat: list[Message], role: str, text: str) -> list[Message]:
     return [{"role": role, "content": text}, *chat]
 
 
-def _read_message(message: Any, place: str) -> Message:
+def _read_message(message: Any, place: str, images: Images) -> Message:
     if not isinstance(message, Mapping):
         _refuse(place, "must be an object with a role and content")
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         _refuse(f"{place}.role", f"must be one of {', '.join(_ROLES)}")
-    result: Message = {"role": _ROLES[role], "content": _read_content(message.get("content"), f"{place}.content")}
+    content = _read_content(message.get("content"), f"{place}.content", images)
+    result: Message = {"role": _ROLES[role], "content": content}
     for field in ("name", "tool_call_id"):
         if message.get(field) is not None:
             result[field] = _string(message[field], f"{place}.{field}")
@@ -71,21 +76,35 @@ def _read_message(message: Any, place: str) -> Message:
     return result
 
 
-def _read_content(content: Any, place: str) -> str:
+def _read_content(content: Any, place: str, images: Images) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
-        _refuse(place, "must be a string or a list of text parts")
-    return "\n".join(_read_part(part, f"{place}[{index}]") for index, part in enumerate(content))
+        _refuse(place, "must be a string or a list of parts")
+    pieces, was_text = [], False
+    for index, part in enumerate(content):
+        if not isinstance(part, Mapping):
+            _refuse(f"{place}[{index}]", 'must be an object such as {"type": "text", "text": "..."}')
+        is_text = part.get("type") not in ("image_url", "image")
+        piece = _read_text(part, f"{place}[{index}]") if is_text else _read_image(part, f"{place}[{index}]", images)
+        pieces.append("\n" * (was_text and is_text) + piece)
+        was_text = is_text
+    return "".join(pieces)
 
 
-def _read_part(part: Any, place: str) -> str:
-    if not isinstance(part, Mapping):
-        _refuse(place, 'must be an object such as {"type": "text", "text": "..."}')
+def _read_text(part: Mapping[str, Any], place: str) -> str:
     kind = _string(part.get("type"), f"{place}.type")
     if kind not in _TEXT_FIELDS:
-        _refuse(place, f"has the type {kind[:40]!r}, and only text is supported")
+        _refuse(place, f"has the type {kind[:40]!r}, and only text and images are supported")
     return _string(part.get(_TEXT_FIELDS[kind]), f"{place}.{_TEXT_FIELDS[kind]}")
+
+
+def _read_image(part: Mapping[str, Any], place: str, images: Images) -> str:
+    given = part.get(part["type"])
+    fields = given if isinstance(given, Mapping) else {"url": given}
+    if (detail := fields.get("detail")) not in (None, "auto", "low", "high", "original"):
+        _refuse(f"{place}.image_url.detail", "must be auto, low, high or original")
+    return images.mark(ImagePart(fields.get("url"), detail == "low", place))
 
 
 def _read_call(call: Any, place: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -42,6 +43,8 @@ class Template:
         """The prompt that asks for the assistant's next turn."""
         if taken := sorted(_RESERVED.intersection(variables or ())):
             raise RequestError(f"chat_template_kwargs cannot set {', '.join(taken)}", "chat_template_kwargs")
+        if self._needs_parts:
+            messages = list(map(_in_parts, messages))
         return self._run({**(variables or {}), "messages": messages, "tools": tools or self._no_tools})
 
     def probe(
@@ -71,6 +74,18 @@ class Template:
         chat = _chat(system=_PROBE + "1", user="a", assistant="b") + _chat(system=_PROBE + "2", user="c")
         prompt = self.probe(chat)
         return _PROBE + "1" in prompt and _PROBE + "2" in prompt
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of models that see loop over a message's parts, and make nothing of a string."""
+
+        def shows(message: Message) -> bool:
+            with suppress(RequestError):
+                return _PROBE in self._run({"messages": [message], "tools": self._no_tools})
+            return False
+
+        (message,) = _chat(user=_PROBE)
+        return not shows(message) and shows(_in_parts(message))
 
     @cached_property
     def _no_tools(self) -> list[Any] | None:
@@ -142,6 +157,10 @@ def _joined(pieces: Iterable[str]) -> str:
 
 def _chat(**contents: str) -> list[Message]:
     return [{"role": role, "content": content} for role, content in contents.items()]
+
+
+def _in_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 def _tojson(

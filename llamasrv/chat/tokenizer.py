@@ -59,6 +59,10 @@ class PromptTokenizer:
 
     def encode(self, prompt: str) -> list[int]:
         """The tokens of a prompt rendered from shielded values, with one BOS if the model wants one."""
+        return self._with_one_bos(self.encode_fragment(prompt))
+
+    def encode_fragment(self, prompt: str) -> list[int]:
+        """As `encode`, for what follows an image."""
         # A template that prints a dict, or JSON in ASCII, has escaped the breaks.
         prompt = prompt.replace(_ESCAPED_BREAK, _BREAK)
         tokens: list[int] = []
@@ -76,8 +80,7 @@ class PromptTokenizer:
             if self._has(after, native.raw.LLAMA_TOKEN_ATTR_LSTRIP):
                 text = text.rstrip(" \t\n\r\f\v")
             tokens += self.encode_text(text, continues=bool(tokens) and not self._adds_space_after(before))
-        tokens += self._vocab.encode("".join(run), add_special=False, parse_special=True)
-        return self._with_one_bos(tokens)
+        return tokens + self._vocab.encode("".join(run), add_special=False, parse_special=True)
 
     def encode_text(self, text: str, *, continues: bool = True) -> list[int]:
         """The tokens of `text` with no marker among them. Text that `continues` other text gets no space before it."""

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from llamasrv.engine.layout import TEXT, Layout
 from llamasrv.engine.prefixes import Slot
 
 _ids = itertools.count(1)
@@ -16,11 +17,21 @@ _ids = itertools.count(1)
 class Job:
     """There is no prefill phase and no decode phase, only a gap between `tokens` and `computed` to close."""
 
-    def __init__(self, prompt: Iterable[int], *, scope: Hashable = None, repeatable: bool = False) -> None:
+    def __init__(
+        self,
+        prompt: Iterable[int],
+        *,
+        layout: Layout = TEXT,
+        adapter: Hashable = None,
+        scope: Hashable = None,
+        repeatable: bool = False,
+    ) -> None:
         self.id = next(_ids)
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
-        self.scope = scope
+        self.layout = layout
+        self.adapter = adapter
+        self.scope = (scope, adapter) if adapter else scope
         """Jobs share cached prefixes and drafts only within a scope."""
         self.repeatable = repeatable
         """On an idle engine, this job's batches must depend neither on timing nor on earlier traffic."""
@@ -32,6 +43,8 @@ class Job:
         self.passed_over = 0
         self.awaited = 0
         """The length of the common prefix that it has been waiting for another job to compute."""
+        self.served_at = 0
+        """When it last had a turn, if it takes turns."""
 
     @property
     def computed(self) -> int:
@@ -40,6 +53,11 @@ class Job:
     @property
     def gap(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def is_at_image(self) -> bool:
+        span = self.layout.ahead(self.computed)
+        return span is not None and span.start <= self.computed
 
     @property
     def first_row(self) -> int:
@@ -61,6 +79,7 @@ class Run(Generic[J]):
     rows: int
     """How many of the `count`, at their end, get logits. Every drafted token gets them too."""
     draft: list[int] = field(default_factory=list)
+    is_image: bool = False
 
     @property
     def closes_gap(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 from llamasrv.engine.archive import Archive, Archived, Checkpoints, State, common_prefix, latest
+from llamasrv.engine.layout import TEXT, Layout
 
 # A finished reply whose last few tokens the next turn spells differently is not worth a sequence of its own.
 WORTHLESS_TAIL = 8
@@ -17,7 +18,10 @@ CHECKPOINTS_A_SLOT = 8
 
 
 class Memory(Protocol):
-    """The part of `native.Context` that the pool drives. Tests replace it with one that needs no weights."""
+    """The part of `native.Context` that the pool drives. Its lengths are in positions, not cells.
+
+    Tests replace it with one that needs no weights.
+    """
 
     n_ctx: int
     n_seq: int
@@ -36,6 +40,7 @@ class Slot:
     def __init__(self, seq: int) -> None:
         self.seq = seq
         self.tokens = array("i")
+        self.layout = TEXT
         self.length = 0
         self.exact = 0
         """The leading tokens that hold the very bits which a repeatable job would compute in an empty pool."""
@@ -84,22 +89,22 @@ class Pool:
                 counted.add(slot)
         return cells
 
-    def match(self, tokens: array[int], limit: int, scope: Hashable, *, archived: bool = True) -> Match:
+    def match(self, tokens: array[int], layout: Layout, limit: int, scope: Hashable, *, archived: bool = True) -> Match:
         """The longest usable prefix of `tokens[:limit]`, in the pool or in RAM."""
         length = longest = promised = 0
         source: Slot | Archived | None = None
         leader = None
         for slot in self.slots:
             if slot.scope == scope and (slot.busy or slot.length > length):
-                common = common_prefix(slot.tokens, tokens, limit)
+                common = layout.boundary(common_prefix(slot.tokens, tokens, limit))
                 if slot.busy and common > max(slot.length, promised):
                     promised, leader = common, slot
-                common = min(common, slot.length)
+                common = layout.boundary(min(common, slot.length))
                 longest = max(longest, common)
                 if common > length and (reach := self._reach(slot, common)) > length:
                     length, source = reach, slot
         for saved in self.archive.within(scope) if archived and limit >= length + WORTH_A_COPY else ():
-            common = common_prefix(saved.tokens, tokens, limit)
+            common = layout.boundary(common_prefix(saved.tokens, tokens, limit))
             reach = common if self.rewinds or common == len(saved.tokens) else latest(saved.checkpoints, common)
             if reach >= length + WORTH_A_COPY:
                 length, source = reach, saved
@@ -115,7 +120,7 @@ class Pool:
                 best = Match(length, source) if length > best.length else best
         return best
 
-    def claim(self, tokens: array[int], scope: Hashable, match: Match) -> Slot:
+    def claim(self, tokens: array[int], layout: Layout, scope: Hashable, match: Match) -> Slot:
         """Pin a slot for `tokens`, holding as much of `match` as can be had. Some slot must be idle."""
         source = match.source
         if isinstance(source, Slot) and not source.busy and source.length - match.length <= WORTHLESS_TAIL:
@@ -126,6 +131,7 @@ class Pool:
                 self._share(source, slot)
             elif isinstance(source, Archived):
                 self._restore(source, slot)
+        slot.layout = layout  # Up to the match, it is the source's too.
         self.trim(slot, match.length)
         slot.tokens, slot.scope, slot.busy, slot.marks = tokens, scope, True, set()
         return slot
@@ -138,10 +144,12 @@ class Pool:
         """Keep the first `length` tokens, or as many as this kind of memory can go back to."""
         if length >= slot.length:
             return
-        if (reach := self._reach(slot, length)) and not self._memory.can_truncate(slot.seq, reach):
-            length = reach * self._memory._write_state(slot.seq, slot.checkpoints[reach], rewind_to=reach)
+        reach = self._reach(slot, length)
+        position = slot.layout.position(reach)
+        if reach and not self._memory.can_truncate(slot.seq, position):
+            length = reach * self._memory._write_state(slot.seq, slot.checkpoints[reach], rewind_to=position)
         else:
-            length = self._memory.truncate(slot.seq, reach)
+            length = reach * bool(self._memory.truncate(slot.seq, position))
         slot.checkpoints = {at: state for at, state in slot.checkpoints.items() if at <= length}
         self.used -= min(slot.own_cells, slot.length - length)
         slot.length, slot.exact = length, min(slot.exact, length)
@@ -202,7 +210,7 @@ class Pool:
                 self.archive.add(Archived(tokens, slot.scope, slot.exact, state, dict(slot.checkpoints)))
 
     def _reach(self, slot: Slot, length: int) -> int:
-        can_truncate = self.rewinds or self._memory.can_truncate(slot.seq, length)
+        can_truncate = self.rewinds or self._memory.can_truncate(slot.seq, slot.layout.position(length))
         return length if can_truncate else latest(slot.checkpoints, length)
 
     def _vacant(self, sparing: object) -> Slot:

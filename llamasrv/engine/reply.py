@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -14,19 +14,29 @@ from numpy.typing import NDArray
 
 from llamasrv.engine.constraint import Constraint
 from llamasrv.engine.job import Job, Run
+from llamasrv.engine.layout import TEXT, Layout, Span
 from llamasrv.engine.logprobs import Logprob, score
 from llamasrv.engine.mailbox import Delta, Mailbox, Outcome
 from llamasrv.engine.records import Tally
 from llamasrv.engine.text import TextStream
 from llamasrv.native import Context, Sampler, Vocab
+from llamasrv.native._adapter import Adapter
 from llamasrv.native.sampling import SamplingOptions
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    layout: Layout = TEXT
+    feeds: Mapping[Span, Callable[[Context, int, slice], None]] = field(default_factory=dict)
+    """For each span, what appends a slice of its cells to a sequence, in a pass of their own."""
 
 
 @dataclass(frozen=True)
 class Request:
     """Validated, rendered, tokenized and compiled: nothing in it can be refused any more."""
 
-    prompt: Sequence[int]
+    prompt: Prompt
     sampling: SamplingOptions
     max_tokens: int
     """Already cut to what the context has room for."""
@@ -39,13 +49,17 @@ class Request:
     """The control tokens that appear in the text."""
     prediction: Sequence[int] = ()
     scope: Hashable = None
+    adapter: Adapter | None = None
 
 
 class Reply(Job):
     """Built on the caller's thread, and from then on touched by the engine's alone."""
 
     def __init__(self, request: Request, vocab: Vocab, mailbox: Mailbox, choice: int) -> None:
-        super().__init__(request.prompt, scope=request.scope, repeatable=request.sampling.get("seed") is not None)
+        prompt, is_seeded = request.prompt, request.sampling.get("seed") is not None
+        super().__init__(
+            prompt.tokens, layout=prompt.layout, adapter=request.adapter, scope=request.scope, repeatable=is_seeded
+        )
         self.request = request
         self.mailbox = mailbox
         self.tally = Tally()
@@ -60,7 +74,7 @@ class Reply(Job):
         self._eog = vocab.eog
         self._choice = choice
         self._sampler = Sampler(vocab, **request.sampling)
-        self._sampler.accept(request.prompt)
+        self._sampler.accept([token for token in prompt.tokens if token >= 0] if prompt.layout else prompt.tokens)
         self._text = TextStream(request.stop)
         self._spoken = self._counted = self.prompt_length
         self._scores: deque[Logprob] = deque()
@@ -75,6 +89,12 @@ class Reply(Job):
     @property
     def is_greedy(self) -> bool:
         return self._sampler._is_argmax
+
+    def feed_image(self, run: Run[Reply], context: Context) -> None:
+        span = self.layout.ahead(run.position)
+        assert span
+        first = run.position - span.start
+        self.request.prompt.feeds[span](context, run.slot.seq, slice(first, first + run.count))
 
     def advance(self, run: Run[Reply], rows: range, context: Context) -> int:
         """Read the run's rows for as long as they follow the true tokens. Returns how many of the draft did.

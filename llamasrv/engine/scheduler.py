@@ -8,6 +8,7 @@ from typing import Generic
 
 from llamasrv.engine.job import J, Run
 from llamasrv.engine.prefixes import Match, Pool, Slot
+from llamasrv.engine.turns import Turns
 
 # Admission looks this far down the queue for cached prompts, and no job is overtaken more often than this.
 LOOKAHEAD = 8
@@ -34,6 +35,8 @@ class Scheduler(Generic[J]):
         self._chunk = min(EXACT_CHUNK, n_batch)
         self._alone: J | None = None
         self._may_admit = False
+        self._turns: Turns | None = None
+        """Only while some job has an adapter or images, so that the others do not pay for it."""
 
     def add(self, job: J) -> None:
         self.waiting.append(job)
@@ -46,6 +49,8 @@ class Scheduler(Generic[J]):
             self.pool.release(job.slot)
             job.slot = None
             self.repeatable = all(other.repeatable for other in self.running)
+            if not any(other.adapter or other.layout for other in self.running):
+                self._turns = None
         elif job in self.waiting:
             self.waiting.remove(job)
         self._alone = None
@@ -80,7 +85,11 @@ class Scheduler(Generic[J]):
     def plan(self, budget: int) -> list[Run[J]]:
         """Spend `budget` tokens on the running jobs' gaps, and make room for them."""
         while True:
-            runs, size = self._divide(self._chunk if self.repeatable else min(budget, self.n_batch))
+            jobs = self._turns.take(self.running) if self._turns else self.running
+            if self._turns and jobs[0].is_at_image:
+                runs, size = self._image_run(jobs[0])
+            else:
+                runs, size = self._divide(jobs, self._chunk if self.repeatable else min(budget, self.n_batch))
             if self.pool.reserve(size):
                 return runs
             self._preempt_newest()
@@ -89,7 +98,7 @@ class Scheduler(Generic[J]):
         """Record that a run was decoded, draft and all."""
         slot = run.slot
         is_exact = run.job is self._alone and run.position == slot.exact and self.pool.rewinds
-        if is_exact and run.count == self._chunk and not run.draft and run.rows <= 1:
+        if is_exact and run.count == self._chunk and not run.draft and run.rows <= 1 and not run.is_image:
             slot.exact += run.count
         self.pool.grow(slot, run.count + len(run.draft))
         if slot.length in slot.marks:
@@ -111,7 +120,7 @@ class Scheduler(Generic[J]):
         if jobs[0].repeatable and not self.running:
             return jobs[:1]
         if len(jobs) > 1 and not jobs[0].repeatable and jobs[0].passed_over < LOOKAHEAD:
-            jobs.sort(key=lambda job: -self.pool.match(job.tokens, job.first_row, job.scope).length)
+            jobs.sort(key=lambda job: -self.pool.match(job.tokens, job.layout, job.first_row, job.scope).length)
         return jobs
 
     def _is_overtaking_too_often(self, job: J) -> bool:
@@ -122,7 +131,8 @@ class Scheduler(Generic[J]):
             # With others waiting, a head start would change which of their tokens meet in a batch.
             limit = job.first_row if len(self.waiting) == 1 else 0
             return self.pool.match_exact(job.tokens, limit, job.scope, self._chunk)
-        return self.pool.match(job.tokens, job.first_row, job.scope, archived=not (job.repeatable and self.repeatable))
+        archived = not (job.repeatable and self.repeatable)
+        return self.pool.match(job.tokens, job.layout, job.first_row, job.scope, archived=archived)
 
     def _fits(self, job: J, match: Match) -> bool:
         if not self.running:
@@ -137,12 +147,13 @@ class Scheduler(Generic[J]):
         # Attention adds up cells in the order that they lie in, so equal bits need a pool with nothing else in it.
         while is_alone and self.pool.evict_oldest(sparing=match.source):
             pass
-        job.slot = self.pool.claim(job.tokens, job.scope, match)
+        job.slot = self.pool.claim(job.tokens, job.layout, job.scope, match)
         while is_alone and self.pool.evict_oldest():
             pass
         self._alone = job if is_alone else None
-        # Where this prompt left another, a later one is likely to leave it too.
-        for length in (match.common, job.prompt_length - REPLY_OPENING):
+        # Where this prompt left another, a later one is likely to leave it too, as is a new question about its images.
+        after_images = job.layout[-1].end if job.layout else 0
+        for length in (match.common, after_images, job.layout.boundary(job.prompt_length - REPLY_OPENING)):
             if length >= job.slot.length + WORTH_WAITING:
                 self._mark(job.slot, length)
         if job.cached is None:
@@ -152,22 +163,34 @@ class Scheduler(Generic[J]):
         self.waiting.remove(job)
         self.running.append(job)
         self.repeatable = self.repeatable and job.repeatable
+        if job.adapter or job.layout:
+            self._turns = self._turns or Turns()
 
     def _mark(self, slot: Slot, length: int) -> None:
         if not self.pool.rewinds:
             slot.marks.add(length)
 
-    def _divide(self, budget: int) -> tuple[list[Run[J]], int]:
+    def _image_run(self, job: J) -> tuple[list[Run[J]], int]:
+        """A tile is cut only where a batch is full, since encoding it costs far more than its pass."""
+        span = job.layout.ahead(job.computed)
+        assert span
+        assert job.slot
+        count = min(span.end - job.computed, self.n_batch)
+        return [Run(job, job.slot, job.computed, count, 0, is_image=True)], count
+
+    def _divide(self, jobs: list[J], budget: int) -> tuple[list[Run[J]], int]:
         """Short gaps come first, so no reply waits for a prompt; a share is kept so the oldest job cannot starve."""
-        runs, left, rows_left, jobs, kept = [], budget, self.n_rows, self.running, 0
+        runs, left, rows_left, by_gap, kept = [], budget, self.n_rows, jobs, 0
         if len(jobs) > 1:
-            jobs, kept = sorted(jobs, key=lambda job: job.gap), min(jobs[0].gap, max(1, budget // 4))
-        for job in jobs:
+            by_gap, kept = sorted(jobs, key=lambda job: job.gap), min(jobs[0].gap, max(1, budget // 4))
+        for job in by_gap:
             slot = job.slot
             assert slot
-            if job is self.running[0]:
+            if job is jobs[0]:
                 kept = 0
             start, end = slot.length, len(job.tokens)
+            if job.layout and (span := job.layout.ahead(start)):
+                end = span.start
             for mark in slot.marks:
                 end = mark if start < mark < end else end
             unscored = max(0, job.first_row - start)

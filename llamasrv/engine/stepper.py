@@ -16,6 +16,7 @@ from llamasrv.engine.reply import Reply
 from llamasrv.engine.scheduler import Scheduler
 from llamasrv.errors import CacheFullError, DecodeError, LlamasrvError
 from llamasrv.native import Batch, Context
+from llamasrv.native._adapter import Adapter, use_adapter
 from llamasrv.native._kernels import rowwise_switch
 
 logger = logging.getLogger("llamasrv.engine")
@@ -35,12 +36,14 @@ class Stepper:
         pool = Pool(context, cache_bytes, rewinds=not (model.is_recurrent or model.n_swa))
         self.scheduler = Scheduler[Reply](pool, context.n_batch, context.n_outputs)
         self.speculation = speculation
+        self.on_gpu = on_gpu
         self._use_rowwise = None if on_gpu else rowwise_switch(context)
         self.costs = Costs(on_gpu=on_gpu, has_rowwise=self._use_rowwise is not None)
         self._context = context
         self._batch = Batch(context)
         self._chunk = SMALLEST_CHUNK
         self._interval = interval
+        self._adapter: Adapter | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -91,6 +94,7 @@ class Stepper:
         prices = self.costs.cautious if scheduler.repeatable else self.costs.at(depth)
         if self.speculation:
             self.speculation.draft(runs, scheduler, prices, self.costs.level)
+        is_typical = not (self._change_adapter(runs[0].job) or runs[0].is_image)
         rows = self._fill(runs)
         rowwise = batch._size in prices.rowwise
         drafted = perf_counter()
@@ -103,7 +107,8 @@ class Stepper:
         news = self._speak(runs, sampled, served_before=2 * sampled - start - self._interval)
         spoken = perf_counter()
         work = tuple(map(_work, runs, accepted))
-        self._learn(work, depth, rowwise, decoded - drafted)
+        if is_typical:
+            self._learn(work, depth, rowwise, decoded - drafted)
         for job, delta in news:
             self._post(job, delta, wake=job.posted_at == sampled)
         phases = admitted - start, planned - admitted, drafted - planned, decoded - drafted, sampled - decoded
@@ -137,20 +142,34 @@ class Stepper:
                 return
         self.costs.observe(size, depth, rowwise, seconds)
 
+    def _change_adapter(self, job: Reply) -> bool:
+        if job.adapter == self._adapter:
+            return False
+        self._adapter = job.request.adapter
+        use_adapter(self._context, self._adapter)
+        return True
+
     def _fill(self, runs: Sequence[Run[Reply]]) -> list[range]:
         self._batch.clear()
+        if runs[0].is_image:
+            return [range(0)]
         rows = []
         for run in runs:
-            tokens = run.job.tokens[run.position : run.position + run.count]
+            job = run.job
+            tokens = job.tokens[run.position : run.position + run.count]
             tokens.extend(run.draft)
-            rows.append(self._batch._add(tokens, run.slot.seq, run.position, run.rows + len(run.draft)))
+            position = job.layout.position(run.position) if job.layout else run.position
+            rows.append(self._batch._add(tokens, run.slot.seq, position, run.rows + len(run.draft)))
         return rows
 
     def _decode(self, runs: Sequence[Run[Reply]], rowwise: bool) -> bool:
         if self._use_rowwise:
             self._use_rowwise(rowwise)
         try:
-            self._context.decode(self._batch)
+            if runs[0].is_image:
+                runs[0].job.feed_image(runs[0], self._context)
+            else:
+                self._context.decode(self._batch)
         except LlamasrvError as error:
             if not (isinstance(error, CacheFullError) and self.scheduler.shed()):
                 for run in runs:

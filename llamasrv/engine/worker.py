@@ -18,7 +18,7 @@ from llamasrv.engine.records import Step
 from llamasrv.engine.reply import Reply, Request
 from llamasrv.engine.stepper import Stepper
 from llamasrv.errors import ClosedError, DecodeError, LlamasrvError
-from llamasrv.native import Vocab
+from llamasrv.native import Vocab, _threads
 from llamasrv.native._owner import process
 
 logger = logging.getLogger("llamasrv.engine")
@@ -145,6 +145,7 @@ class Engine:
 
     def _run(self) -> None:
         try:
+            self._start_work()
             self.stepper.warm_up()
             self._ready.set()
             while not self.failure:
@@ -154,13 +155,25 @@ class Engine:
                 logger.exception("The engine stopped")
             self._stop(DecodeError(f"The engine stopped: {error}"))
         finally:
+            _threads.end_work()
             self._ready.set()
             self.abort(ClosedError("This LLM is closed."))
             while not self._inbox.empty():
                 self._inbox.get()()
 
+    def _start_work(self) -> None:
+        if not self.stepper.on_gpu:
+            _threads.start_work()
+
+    def _rest(self) -> Callable[[], None]:
+        """Leave the cores to the other models until there is an errand."""
+        _threads.end_work()
+        errand = self._inbox.get()
+        self._start_work()
+        return errand
+
     def _turn(self) -> None:
-        errand = self._inbox.get() if self.stepper.is_idle else None
+        errand = self._rest() if self.stepper.is_idle else None
         start = self.busy_since = perf_counter()
         if errand:
             errand()

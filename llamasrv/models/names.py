@@ -29,33 +29,49 @@ def resolve(name: str | os.PathLike[str]) -> Path:
     if not text.strip():
         raise ModelError(f"The model's name is empty. Give a .gguf file, a folder or a name like {DEFAULT_MODEL}.")
     try:
-        location, choice = _split(text)
-        path = _local(location)
+        location, choice = split_choice(text)
+        path = local_path(location)
         if path.is_dir():
             return _from_folder(Folder(path), choice)
         if path.is_file():
             if choice:
                 raise ModelError(f"{path} is a file, so there is nothing for :{choice} to choose. Leave it out.")
             return files.checked(path)
-        if (
-            isinstance(name, str)
-            and _REPOSITORY.fullmatch(location)
-            and not location.lower().endswith(_WEIGHT_SUFFIXES)
-        ):
+        if isinstance(name, str) and is_repository(location):
             return _from_hub(location, choice)
     except OSError as error:
         raise ModelError(f"Cannot read the model {text}: {error}") from error
     raise ModelError(_not_found(location))
 
 
-def _local(location: str) -> Path:
+def resolve_adapter(name: str) -> Path:
+    """As `resolve`, for a LoRA adapter."""
+    if (local_path(name) / "adapter_config.json").is_file() and not files.models_among(Folder(local_path(name)).files):
+        raise ModelError(f"{name} is a PEFT adapter. Convert it with llama.cpp's convert_lora_to_gguf.py.")
+    return resolve(name)
+
+
+def is_repository(location: str) -> bool:
+    return bool(_REPOSITORY.fullmatch(location)) and not location.lower().endswith(_WEIGHT_SUFFIXES)
+
+
+def hub_home(repository: str) -> Path:
+    """The folder of what is kept about a repository."""
+    return models_dir() / "hub" / repository
+
+
+def local_path(location: str) -> Path:
     # Not resolved: in the Hub's cache, only the links have the names by which shards find each other.
     return Path(os.path.expanduser(location)).absolute()  # noqa: PTH111 - Path.expanduser raises for an unknown user
 
 
-def _split(text: str) -> tuple[str, str | None]:
+def split_choice(text: str) -> tuple[str, str | None]:
     location, _, choice = text.rpartition(":")
-    if location and not _local(text).exists() and (_REPOSITORY.fullmatch(location) or _local(location).exists()):
+    if (
+        location
+        and not local_path(text).exists()
+        and (_REPOSITORY.fullmatch(location) or local_path(location).exists())
+    ):
         return location, choice or None
     return text, None
 
@@ -63,18 +79,16 @@ def _split(text: str) -> tuple[str, str | None]:
 def _not_found(location: str) -> str:
     if "://" in location:
         return f"{location} is a URL. Name a Hub repository as org/repo or org/repo:Q4_K_M, or download the file first."
-    return (
-        f"There is no model file or folder at {_local(location)}. Check the path, or name a Hub repository: org/repo."
-    )
+    return f"There is no model file or folder at {local_path(location)}. Check the path, or name a Hub repository: org/repo."
 
 
 def _from_folder(folder: Folder, choice: str | None) -> Path:
     if found := _ready_made(folder, choice):
         return found
     root = folder.root.resolve()
-    home = models_dir() / "folders" / _digest(root)
+    home = models_dir() / "folders" / digest(root)
     inputs = [(file, (root / file).stat()) for file in folder.files if file.endswith(_CONVERTER_INPUTS)]
-    version = _digest([(file, stat.st_size, stat.st_mtime_ns) for file, stat in inputs])
+    version = digest([(file, stat.st_size, stat.st_mtime_ns) for file, stat in inputs])
     target = _converted(home / version, root.name, choice)
     if not target.is_file():
         _convert(folder, choice, target)
@@ -85,12 +99,12 @@ def _from_folder(folder: Folder, choice: str | None) -> Path:
 
 
 def _from_hub(repository: str, choice: str | None) -> Path:
-    home = models_dir() / "hub" / repository
+    home = hub_home(repository)
     target = _converted(home, repository.partition("/")[2], choice)
     if target.is_file():
         return target
     # A GGUF download stays in the Hub's cache. A note of its path spares later starts the client and the network.
-    note = home / f"{_digest(choice and choice.upper())}.path"
+    note = home / f"{digest(choice and choice.upper())}.path"
     if note.is_file():
         noted = Path(os.fsdecode(note.read_bytes()))
         if all(noted.with_name(shard).is_file() for shard in files.shard_names(noted.name)):
@@ -136,5 +150,5 @@ def _convert(source: Source, choice: str | None, target: Path) -> Path:
     return convert(source, _type(choice), target)
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

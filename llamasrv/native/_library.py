@@ -22,13 +22,10 @@ FILE_NAME = {"darwin": "lib{}.dylib", "win32": "{}.dll"}.get(sys.platform, "lib{
 BRIEF = ("llama_vocab_", "llama_token_to_piece", "llama_sampler_accept", "llama_memory_seq_", "llama_get_logits")
 
 
-class Library:
+class _Declared:
     """Loads on the first call of any function, so that importing llamasrv works with a broken library."""
 
-    def __init__(self, namespace: dict[str, Any], *, package_version: str, version: str, commit: str) -> None:
-        self.package_version = package_version
-        self.version = version
-        self.commit = commit
+    def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._signatures: dict[str, tuple[Any, ...]] = {}
         self._path: Path | None = None
@@ -48,17 +45,40 @@ class Library:
         return declare
 
     def load(self) -> Path:
-        """Replace every declaration with the C function itself, and return the path of libllama."""
+        """Replace every declaration with the C function itself, and return the library's path."""
         with self._lock:
             if self._path is None:
-                path = self._locate()
-                functions = self._bind(path)
-                _log.install(functions["llama_log_set"], self._namespace["ggml_log_callback"])
-                functions["ggml_backend_load_all_from_path"](os.fsencode(path.parent))
-                functions["llama_backend_init"]()
+                path, functions = self._start()
                 self._namespace.update(functions)
                 self._path = path
             return self._path
+
+    def _start(self) -> tuple[Path, dict[str, Any]]:
+        raise NotImplementedError
+
+    def _bind(self, files: list[Path], fix: str) -> dict[str, Any]:
+        try:
+            handles = [ctypes.CDLL(str(file)) for file in files]
+        except OSError as error:
+            raise LibraryError(f"Cannot load {files[0]}: {error}. {fix}") from None
+        functions = {}
+        for name, signature in self._signatures.items():
+            handle = next((handle for handle in handles if hasattr(handle, name)), None)
+            if handle is None:
+                raise LibraryError(f"{files[0]} is not the pinned llama.cpp: it lacks {name}. {fix}")
+            prototype = ctypes.PYFUNCTYPE if name.startswith(BRIEF) else ctypes.CFUNCTYPE
+            functions[name] = prototype(*signature)((name, handle))
+        return functions
+
+
+class Library(_Declared):
+    """libllama, and through it ggml."""
+
+    def __init__(self, namespace: dict[str, Any], *, package_version: str, version: str, commit: str) -> None:
+        super().__init__(namespace)
+        self.package_version = package_version
+        self.version = version
+        self.commit = commit
 
     def include_folder(self) -> Path:
         """The headers of the pinned llama.cpp."""
@@ -87,24 +107,35 @@ class Library:
             return f"Point LLAMASRV_LIB_PATH at a shared build of llama.cpp {self.commit}, or unset it."
         return self._reinstall()
 
-    def _bind(self, path: Path) -> dict[str, Any]:
-        try:
-            # Elsewhere libllama's handle also finds ggml's symbols, and opening a copy would start a second registry.
-            ggml = [path.with_name(f"{name}.dll") for name in ("ggml", "ggml-base") if sys.platform == "win32"]
-            handles = [ctypes.CDLL(str(file)) for file in (path, *ggml)]
-        except OSError as error:
-            raise LibraryError(f"Cannot load {path}: {error}. {self._fix()}") from None
-        functions = {}
-        for name, signature in self._signatures.items():
-            handle = next((handle for handle in handles if hasattr(handle, name)), None)
-            if handle is None:
-                raise LibraryError(f"{path} is not the pinned llama.cpp: it lacks {name}. {self._fix()}")
-            prototype = ctypes.PYFUNCTYPE if name.startswith(BRIEF) else ctypes.CFUNCTYPE
-            functions[name] = prototype(*signature)((name, handle))
+    def _start(self) -> tuple[Path, dict[str, Any]]:
+        path = self._locate()
+        # Elsewhere libllama's handle also finds ggml's symbols, and opening a copy would start a second registry.
+        ggml = [path.with_name(f"{name}.dll") for name in ("ggml", "ggml-base") if sys.platform == "win32"]
+        functions = self._bind([path, *ggml], self._fix())
+        self._check_version(path, functions)
+        _log.install(functions["llama_log_set"], self._namespace["ggml_log_callback"])
+        functions["ggml_backend_load_all_from_path"](os.fsencode(path.parent))
+        functions["llama_backend_init"]()
+        return path, functions
+
+    def _check_version(self, path: Path, functions: dict[str, Any]) -> None:
         version = functions["llama_version"]().decode().partition("-")[0]
         commit = functions["ggml_commit"]().decode().removesuffix("-dirty")
         # A build made outside a git checkout does not know its commit. Git abbreviates to seven digits or more.
         if version != self.version or commit[:7] not in (self.commit[:7], "unknown"):
             found, pinned = f"{version} ({commit})", f"{self.version} ({self.commit})"
             raise LibraryError(f"{path} is llama.cpp {found}, but llamasrv needs {pinned}. {self._fix()}")
-        return functions
+
+
+class Mtmd(_Declared):
+    """libmtmd, which lies beside libllama. Only images need it, so a build may lack it."""
+
+    def __init__(self, namespace: dict[str, Any], llama: Library) -> None:
+        super().__init__(namespace)
+        self._llama = llama
+
+    def _start(self) -> tuple[Path, dict[str, Any]]:
+        path = self._llama.load().with_name(FILE_NAME.format("mtmd"))
+        functions = self._bind([path], f"Images need llama.cpp's mtmd library. {self._llama._fix()}")
+        _log.install(functions["mtmd_log_set"], self._namespace["ggml_log_callback"])
+        return path, functions

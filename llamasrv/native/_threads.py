@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
+from functools import cache
 from typing import Any
 
 from llamasrv.errors import ClosedError
-from llamasrv.native import raw
+from llamasrv.native import machine, raw
 from llamasrv.native._owner import Handle, process
 
 
@@ -25,6 +27,36 @@ def new_pool(n_threads: int) -> Handle:
 
 
 _team = threading.local()
+_OMP_PAUSE_SOFT = 1
+working: set[int] = set()
+"""The threads that have passes to run on the CPU. They divide its cores, as one spinning thread too many stalls all."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=working.clear)
+
+
+def start_work() -> None:
+    working.add(threading.get_ident())
+
+
+def end_work() -> None:
+    working.discard(threading.get_ident())
+    # Once GNU OpenMP's teams have more members than there are cores, idle ones too, every barrier goes to sleep.
+    if pause := _openmp_pause():
+        pause(_OMP_PAUSE_SOFT)
+
+
+def share_of_cores(n_threads: int) -> int:
+    sharers = len(working)
+    return n_threads if sharers < 2 else max(1, min(n_threads, _cores() // sharers))
+
+
+_cores = cache(machine.usable_cores)
+
+
+@cache
+def _openmp_pause() -> Any:
+    """Dismisses the calling thread's team. None in a build without OpenMP."""
+    return getattr(ctypes.CDLL(str(raw.library.load())), "omp_pause_resource_all", None)
 
 
 def claim_team() -> None:

@@ -112,6 +112,7 @@ class Context(Owner):
         self._limits = (self.n_batch, self.n_outputs, self.n_seq)
         self._memory = raw.llama_get_memory(address)
         self._is_asynchronous = bool(model._placement.devices)
+        self._sharers = 0
         self._outputs: list[int] = []
         self._row_type: Any = ctypes.c_float * model.vocab.size
         self._slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
@@ -144,6 +145,9 @@ class Context(Owner):
         _threads.claim_team()
         with self._lock, _log.captured_errors() as errors:
             self._outputs = []
+            if len(_threads.working) != self._sharers:
+                self._sharers = len(_threads.working)
+                raw.llama_set_n_threads(handle, *[_threads.share_of_cores(self.n_threads)] * 2)
             status = raw.llama_decode(handle, batch)
             if status == 0:
                 if self._is_asynchronous:

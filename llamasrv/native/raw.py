@@ -216,6 +216,35 @@ GGML_BACKEND_DEVICE_TYPE_IGPU = 2
 GGML_BACKEND_DEVICE_TYPE_ACCEL = 3
 GGML_BACKEND_DEVICE_TYPE_META = 4
 
+class ggml_backend_dev_props(c.Structure): ...
+
+class ggml_backend_dev_caps(c.Structure): ...
+
+ggml_backend_dev_caps._fields_ = [
+    ("async", c.c_bool),
+    ("host_buffer", c.c_bool),
+    ("buffer_from_host_ptr", c.c_bool),
+    ("events", c.c_bool),
+    ("mmap_support", c.c_bool),
+]
+
+ggml_backend_dev_props._fields_ = [
+    ("name", c.c_char_p),
+    ("description", c.c_char_p),
+    ("memory_free", c.c_size_t),
+    ("memory_total", c.c_size_t),
+    ("type", c.c_int),
+    ("device_id", c.c_char_p),
+    ("caps", ggml_backend_dev_caps),
+]
+
+class gguf_init_params(c.Structure): ...
+
+gguf_init_params._fields_ = [
+    ("no_alloc", c.c_bool),
+    ("ctx", c.POINTER(c.c_void_p)),
+]
+
 LLAMA_FTYPE_ALL_F32 = 0
 LLAMA_FTYPE_MOSTLY_F16 = 1
 LLAMA_FTYPE_MOSTLY_Q4_0 = 2
@@ -693,6 +722,9 @@ def ggml_get_name(tensor: Any, /) -> Any: ...
 @library.function(ggml_threadpool_params, c.c_int)
 def ggml_threadpool_params_default(n_threads: int, /) -> Any: ...
 
+@library.function(None, c.c_void_p)
+def ggml_backend_free(backend: Any, /) -> None: ...
+
 @library.function(c.c_char_p, c.c_void_p)
 def ggml_backend_dev_name(device: Any, /) -> Any: ...
 
@@ -705,20 +737,44 @@ def ggml_backend_dev_memory(device: Any, free: Any, total: Any, /) -> None: ...
 @library.function(c.c_int, c.c_void_p)
 def ggml_backend_dev_type(device: Any, /) -> int: ...
 
+@library.function(None, c.c_void_p, c.POINTER(ggml_backend_dev_props))
+def ggml_backend_dev_get_props(device: Any, props: Any, /) -> None: ...
+
 @library.function(c.c_void_p, c.c_void_p)
 def ggml_backend_dev_backend_reg(device: Any, /) -> Any: ...
+
+@library.function(c.c_void_p, c.c_void_p, c.c_char_p)
+def ggml_backend_dev_init(device: Any, params: Any, /) -> Any: ...
+
+@library.function(c.c_void_p, c.c_void_p)
+def ggml_backend_dev_buffer_type(device: Any, /) -> Any: ...
 
 @library.function(c.c_char_p, c.c_void_p)
 def ggml_backend_reg_name(reg: Any, /) -> Any: ...
 
+@library.function(c.c_size_t, c.c_void_p)
+def ggml_backend_reg_dev_count(reg: Any, /) -> int: ...
+
+@library.function(c.c_void_p, c.c_void_p, c.c_size_t)
+def ggml_backend_reg_dev_get(reg: Any, index: int, /) -> Any: ...
+
 @library.function(c.c_void_p, c.c_void_p, c.c_char_p)
 def ggml_backend_reg_get_proc_address(reg: Any, name: Any, /) -> Any: ...
+
+@library.function(None, c.c_void_p)
+def ggml_backend_register(reg: Any, /) -> None: ...
+
+@library.function(c.c_void_p, c.c_char_p)
+def ggml_backend_reg_by_name(name: Any, /) -> Any: ...
 
 @library.function(c.c_size_t)
 def ggml_backend_dev_count() -> int: ...
 
 @library.function(c.c_void_p, c.c_size_t)
 def ggml_backend_dev_get(index: int, /) -> Any: ...
+
+@library.function(c.c_void_p, c.c_char_p)
+def ggml_backend_dev_by_name(name: Any, /) -> Any: ...
 
 @library.function(c.c_void_p, c.c_int)
 def ggml_backend_dev_by_type(type: int, /) -> Any: ...
@@ -731,6 +787,21 @@ def ggml_backend_sched_get_n_backends(sched: Any, /) -> int: ...
 
 @library.function(c.c_void_p, c.c_void_p, c.c_int)
 def ggml_backend_sched_get_backend(sched: Any, i: int, /) -> Any: ...
+
+@library.function(c.c_void_p, c.c_char_p, gguf_init_params)
+def gguf_init_from_file(fname: Any, params: Any, /) -> Any: ...
+
+@library.function(None, c.c_void_p)
+def gguf_free(ctx: Any, /) -> None: ...
+
+@library.function(c.c_int64, c.c_void_p)
+def gguf_get_n_tensors(ctx: Any, /) -> int: ...
+
+@library.function(c.c_char_p, c.c_void_p, c.c_int64)
+def gguf_get_tensor_name(ctx: Any, tensor_id: int, /) -> Any: ...
+
+@library.function(c.c_size_t, c.c_void_p, c.c_int64)
+def gguf_get_tensor_size(ctx: Any, tensor_id: int, /) -> int: ...
 
 @library.function(c.c_char_p, c.c_int)
 def llama_ftype_name(ftype: int, /) -> Any: ...

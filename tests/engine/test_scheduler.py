@@ -1,14 +1,18 @@
 """The scheduler and the pool, without weights, against a memory that really keeps cells."""
 
 import random
+import re
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamasrv.engine.job import Job
+from llamasrv.engine.layout import Layout, Span
 from llamasrv.engine.prefixes import Pool
 from llamasrv.engine.scheduler import LOOKAHEAD, Scheduler
+
+IMAGE = b"\xff[\xc8-\xfe]+"
 
 
 class Cell:
@@ -63,8 +67,9 @@ class World:
         self.ends, self.started, self.computed, self.batches = {}, [], 0, []
 
     def add(self, prompt, reply=4, scored=False, **options):
-        job = Job(prompt, **options)
-        job.scored = 1 if scored else None
+        spans = [Span(*found.span(), len(found[0])) for found in re.finditer(IMAGE, bytes(prompt))]
+        job = Job(prompt, layout=Layout(spans), **options)
+        job.scored = 1 if scored and not spans else None
         self.ends[job] = min(len(prompt) + reply, self.pool.capacity)
         self.scheduler.add(job)
         return job
@@ -74,11 +79,15 @@ class World:
         del self.ends[job]
 
     def step(self):
-        self.started += self.scheduler.admit()
+        admitted = self.scheduler.admit()
+        assert all(job.layout.boundary(job.computed) == job.computed for job in admitted)
+        self.started += admitted
         runs = self.scheduler.plan(self.scheduler.n_batch)
         assert runs, "jobs are waiting and nothing runs"
         assert sum(run.count for run in runs) <= self.scheduler.n_batch
         assert sum(run.rows for run in runs) <= self.scheduler.n_rows
+        assert len({run.job.adapter for run in runs}) == 1
+        assert len(runs) == 1 or not any(run.is_image for run in runs)
         self.batches.append([(run.position, run.count) for run in runs])
         for run in runs:
             self.decode(run)
@@ -92,8 +101,10 @@ class World:
     def decode(self, run):
         job, end = run.job, run.position + run.count
         assert self.cells.tokens(run.slot.seq) == job.tokens[: run.position].tolist()
+        assert run.slot.scope == job.scope
         assert run.rows == max(0, end - job.first_row), "a row that is needed, and no other"
         assert run.position <= job.first_row
+        assert {token >= 200 for token in job.tokens[run.position : end]} == {run.is_image}
         self.cells.sequences[run.slot.seq] += map(Cell, job.tokens[run.position : end])
         assert self.cells.used() <= self.pool.capacity
         self.computed += run.count
@@ -116,10 +127,18 @@ def text(seed, count):
     return random.Random(seed).choices(range(200), k=count)
 
 
+def text_or_image(seed, count):
+    """Two images differ only in their last cell, and text follows them as it does in a template."""
+    return text(seed, count) if seed < 3 else [255, *[200] * max(0, count - 3), 201 + seed % 2, 0]
+
+
 arrivals = st.tuples(
-    st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 5, 20, 60])), min_size=1, max_size=3),
+    st.lists(st.tuples(st.integers(0, 4), st.sampled_from([1, 5, 20, 60])), min_size=1, max_size=3),
     st.integers(1, 80),
-    st.fixed_dictionaries({"scored": st.booleans(), "repeatable": st.booleans(), "scope": st.sampled_from("aab")}),
+    st.fixed_dictionaries(
+        {"scored": st.booleans(), "repeatable": st.booleans(), "scope": st.sampled_from("aab")},
+        optional={"adapter": st.sampled_from("xy")},
+    ),
 )
 
 
@@ -139,7 +158,7 @@ def test_any_traffic_finishes_with_true_books(world, script):
     for action in script:
         if isinstance(action, tuple):
             parts, reply, options = action
-            world.add([token for seed, count in parts for token in text(seed, count)], reply, **options)
+            world.add([token for seed, count in parts for token in text_or_image(seed, count)], reply, **options)
         elif isinstance(action, int):
             for _ in range(action):
                 if world.ends:

@@ -10,6 +10,7 @@ from huggingface_hub import constants
 
 from llamasrv.errors import ModelError
 from llamasrv.models import resolve
+from llamasrv.models.projectors import find_projector
 from tests.models.checkpoints import GGUF, as_bytes, checkpoint, save
 
 COMMIT = "c" * 40
@@ -149,3 +150,21 @@ def test_refusals_come_before_the_weights_are_downloaded(hub, name, change, caus
     with pytest.raises(ModelError, match=cause):
         resolve(name)
     assert not any(file.endswith(".safetensors") for file in downloaded(hub))
+
+
+def test_a_projector_comes_with_its_model_and_is_looked_for_once(hub):
+    hub.repositories["org/blind-GGUF"] = {"m-Q4_K_M.gguf": GGUF + b"4"}
+    hub.repositories["org/m-GGUF"] = QUANTIZED | {"m.mmproj-f16.gguf": GGUF + b"h"}
+
+    def found(name, given=None):
+        path = find_projector(name, resolve(name), given)
+        return path and path.read_bytes()[-1:]
+
+    cases = [("org/m-GGUF:Q8_0", None), ("org/blind-GGUF", None), ("org/tiny", None), ("org/m-GGUF", "None")]
+    cases += [("org/blind-GGUF", "org/m-GGUF:q8_0")]
+    assert [found(*case) for case in cases] == [b"h", None, None, None, b"p"]
+    hub.requests.clear()
+    assert [found(*case) for case in cases] == [b"h", None, None, None, b"p"]
+    assert not hub.requests
+    with pytest.raises(ModelError, match="no projector at org/blind-GGUF"):
+        found("org/m-GGUF", "org/blind-GGUF")

@@ -12,11 +12,12 @@ import generate
 import pytest
 from source import PIN
 
-from llamasrv.native import raw
+from llamasrv.native import _mtmd, raw
 
 
-def test_the_committed_file_is_what_the_generator_writes():
-    assert generate.TARGET.read_text() == generate.generate()
+def test_the_committed_files_are_what_the_generator_writes():
+    written = generate.generate()
+    assert {path: path.read_text() for path in written} == written
 
 
 def test_every_function_of_the_header_is_declared():
@@ -27,8 +28,9 @@ def test_every_function_of_the_header_is_declared():
 
 
 def test_layouts_and_constants_agree_with_the_compiler(tmp_path):
-    facts = {name: value for name, value in vars(raw).items() if name.startswith(("LLAMA_", "GGML_"))}
-    for name, kind in vars(raw).items():
+    declared = vars(_mtmd) | vars(raw)
+    facts = {name: value for name, value in declared.items() if name.startswith(("LLAMA_", "GGML_", "MTMD_"))}
+    for name, kind in declared.items():
         if isinstance(kind, type) and issubclass(kind, ctypes.Structure) and not name.startswith("_"):
             facts[f"sizeof(struct {name})"] = ctypes.sizeof(kind)
             for field, _ in kind._fields_:
@@ -36,8 +38,9 @@ def test_layouts_and_constants_agree_with_the_compiler(tmp_path):
                     facts[f"offsetof(struct {name}, {field})"] = getattr(kind, field).offset
                     facts[f"sizeof(((struct {name} *)0)->{field})"] = getattr(kind, field).size
     assert "offsetof(struct llama_context_params, kv_unified)" in facts
+    assert "offsetof(struct mtmd_context_params, warmup)" in facts
     checks = [f'_Static_assert({expression} == {value}, "{expression}");' for expression, value in facts.items()]
-    (tmp_path / "check.c").write_text("\n".join(['#include "llama.h"', *checks]))
+    (tmp_path / "check.c").write_text("\n".join(['#include "mtmd.h"', *checks]))
     command = ["cc", "-fsyntax-only", "-I", generate.include_folder(), tmp_path / "check.c"]
     compiled = subprocess.run(command, capture_output=True, text=True)
     assert compiled.returncode == 0, compiled.stderr

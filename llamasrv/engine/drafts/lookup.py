@@ -110,7 +110,7 @@ class _Lookup:
             for length, _, position, tokens, _ in places:
                 votes[tokens[position + depth]] = votes.get(tokens[position + depth], 0) + (length + depth) ** 3
             token = max(votes, key=votes.__getitem__)
-            if token in self._endings:
+            if token in self._endings or token < 0:  # Those below zero stand for an image.
                 return
             if len(votes) > 1:
                 places = [place for place in places if place.tokens[place.position + depth] == token]

@@ -50,7 +50,9 @@ class ModelDrafter:
     def offer(self, job: Reply, longest: int, least: float) -> Offer | None:
         seat = self._seats.get(job)
         # What this model's cache holds changes its logits slightly, and so its drafts and the job's batches.
-        if job.repeatable or not (seat or self._free) or len(job.tokens) + LONGEST >= self._context.n_ctx:
+        if job.repeatable or not (seat or self._free):
+            return None
+        if job.layout or len(job.tokens) + LONGEST >= self._context.n_ctx:
             return None
         chance = self._odds.chance(job.is_greedy, PRIOR_CHANCE)
         behind = len(job.tokens) - (seat.translation.read if seat and seat.translation else 0)

@@ -8,7 +8,7 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import JsonSchema
-from llamasrv.api.options import ChatOptions, StopString
+from llamasrv.api.options import ChatOptions, LoraScale, StopString
 from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS, only
 from llamasrv.native.sampling import SamplingOptions
@@ -79,6 +79,7 @@ class MessagesBody(CountBody, SamplingOptions, total=False):
     stop_sequences: Annotated[list[StopString], Field(max_length=256)]
     stream: bool
     cache_salt: str
+    lora_scale: LoraScale
     metadata: Ignored
     service_tier: Ignored
     inference_geo: Ignored
@@ -111,8 +112,8 @@ def chat_options(body: CountBody) -> ChatOptions:
 
 
 def chat_messages(body: CountBody) -> list[Json]:
-    system = _text(body.get("system", ""), "system")
-    chat: list[Json] = [{"role": "system", "content": system}] if system else []
+    system = body.get("system")
+    chat: list[Json] = [{"role": "system", "content": _parts(system, "system")}] if system else []
     for index, message in enumerate(body["messages"]):
         content = message["content"]
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -139,6 +140,8 @@ def _add(chat: list[Json], role: str, block: Json, place: str) -> None:
     match role, block:
         case _, {"type": "text", "text": str()}:
             turn()["content"].append(block)
+        case "user", {"type": "image"}:
+            turn()["content"].append(_part(block, place))
         case "assistant", {"type": "thinking", "thinking": str(thought)}:
             turn()["reasoning_content"] = thought
         case "assistant", {"type": "redacted_thinking"}:
@@ -147,25 +150,32 @@ def _add(chat: list[Json], role: str, block: Json, place: str) -> None:
             call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
             turn().setdefault("tool_calls", []).append(call)
         case "user", {"type": "tool_result", "tool_use_id": str(id)}:
-            text = _text(block.get("content") or "", f"{place}.content")
-            chat.append({"role": "tool", "tool_call_id": id, "content": "Error: " * bool(block.get("is_error")) + text})
+            parts = _parts(block.get("content") or "", f"{place}.content")
+            if block.get("is_error"):
+                text = parts.pop(0)["text"] if parts[0]["type"] == "text" else ""
+                parts.insert(0, {"type": "text", "text": f"Error: {text}"})
+            chat.append({"role": "tool", "tool_call_id": id, "content": parts})
         case _:
-            _refuse(block, place, "text, the assistant's thinking and tool_use, and the user's tool_result")
+            _refuse(block, place, "text, the assistant's thinking and tool_use, and the user's image and tool_result")
 
 
-def _text(content: Any, place: str) -> str:
+def _parts(content: Any, place: str) -> list[Json]:
     if isinstance(content, str):
-        return content
+        return [{"type": "text", "text": content}]
     if not isinstance(content, list):
-        raise RequestError(f"{place} must be a string or a list of text blocks.", place)
-    texts = []
-    for index, block in enumerate(content):
-        match block:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case _:
-                _refuse(block, f"{place}[{index}]", "text")
-    return "\n".join(texts)
+        raise RequestError(f"{place} must be a string or a list of blocks.", place)
+    return [_part(block, f"{place}[{index}]") for index, block in enumerate(content)]
+
+
+def _part(block: Any, place: str) -> Json:
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return {"type": "image_url", "image_url": f"data:;base64,{data}"}
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return {"type": "image_url", "image_url": url}
+    _refuse(block, place, "text, and an image whose source is base64 or a url")
 
 
 def _refuse(block: Any, place: str, supported: str) -> NoReturn:

@@ -8,7 +8,7 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import JsonSchema
-from llamasrv.api.options import MOST_ALTERNATIVES, ChatOptions
+from llamasrv.api.options import MOST_ALTERNATIVES, ChatOptions, LoraScale
 from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS, only
 from llamasrv.native.sampling import SamplingOptions
@@ -63,6 +63,7 @@ class ResponseBody(SamplingOptions, total=False):
     reasoning_budget: int
     chat_template_kwargs: dict[str, Any]
     cache_salt: str
+    lora_scale: LoraScale
     max_tool_calls: Annotated[int, Field(description="Limits hosted tools, of which none run.")]
     stream_options: Ignored
     user: Ignored
@@ -119,16 +120,17 @@ def _add(chat: list[Json], item: Json, place: str) -> None:
 
     match {"type": "message", **item}:
         case {"type": "message", "role": "assistant", "content": content}:
-            turn()["content"].append({"type": "text", "text": _text(content, f"{place}.content")})
+            turn()["content"] += _parts(content, f"{place}.content")
         case {"type": "message", "role": "user" | "system" | "developer" as role, "content": content}:
-            chat.append({"role": role, "content": _text(content, f"{place}.content")})
+            chat.append({"role": role, "content": _parts(content, f"{place}.content")})
         case {"type": "reasoning"}:
-            turn()["reasoning_content"] = _text(item.get("content") or item.get("summary") or "", f"{place}.content")
+            thoughts = _parts(item.get("content") or item.get("summary") or "", f"{place}.content")
+            turn()["reasoning_content"] = "\n".join(part.get("text", "") for part in thoughts)
         case {"type": "function_call", "call_id": str(id), "name": str(name), "arguments": str(arguments)}:
             call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
             turn().setdefault("tool_calls", []).append(call)
         case {"type": "function_call_output", "call_id": str(id), "output": output}:
-            chat.append({"role": "tool", "tool_call_id": id, "content": _text(output, f"{place}.output")})
+            chat.append({"role": "tool", "tool_call_id": id, "content": _parts(output, f"{place}.output")})
         case _:
             raise RequestError(
                 f"{place}, of type {str(item.get('type', 'message'))[:40]!r}, is unsupported or lacks a field. "
@@ -138,18 +140,20 @@ def _add(chat: list[Json], item: Json, place: str) -> None:
             )
 
 
-def _text(content: Any, place: str) -> str:
+def _parts(content: Any, place: str) -> list[Json]:
     if isinstance(content, str):
-        return content
+        return [{"type": "text", "text": content}]
     if not isinstance(content, list):
-        raise RequestError(f"{place} must be a string or a list of text parts.", place)
-    texts = []
-    for index, part in enumerate(content):
-        match part:
-            case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
-                texts.append(text)
-            case {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
-            case _:
-                raise RequestError(f"{place}[{index}] is not a text part, and only text is supported.", place)
-    return "\n".join(texts)
+        raise RequestError(f"{place} must be a string or a list of parts.", place)
+    return [_part(part, f"{place}[{index}]") for index, part in enumerate(content)]
+
+
+def _part(part: Any, place: str) -> Json:
+    match part:
+        case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "refusal", "refusal": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "input_image", "image_url": str(url)}:
+            return {"type": "image_url", "image_url": {"url": url, "detail": part.get("detail")}}
+    raise RequestError(f"{place} is neither text nor an input_image with an image_url, as only those work.", place)

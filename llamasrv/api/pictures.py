@@ -1,0 +1,135 @@
+"""From an image in a message to its pixels. Each limit holds before the work that it guards."""
+
+from __future__ import annotations
+
+import binascii
+import io
+import os
+import time
+import urllib.request
+from collections.abc import Sequence
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any, NoReturn
+
+from PIL import Image, ImageOps
+
+from llamasrv.chat import ImagePart
+from llamasrv.errors import RequestError
+
+MOST_BYTES = 20 * 2**20
+# A phone's 50 megapixels fit.
+MOST_PIXELS = 2**26
+MOST_ELONGATION = 200
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+# What OpenAI's `detail: low` means.
+LOW_DETAIL = (512, 512)
+FETCH_SECONDS = 30
+
+
+def read_file(part: ImagePart, hosts: Sequence[str], deadline: float) -> bytes:
+    """The image as a file. A string is never taken for a path, since strings are all that a client can send."""
+    source = part.source
+    if isinstance(source, Image.Image):
+        _check_size(source, part)
+        _upright_rgb(source).save(buffer := io.BytesIO(), "BMP")
+        return buffer.getvalue()
+    if isinstance(source, bytes):
+        data = source
+    elif isinstance(source, os.PathLike):
+        data = _from_path(Path(source), part)
+    elif isinstance(source, str) and source[:5].lower() == "data:":
+        data = _from_data_url(source, part)
+    elif isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
+        data = _fetched(source, hosts, deadline, part)
+    else:
+        _refuse(part, "must be a URL, as in data:image/png;base64,..., or in Python a Path, bytes or a PIL image")
+    if len(data) > MOST_BYTES:
+        _refuse(part, f"is larger than {MOST_BYTES // 2**20} MiB")
+    return data
+
+
+def decode(data: bytes, part: ImagePart) -> Image.Image:
+    """As a viewer would show it: upright, on white, and of an animation the first frame."""
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            _check_size(image, part)
+            shown = _upright_rgb(image)
+    except RequestError:
+        raise
+    except Image.DecompressionBombError:
+        _refuse(part, f"has more than {MOST_PIXELS:,} pixels")
+    except Image.UnidentifiedImageError:
+        _refuse(part, f"is none of {', '.join(FORMATS)}")
+    except Exception as error:  # Each of Pillow's decoders has errors of its own.
+        _refuse(part, f"is damaged: {error}")
+    if part.is_low_detail:
+        shown.thumbnail(LOW_DETAIL)
+    return shown
+
+
+def _check_size(image: Image.Image, part: ImagePart) -> None:
+    width, height = image.size
+    if width * height > MOST_PIXELS:
+        _refuse(part, f"has {width} by {height} pixels, which is more than {MOST_PIXELS:,}")
+    if not 0 < max(width, height) <= MOST_ELONGATION * min(width, height):
+        _refuse(part, f"has {width} by {height} pixels, and one side may be at most {MOST_ELONGATION} times the other")
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):
+        image = image.point(lambda level: level / 257)  # Converting would clip them.
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _from_path(path: Path, part: ImagePart) -> bytes:
+    try:
+        with path.expanduser().open("rb") as file:
+            return file.read(MOST_BYTES + 1)
+    except OSError as error:
+        _refuse(part, f"cannot be read: {error}")
+
+
+def _from_data_url(url: str, part: ImagePart) -> bytes:
+    head, _, encoded = url.partition(",")
+    if not head.lower().endswith(";base64"):
+        _refuse(part, "must be in base64, as in data:image/png;base64,...")
+    try:
+        # Line breaks are skipped, and so is padding that was not needed.
+        return binascii.a2b_base64(encoded[: 2 * MOST_BYTES] + "==")
+    except ValueError as error:
+        _refuse(part, f"is not valid base64: {error}")
+
+
+def _fetched(url: str, hosts: Sequence[str], deadline: float, part: ImagePart) -> bytes:
+    class ListedHostsOnly(urllib.request.BaseHandler):
+        """Sees each request before it is sent, those of redirects too, and the very host that it would go to."""
+
+        def http_request(self, request: urllib.request.Request) -> Any:
+            if request.type == "ftp" or request.host.lower() not in hosts:
+                advice = "Send it as a data URL, or have the operator list the host in image_hosts."
+                raise RequestError(f"{part.place} leads to {request.host[:100]!r}. {advice}", part.place)
+            return request
+
+        https_request = ftp_request = http_request
+
+    data = bytearray()
+    try:
+        request = urllib.request.Request(url, headers={"User-Agent": "llamasrv"})
+        with urllib.request.build_opener(ListedHostsOnly).open(request, timeout=FETCH_SECONDS / 3) as response:
+            while len(data) <= MOST_BYTES and (piece := response.read1(2**20)):
+                data += piece
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"a request's images have {FETCH_SECONDS} s in all")
+    except RequestError:
+        raise
+    except (OSError, HTTPException, ValueError) as error:
+        _refuse(part, f"cannot be fetched: {error}")
+    return bytes(data)
+
+
+def _refuse(part: ImagePart, problem: str) -> NoReturn:
+    raise RequestError(f"{part.place} {problem}.", part.place) from None

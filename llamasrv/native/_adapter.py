@@ -1,0 +1,36 @@
+"""LoRA adapters, which llama.cpp applies to a whole pass."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from llamasrv.errors import ModelError
+from llamasrv.native import _log, raw
+from llamasrv.native.context import Context
+from llamasrv.native.model import Model
+
+
+class Adapter(NamedTuple):
+    address: int
+    """The model owns it, and frees it with itself."""
+    scale: float
+
+
+def load_adapter(model: Model, path: Path, scale: float) -> Adapter:
+    with _log.captured_errors() as errors:
+        address = raw.llama_adapter_lora_init(model._handle, os.fsencode(path))
+    if not address:
+        raise ModelError(f"Cannot use {path} as a LoRA adapter of {model.path.name}: {_log.reason(errors)}")
+    if raw.llama_adapter_get_alora_n_invocation_tokens(address):
+        raise ModelError(f"{path} is an activated LoRA, which starts within a prompt. llamasrv cannot run those.")
+    return Adapter(address, scale)
+
+
+def use_adapter(context: Context, adapter: Adapter | None) -> None:
+    """For the passes that follow."""
+    address, scale = adapter or (None, 0.0)
+    with context._lock:
+        raw.llama_set_adapters_lora(context._handle, ctypes.c_void_p(address), bool(adapter), ctypes.c_float(scale))

@@ -1,0 +1,139 @@
+"""A model's image encoder: pixels become tiles, and a tile becomes rows that fill cells as tokens do."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv.errors import DecodeError, ModelError, RequestError
+from llamasrv.native import _log, raw
+from llamasrv.native import _mtmd as mtmd
+from llamasrv.native._owner import Handle, Owner
+from llamasrv.native.context import Context, Floats
+from llamasrv.native.model import Model
+
+# DeepSeek-V4 aligns an image to blocks of this many cells, so the text before it counts modulo this.
+_ALIGNMENT = 4
+
+
+class Bitmap(NamedTuple):
+    after: int
+    """The tokens of text since the image before it."""
+    size: tuple[int, int]
+    pixels: bytes | None = None
+    """Rows of RGB. Without them the image is cut up all the same, at once, but cannot be encoded."""
+
+
+class Tile:
+    def __init__(self, chunks: Handle, address: int) -> None:
+        self._chunks = chunks
+        self._as_parameter_ = ctypes.c_void_p(address)
+        self.cells = mtmd.mtmd_input_chunk_get_n_tokens(self)
+        self.advance = mtmd.mtmd_input_chunk_get_n_pos(self)
+
+
+class Projector(Owner):
+    """Any thread may `cut`. Only the one that decodes may do the rest."""
+
+    def __init__(self, model: Model, path: Path, *, n_threads: int, flash_attn: bool | None) -> None:
+        params = mtmd.mtmd_context_params_default()
+        # Left to choose, mtmd might take another model's RPC worker.
+        params.device = next((gpu.address for gpu in model._gpus if gpu.backend != "RPC"), None)
+        params.n_threads, params.use_gpu, params.print_timings = n_threads, bool(params.device), False
+        params.flash_attn_type = raw.LLAMA_FLASH_ATTN_TYPE_AUTO if flash_attn is None else flash_attn
+        with _log.captured_errors() as errors:
+            address = mtmd.mtmd_init_from_file(os.fsencode(path), model._handle, params)
+        if not address:
+            raise ModelError(f"Cannot use {path} as the projector of {model.path.name}: {_log.reason(errors)}")
+        super().__init__(address, mtmd.mtmd_free, model)
+        self.sees = mtmd.mtmd_support_vision(address)
+        """Some projectors only hear."""
+        self.is_causal = not mtmd.mtmd_decode_use_non_causal(address, None)
+        """If not, each cell of a tile attends to all the others, so they need to be in one pass."""
+        self._has_sections = mtmd.mtmd_decode_use_mrope(address)
+        self._width = raw.llama_model_n_embd_inp(model._handle)
+        self._separator = model.vocab.eos or min(model.vocab.eog)
+        self._separator_text = model.vocab.piece(self._separator)
+        if self.sees and raw.LLAMA_TOKEN_NULL in self.cut([Bitmap(0, (2048, 2048))])[0]:
+            raise ModelError(f"{path} is for another model: {model.path.name} lacks the tokens that go around images.")
+
+    def cut(self, bitmaps: Sequence[Bitmap]) -> list[list[int | Tile]]:
+        """For each image of a prompt, its tiles and the tokens that the model wants around them.
+
+        They go together because some models number their images.
+        """
+        parts = []
+        for after, size, pixels in bitmaps:
+            text = self._separator_text * ((after - 1) % _ALIGNMENT + 1)
+            separator = mtmd.mtmd_input_text(text, len(text), False, True)
+            data = ctypes.cast(pixels or 0, ctypes.POINTER(ctypes.c_ubyte))  # type: ignore[arg-type]
+            bitmap = Handle(mtmd.mtmd_bitmap_init(*size, data), mtmd.mtmd_bitmap_free)
+            parts += [
+                mtmd.mtmd_input_part(ctypes.pointer(separator)),
+                mtmd.mtmd_input_part(None, bitmap._as_parameter_),
+            ]
+            parts[-1].owner = bitmap
+        pointers = (ctypes.POINTER(mtmd.mtmd_input_part) * len(parts))(*map(ctypes.pointer, parts))
+        chunks = Handle(mtmd.mtmd_input_chunks_init(), mtmd.mtmd_input_chunks_free)
+        with _log.captured_errors() as errors:
+            if mtmd.mtmd_tokenize_from_parts(self._handle, chunks, pointers, len(parts), False):
+                raise RequestError(f"The model cannot take these images: {_log.reason(errors)}", "messages")
+        images: list[list[int | Tile]] = []
+        for piece in _pieces(chunks):
+            if piece != self._separator:
+                images[-1].append(piece)
+            elif not images or images[-1]:
+                images.append([])
+        return images
+
+    def encode(self, tile: Tile) -> Floats:
+        """A row for each of its cells."""
+        handle = self._handle
+        with _log.captured_errors() as errors:
+            if mtmd.mtmd_encode_chunk(handle, tile):
+                raise DecodeError(f"The image could not be encoded: {_log.reason(errors)}")
+        return np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(handle), (tile.cells, self._width)).copy()
+
+    def positions(self, tile: Tile, first: int) -> NDArray[np.int32]:
+        """A column for each of its cells, with one row, or for M-RoPE four."""
+        if not self._has_sections:
+            return np.arange(first, first + tile.cells, dtype=np.int32)[None]
+        image = mtmd.mtmd_input_chunk_get_tokens_image(tile)
+        places = (mtmd.mtmd_image_tokens_get_decoder_pos(image, first, cell) for cell in range(tile.cells))
+        return np.array([(place.t, place.y, place.x, place.z) for place in places], np.int32).T
+
+    def decode(self, context: Context, seq: int, rows: Floats, positions: NDArray[np.int32]) -> None:
+        """Append encoded cells to a sequence, in one pass."""
+        count = len(rows)
+        if not (0 < count <= context.n_batch and rows.shape[1] == self._width and positions.shape[1] == count):
+            raise RequestError(f"{count} cells of an image do not fit a batch of {context.n_batch}.", "n_batch")
+        handle, int32 = context._checked(seq), ctypes.POINTER(ctypes.c_int32)
+        batch = raw.llama_batch(
+            n_tokens=count,
+            embd=np.ascontiguousarray(rows).ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
+            pos=(ctypes.c_int32 * positions.size)(*positions.ravel().tolist()),
+            n_seq_id=(ctypes.c_int32 * count)(*[1] * count),
+            seq_id=(int32 * count)(*[ctypes.pointer(ctypes.c_int32(seq))] * count),
+            logits=(ctypes.c_int8 * count)(),
+        )
+        with context._lock:
+            raw.llama_set_causal_attn(handle, self.is_causal)
+            try:
+                context._run(batch, [])
+            finally:
+                raw.llama_set_causal_attn(handle, True)
+
+
+def _pieces(chunks: Handle) -> Iterator[int | Tile]:
+    for index in range(mtmd.mtmd_input_chunks_size(chunks)):
+        chunk, count = mtmd.mtmd_input_chunks_get(chunks, index), ctypes.c_size_t()
+        if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
+            yield from mtmd.mtmd_input_chunk_get_tokens_text(chunk, count)[: count.value]
+        else:
+            yield Tile(chunks, chunk)

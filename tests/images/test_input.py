@@ -1,0 +1,185 @@
+"""The forms that an image may come in, and those that are refused."""
+
+import base64
+import struct
+import threading
+import zlib
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+from anthropic import Anthropic
+from openai import BadRequestError, OpenAI
+from PIL import Image
+
+from llamasrv import LLM
+from llamasrv.api import pictures
+from llamasrv.chat import ImagePart
+from llamasrv.errors import ModelError, RequestError
+from tests.images.drawing import data_url, noise, saved, user
+from tests.servers import serving
+
+REPLY = {"max_tokens": 8, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+A = noise(1)
+
+
+def at(url, **fields):
+    return {"type": "image_url", "image_url": {"url": url, **fields}}
+
+
+def scores(llm, *items):
+    return pytest.approx([entry.logprob for entry in llm.chat([user(*items)], **REPLY).logprobs], abs=0.01)
+
+
+def shown(data):
+    return np.asarray(pictures.decode(data, ImagePart(None, False, "here")), int)
+
+
+def png_header(width, height):
+    fields = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return saved(A)[:12] + fields + struct.pack(">I", zlib.crc32(fields)) + saved(A)[33:]
+
+
+def test_every_form_of_one_image_gives_one_reply(seeing, tmp_path):
+    A.save(tmp_path / "a.png")
+    wrapped = "DATA:image/png;BASE64," + base64.encodebytes(saved(A)).decode().replace("\n", "\r\n").rstrip("=\r\n")
+    forms = [{"type": "image", "image": source} for source in (A, saved(A), tmp_path / "a.png")]
+    forms += [at(wrapped), {"type": "image_url", "image_url": data_url(A)}, saved(A, "BMP")]
+    expected = scores(seeing, A)
+    assert [scores(seeing, form).expected for form in forms] == [expected] * len(forms)
+    assert scores(seeing, noise(2)).expected != expected
+
+
+def test_an_image_is_read_as_a_viewer_shows_it():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert (shown(saved(A.rotate(90, expand=True), exif=exif)) == np.asarray(A)).all()
+    assert (shown(saved(A, "WEBP", lossless=True)) == np.asarray(A)).all()
+    assert (shown(saved(Image.new("RGBA", (4, 4), (0, 0, 0, 0)))) == 255).all()
+    assert (shown(saved(Image.new("I;16", (4, 4), 257 * 100))) == 100).all()
+    assert abs(shown(saved(Image.new("RGB", (8, 8), "red").convert("CMYK"), "JPEG")) - [255, 0, 0]).max() < 4
+    frames = {"save_all": True, "append_images": [Image.new("RGB", (4, 4), "red")]}
+    assert (shown(saved(Image.new("RGB", (4, 4), "blue"), "GIF", **frames)) == [0, 0, 255]).all()
+
+
+def test_low_detail_takes_fewer_tokens(tiny, projector):
+    with LLM(tiny("mrope"), mmproj=projector("qwen2vl_merger"), n_ctx=4096) as llm:
+        url = data_url(Image.new("RGB", (1024, 256)))
+        low, high = (sum(t < 0 for t in llm.prompt_tokens([user(at(url, detail=d))])) for d in ("low", "high"))
+    assert (low, high) == (256, 1024)
+
+
+@pytest.mark.parametrize(
+    ("item", "reason"),
+    [
+        (b"<svg/>", "is none of PNG"),
+        (saved(A, "TIFF"), "is none of PNG"),
+        (saved(A)[:-3000], "is damaged"),
+        (png_header(9000, 9000), "9000 by 9000 pixels"),
+        (png_header(60_000, 60_000), "more than 67,108,864 pixels"),
+        (saved(noise(0, (201, 1))), "at most 200 times"),
+        ({"type": "image", "image": bytes(pictures.MOST_BYTES + 1)}, "larger than 20 MiB"),
+        (at("data:image/png,abc"), "must be in base64"),
+        (at("data:image/png;base64,é"), "not valid base64"),
+        (at(__file__), "must be a URL"),
+        (at(f"file://{__file__}"), "must be a URL"),
+        (at(None), "must be a URL"),
+        ({"type": "image", "image": __file__}, "a Path"),
+        (at(data_url(A), detail="fine"), "must be auto"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_image_is_refused_with_its_place(seeing, item, reason):
+    with pytest.raises(RequestError, match=reason) as refusal:
+        seeing.chat([user("a", item)])
+    assert refusal.value.param.startswith("messages[0].content[1]")
+
+
+def test_text_cannot_stand_for_an_image(seeing):
+    assert min(seeing.prompt_tokens("<__media__><image>")) >= 0
+
+
+def test_too_many_images_are_refused(seeing):
+    with pytest.raises(RequestError, match="may have 500 images"):
+        seeing.chat([user(*[at("")] * 501)])
+
+
+def test_a_model_without_a_projector_says_so(llm):
+    with pytest.raises(RequestError, match=r"content\[0\] is an image.*mmproj"):
+        llm.chat([user(A)])
+
+
+def test_a_template_that_takes_only_parts_gets_them(tiny, projector, seeing):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {% for p in m.content %}{{ p.text }}{% endfor %}{{ '\\n' }}{% endfor %}"
+    )
+    with LLM(tiny("tiles"), mmproj=projector(), chat_template=template + "assistant:", n_ctx=512) as llm:
+        assert llm.prompt_tokens([user("a", A, "b")]) == seeing.prompt_tokens([user("a", A, "b")])
+
+
+def test_a_wrong_projector_is_named(tiny, projector, model_path, tmp_path):
+    with open(projector(), "rb") as whole:  # noqa: PTH123
+        (tmp_path / "cut.gguf").write_bytes(whole.read()[:-4000])
+    for model, mmproj, reason in [
+        (model_path, projector(), "mismatch"),
+        (tiny("attention"), projector(), "lacks the tokens"),
+        (tiny("tiles"), tiny("tiles"), "as the projector"),
+        (tiny("tiles"), tmp_path / "cut.gguf", "as the projector"),
+        (tiny("tiles"), tmp_path / "absent.gguf", "no projector at"),
+    ]:
+        with pytest.raises(ModelError, match=reason):
+            LLM(model, mmproj=mmproj, n_ctx=64)
+
+
+@pytest.fixture
+def hosts():
+    """Two servers of ours. The first has the image, and redirects to whatever follows /to/."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.server.seen.append(self.path)
+            self.send_response({"/a.png": 200, "/gone": 404}.get(self.path, 302))
+            self.send_header("Location", self.path.removeprefix("/to/"))
+            self.end_headers()
+            self.wfile.write(saved(A))
+
+    servers = [HTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
+    for server in servers:
+        server.seen, server.host = [], f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield servers
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def test_only_listed_hosts_are_fetched_from(tiny, projector, seeing, hosts, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    listed, other = (server.host for server in hosts)
+    with pytest.raises(RequestError, match="image_hosts"):
+        seeing.chat([user(at(f"http://{listed}/a.png"))])
+    assert not hosts[0].seen
+    with LLM(tiny("tiles"), mmproj=projector(), image_hosts=listed, n_ctx=512) as llm:
+        assert scores(llm, at(f"http://{listed}/to//a.png")).expected == scores(seeing, A)
+        refused = [f"http://{other}/a.png", f"http://{listed}@{other}/a.png"]
+        for url in [*refused, f"http://{listed}/to/http://{other}/a.png", f"http://{listed}/to/ftp://{listed}/a.png"]:
+            with pytest.raises(RequestError, match="image_hosts"):
+                llm.chat([user(at(url))])
+        with pytest.raises(RequestError, match="404"):
+            llm.chat([user(at(f"http://{listed}/gone"))])
+    assert not hosts[1].seen
+
+
+def test_all_three_protocols_take_images(seeing):
+    expected = len(seeing.prompt_tokens([user(A, "what")]))
+    source = {"type": "base64", "media_type": "image/png", "data": data_url(A).partition(",")[2]}
+    with serving(seeing) as url, OpenAI(base_url=f"{url}/v1", api_key="k") as openai:
+        chat = openai.chat.completions.create(model="m", messages=[user(A, "what")], max_tokens=2)
+        parts = [{"type": "input_image", "image_url": data_url(A)}, {"type": "input_text", "text": "what"}]
+        response = openai.responses.create(model="m", input=[user(*parts)], max_output_tokens=2)
+        with Anthropic(base_url=url, api_key="k") as anthropic:
+            messages = [user({"type": "image", "source": source}, "what")]
+            counted = anthropic.messages.count_tokens(model="m", messages=messages)
+        with pytest.raises(BadRequestError, match="is damaged"):
+            openai.chat.completions.create(model="m", messages=[user(saved(A)[:-3000])], stream=True)
+    assert chat.usage.prompt_tokens == response.usage.input_tokens == counted.input_tokens == expected
