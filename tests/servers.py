@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import uvicorn
 
@@ -29,7 +29,21 @@ def eventually(condition, seconds=60):
 @contextmanager
 def serving(model, **options):
     options = checked(ServerOptions, {"model": "test/model", **options})
-    server = uvicorn.Server(uvicorn.Config(create_app(Served(options, model), options), log_level="warning"))
+    with _running(Served(options, model), options) as url:
+        yield url
+
+
+@contextmanager
+def hosting(**options):
+    """A server that loads its own models. Yields its `Served`, with the address as `.url`."""
+    options = checked(ServerOptions, options)
+    with closing(Served(options)) as served, _running(served, options) as served.url:
+        yield served
+
+
+@contextmanager
+def _running(served, options):
+    server = uvicorn.Server(uvicorn.Config(create_app(served, options), log_level="warning"))
     with listen("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)

@@ -7,33 +7,47 @@ import os
 
 from llamasrv.compat.server import NAMES, server_options
 from llamasrv.errors import RequestError
-from llamasrv.server.settings import ServerOptions
+from llamasrv.server.settings import ServerFlags
 
 _PREFIX = "legacy_"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"{parser.epilog} llama-cpp-python's flags (--n_ctx, ...) and its variable MODEL work too."
-    for name in NAMES:
+    parser.epilog = f"{parser.epilog} llama-cpp-python's flags (--n_ctx, --config_file, ...) work too."
+    for name in (*NAMES, "config_file"):
         # A flag of one word may be ours as well, and then means what we say.
-        if "_" in name or name not in ServerOptions.__annotations__:
+        if "_" in name or name not in ServerFlags.__annotations__:
             hidden = argparse.SUPPRESS
             parser.add_argument(f"--{name}", dest=_PREFIX + name, nargs="+", default=hidden, help=hidden)
 
 
-def translate(arguments: argparse.Namespace) -> None:
-    """Sets the flags of ours that those stand for."""
+def translate(arguments: argparse.Namespace) -> bool:
+    """Sets the flags of ours that those stand for. Returns whether the start is in the old style."""
     flags = vars(arguments)
-    given = {name: " ".join(flags.pop(_PREFIX + name)) for name in NAMES if _PREFIX + name in flags}
-    ours = flags.get("model") or os.environ.get("LLAMASRV_MODEL")
-    model = ours or os.environ.get("MODEL") or None
-    if model and not ours:
-        flags["model"] = model
-    # The name is too common to read always. But a start in the old style must not silently lose its key.
-    has_key = "api_key" in flags or os.environ.get("LLAMASRV_API_KEY")
-    if (given or (model and not ours)) and not has_key and (key := os.environ.get("API_KEY")):
-        given.setdefault("api_key", key)
-    for name, value in server_options(given, model).items():
+    given = {name.removeprefix(_PREFIX): " ".join(flags.pop(name)) for name in list(flags) if name.startswith(_PREFIX)}
+    models = flags.get("model") or _variable("LLAMASRV_MODEL")
+    # These names are so common that they count only when nothing else says what to serve.
+    if not (models or "config" in flags or _variable("LLAMASRV_CONFIG") or "config_file" in given):
+        if path := os.environ.get("CONFIG_FILE"):
+            given["config_file"] = path
+        elif models := _variable("MODEL"):
+            given["model"] = models[0]
+    if len(models) > 1 and "hf_model_repo_id" in given:
+        raise RequestError("--hf_model_repo_id is for one model, and there are several. Use --model REPO:FILE.")
+    is_old_style = bool(given)
+    translated = {"config": given.pop("config_file")} if "config_file" in given else {}
+    for name, value in (translated | server_options(given, models[0] if models else None)).items():
         if name in flags and name != "model":
             raise RequestError(f"--{name.replace('_', '-')} is also given in llama-cpp-python's spelling. Keep one.")
         flags[name] = value
+    return is_old_style
+
+
+def api_key() -> str | None:
+    """The variable's name is too common to read always. But a start in the old style must not silently lose its key."""
+    key = os.environ.get("API_KEY")
+    return server_options({"api_key": key}, None)["api_key"] if key else None
+
+
+def _variable(name: str) -> list[str]:
+    return [value] if (value := os.environ.get(name)) else []

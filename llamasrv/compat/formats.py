@@ -40,11 +40,16 @@ TEMPLATES = {
     "mistral-instruct": _MISTRAL,
     "gemma": _GEMMA,
 }
+# There each of these picks a handler for images. Here the projector does that, and the model has its own template.
+VISION_FORMATS = (
+    *("llava-1-5", "llava-1-6", "obsidian", "moondream", "nanollava", "llama-3-vision-alpha"),
+    *("minicpm-v-2.6", "qwen2.5-vl", "mtmd", "gemma4"),
+)
 
 
 def chat_template(chat_format: str) -> str | None:
     """None stands for the model's own."""
-    if chat_format == "chat_template.default":
+    if chat_format in ("chat_template.default", *VISION_FORMATS):
         return None
     if chat_format not in TEMPLATES:
         raise RequestError(

@@ -11,16 +11,26 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 from llamasrv import LLM, Embedder, native
 from llamasrv.compat import calls
 from llamasrv.compat.calls import Json
-from llamasrv.compat.settings import FRESH_SEEDS, REFUSED_IN_PYTHON, Refusals, load_options, without_refused
+from llamasrv.compat.settings import (
+    FRESH_SEEDS,
+    REFUSED_IN_PYTHON,
+    Refusals,
+    asking,
+    load_options,
+    typed,
+    without_refused,
+)
 from llamasrv.errors import RequestError
 from llamasrv.models import resolve
+from llamasrv.native.model import ModelOptions
 
 # llama-cpp-python's defaults, where they differ from ours.
 COMPLETION_TOKENS = 16
 CHAT_TEMPERATURE = 0.2
 
+_ADAPTER = "lora_path"
 _POOLING: dict[int, Any] = {-1: None, 1: "mean", 2: "cls", 3: "last", 4: "rank"}
-_EMBEDDER_OPTIONS = ("n_ctx", "n_batch", "n_threads", "n_gpu_layers")
+_EMBEDDER_OPTIONS = ("n_ctx", "n_batch", "n_threads", *ModelOptions.__annotations__)
 _HUB_CACHE = "Files go to the Hub's cache: set HF_HOME to move it."
 _REFUSED_DOWNLOADS: Refusals = {
     "local_dir": (None, _HUB_CACHE),
@@ -50,12 +60,18 @@ class Llama:
         vocab_only: bool = False,
         seed: int | None = None,
         last_n_tokens_size: int | None = None,
+        lora_path: str | os.PathLike[str] | None = None,
+        lora_scale: float = 1.0,
         **settings: Any,
     ) -> None:
         self.model_path = os.fspath(model_path)
         self.set_seed(seed)
-        self._repeat_last_n = last_n_tokens_size
+        self._every_call = {"repeat_last_n": last_n_tokens_size, "lora": _ADAPTER if lora_path else None}
         options = load_options(settings, REFUSED_IN_PYTHON)
+        if lora_path:
+            if embedding or "lora" in options:
+                raise RequestError("lora_path is not supported beside embedding=True or lora.", "lora_path")
+            options["lora"] = {_ADAPTER: f"{os.fspath(lora_path)}:{typed('lora_scale', float, lora_scale)}"}
         self._runner: LLM | Embedder | None = None
         with ExitStack() as opened:
             if not vocab_only:
@@ -187,16 +203,14 @@ class Llama:
     def _options(self, arguments: Json) -> Json:
         if arguments.get("seed") is None and self._seeds:
             arguments["seed"] = self._seeds.getrandbits(31)
-        return calls.call_options({"repeat_last_n": self._repeat_last_n, **arguments})
+        return calls.call_options({**self._every_call, **arguments})
 
 
 def _embedder(model: str | os.PathLike[str], pooling_type: int, options: Json) -> Embedder:
     if pooling_type not in _POOLING:
         advice = "Use 1 (mean), 2 (cls) or 3 (last); llamasrv.native has a vector for each token."
         raise RequestError(f"pooling_type={pooling_type} is not supported. {advice}", "pooling_type")
-    usual = {"mmap": True, "mlock": False, "flash_attn": False}
-    for name, value in options.items():
-        if name not in _EMBEDDER_OPTIONS and value not in (None, usual.get(name)):
-            raise RequestError(f"{name} is not supported with embedding=True: leave it out.", name)
-    given = {name: options[name] for name in _EMBEDDER_OPTIONS if name in options}
+    given = asking(options)
+    if unused := [name for name in given if name not in _EMBEDDER_OPTIONS]:
+        raise RequestError(f"{unused[0]} is not supported with embedding=True: leave it out.", unused[0])
     return Embedder(model, pooling=_POOLING[pooling_type], **given)

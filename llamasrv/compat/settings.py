@@ -23,6 +23,16 @@ def _type_name(number: int) -> str:
     return next(names, str(number)).removeprefix("GGML_TYPE_").lower()
 
 
+def _split_mode(mode: int | str) -> str:
+    modes = {str(getattr(raw, name)): name for name in dir(raw) if name.startswith("LLAMA_SPLIT_MODE_")}
+    return modes.get(str(mode), str(mode)).removeprefix("LLAMA_SPLIT_MODE_").lower()
+
+
+def _shares(shares: str | list[float]) -> str | list[float]:
+    """As a flag, they are words apart."""
+    return ",".join(shares.replace(",", " ").split()) if isinstance(shares, str) else shares
+
+
 def _zero_is_default(number: float) -> float | None:
     return number or None
 
@@ -35,6 +45,11 @@ RENAMED: dict[str, tuple[str, Any, Callable[[Any], Any] | None]] = {
     "n_ubatch": ("n_batch", int, None),
     "n_threads": ("n_threads", int, _zero_is_default),
     "n_gpu_layers": ("n_gpu_layers", int, None),
+    "split_mode": ("split_mode", int | str, _split_mode),
+    "main_gpu": ("main_gpu", int, _zero_is_default),
+    "tensor_split": ("tensor_split", str | list[float], _shares),
+    "rpc_servers": ("rpc", str, None),
+    "clip_model_path": ("mmproj", str, None),
     "use_mmap": ("mmap", bool, None),
     "use_mlock": ("mlock", bool, None),
     "flash_attn": ("flash_attn", bool, None),
@@ -48,14 +63,9 @@ RENAMED: dict[str, tuple[str, Any, Callable[[Any], Any] | None]] = {
 # None of these can change a reply: logprobs always work, and llama.cpp's messages go to `logging`.
 HARMLESS = ("verbose", "logits_all", "n_threads_batch", "no_perf", "mul_mat_q")
 
-_ONE_SPLIT = "Layers are spread over the visible GPUs: choose them with CUDA_VISIBLE_DEVICES."
 _YARN = "The model's own RoPE scaling is used: only rope_freq_base and rope_freq_scale can change it."
-_LORA = "Merge the adapter into the model with llama.cpp's llama-export-lora."
 _DEFAULT = "llama.cpp's default is always used: leave it out."
 REFUSED: Refusals = {
-    "split_mode": (1, _ONE_SPLIT),
-    "main_gpu": (0, _ONE_SPLIT),
-    "tensor_split": (None, _ONE_SPLIT),
     "kv_overrides": (None, "Change the metadata in the file, with gguf-set-metadata."),
     "rope_scaling_type": (-1, _YARN),
     "yarn_ext_factor": (-1.0, _YARN),
@@ -64,18 +74,16 @@ REFUSED: Refusals = {
     "yarn_beta_slow": (1.0, _YARN),
     "yarn_orig_ctx": (0, _YARN),
     "offload_kqv": (True, "The KV cache lives beside its layers: lower n_gpu_layers, or set type_k and type_v."),
-    "lora_base": (None, _LORA),
-    "lora_path": (None, _LORA),
+    "lora_base": (None, "An adapter is applied to the model as it is, quantized or not: leave it out."),
     "numa": (False, "Start the process under numactl."),
 }
 REFUSED_IN_PYTHON: Refusals = {
     **REFUSED,
-    "lora_scale": (1.0, _LORA),
     "attention_type": (-1, _DEFAULT),
     "op_offload": (None, _DEFAULT),
     "swa_full": (None, "Sliding-window models reuse prefixes without it: leave it out."),
     "spm_infill": (False, "Write the model's fill-in-the-middle markers into the prompt."),
-    "chat_handler": (None, "Give chat_template, which is Jinja or a file of it. Only text is supported."),
+    "chat_handler": (None, "For a format, give chat_template, which is Jinja. For images, give mmproj, the projector."),
     "draft_model": (None, "Prompt lookup is on by default. For a small model, give draft with its name."),
     "tokenizer": (None, "The tokenizer in the GGUF is always used: leave it out."),
 }
@@ -110,3 +118,8 @@ def load_options(given: Mapping[str, Any], refusals: Refusals) -> dict[str, Any]
         elif name not in HARMLESS:
             options[name] = value
     return options
+
+
+def asking(options: Mapping[str, Any]) -> dict[str, Any]:
+    """For an embedding model, which lacks most options: less those that ask for nothing."""
+    return {name: value for name, value in options.items() if value is not None and (name != "flash_attn" or value)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import Depends, FastAPI
@@ -61,17 +61,17 @@ class App(FastAPI):
 
 
 @asynccontextmanager
-async def _counting_steps(app: FastAPI) -> AsyncIterator[None]:
-    engine = app.state.served.engine
-    with engine.observed(app.state.metrics.count_step) if engine else nullcontext():
-        yield
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async with app.state.served.watched():
+        with app.state.served.observed(app.state.metrics.counting_steps):
+            yield
 
 
 def create_app(served: Served, options: ServerOptions) -> FastAPI:
-    app = App(title="llamasrv", version=__version__, openapi_url=None, lifespan=_counting_steps)
-    slots = len(served.engine.stepper.scheduler.pool.slots) if served.engine else 1
+    app = App(title="llamasrv", version=__version__, openapi_url=None, lifespan=_lifespan)
     app.state.served, app.state.options = served, options
-    app.state.room, app.state.metrics = Room(slots + options["max_queue"]), metrics.Metrics(served.engine)
+    app.state.room = Room(options["max_queue"], served.slots)
+    app.state.metrics = metrics.Metrics(served.models)
     for kind in (LlamasrvError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, error_reply)
     app.include_router(health.router)

@@ -13,7 +13,7 @@ from llamasrv import AsyncStream, Choice, Event, Logprob
 from llamasrv.api.options import MOST_ALTERNATIVES, ChatOptions, TurnOptions
 from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS, only
-from llamasrv.server.access import cache_salt
+from llamasrv.server import lookup
 from llamasrv.server.bodies import documented, read_body
 from llamasrv.server.openai_shared import (
     Ignored,
@@ -27,7 +27,6 @@ from llamasrv.server.openai_shared import (
     usage,
 )
 from llamasrv.server.replies import Json, event_stream, json_reply, sse, unless_client_leaves
-from llamasrv.server.served import served
 
 router = APIRouter()
 
@@ -66,8 +65,8 @@ class ChatBody(WireFields, TurnOptions, total=False):
 async def create_chat_completion(request: Request) -> Response:
     """OpenAI's chat completions, with llama.cpp's samplers as further fields."""
     body = await read_body(request, ChatBody)
-    model, llm = await served(request).llm(body.get("model"))
-    stream = llm.aio.stream(body["messages"], output=output_form(body), **_options(request, body))
+    model, llm, scope = await lookup.generator(request, body)
+    stream = llm.aio.stream(body["messages"], output=output_form(body), **_options(body, scope))
     if body.get("stream"):
         head = envelope("chatcmpl", "chat.completion.chunk", model)
         return event_stream(request, _chunks(await stream, head, body))
@@ -77,15 +76,14 @@ async def create_chat_completion(request: Request) -> Response:
     return json_reply({**head, "choices": choices, "usage": usage(result), "timings": timings(result)})
 
 
-def _options(request: Request, body: ChatBody) -> ChatOptions:
+def _options(body: ChatBody, scope: lookup.Scope) -> ChatOptions:
     if body.get("top_logprobs") and not body.get("logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     predicted = body["prediction"]["content"] if "prediction" in body else ""
-    return only(ChatOptions, body) | {
+    return only(ChatOptions, {**body, **scope}) | {
         "max_tokens": body.get("max_completion_tokens", body.get("max_tokens")),
         "logprobs": body.get("top_logprobs", 0) if body.get("logprobs") else None,
         "prediction": predicted if isinstance(predicted, str) else "".join(part["text"] for part in predicted),
-        "cache_salt": cache_salt(request, body.get("cache_salt")),
     }
 
 

@@ -14,11 +14,10 @@ from llamasrv.api.options import Alternatives, CompletionOptions, SharedOptions
 from llamasrv.engine.text import TextStream
 from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS, only
-from llamasrv.server.access import cache_salt
+from llamasrv.server import lookup
 from llamasrv.server.bodies import documented, read_body
 from llamasrv.server.openai_shared import WireFields, encoded, envelope, last_chunks, output_form, timings, usage
 from llamasrv.server.replies import Json, event_stream, json_reply, sse, unless_client_leaves
-from llamasrv.server.served import served
 
 router = APIRouter()
 
@@ -43,9 +42,8 @@ async def create_completion(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
     if body.get("best_of", 1) not in (1, body.get("n", 1)):
         raise RequestError("best_of is not supported: ask for n choices with logprobs, and pick one.", "best_of")
-    model, llm = await served(request).llm(body.get("model"))
-    options = only(CompletionOptions, {"max_tokens": DEFAULT_MAX_TOKENS, **body})
-    options["cache_salt"] = cache_salt(request, body.get("cache_salt"))
+    model, llm, scope = await lookup.generator(request, body)
+    options = only(CompletionOptions, {"max_tokens": DEFAULT_MAX_TOKENS, **body, **scope})
     stream = llm.aio.stream_complete(body["prompt"], output=output_form(body), **options)
     head = envelope("cmpl", "text_completion", model)
     if body.get("stream"):

@@ -11,10 +11,10 @@ from typing_extensions import TypedDict
 
 from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS
+from llamasrv.server import lookup
 from llamasrv.server.bodies import documented, read_body
 from llamasrv.server.openai_shared import Ignored, renaming
 from llamasrv.server.replies import Json, json_reply, unless_client_leaves
-from llamasrv.server.served import served
 
 router = APIRouter()
 
@@ -53,7 +53,7 @@ async def create_embeddings(request: Request) -> Response:
     is_lone = isinstance(given, str) or (given and isinstance(given[0], int))
     if not is_lone and not 1 <= len(given) <= MOST_INPUTS:
         raise RequestError(f"input must have from 1 to {MOST_INPUTS} items, not {len(given)}.", "input")
-    model, embedder = await served(request).embedder(body.get("model"))
+    model, embedder = await lookup.embedder(request, body)
     counts: list[int] = []
     with renaming({"texts": "input", "": "input"}):
         work = embedder.aio.embed(given, dimensions=body.get("dimensions"), on_usage=counts.append)
@@ -74,7 +74,7 @@ async def create_embeddings(request: Request) -> Response:
 async def rerank(request: Request) -> Response:
     """Documents by relevance to a query, best first, in the shape that Jina, Cohere and llama-server use."""
     body = await read_body(request, RerankBody)
-    model, embedder = await served(request).embedder(body.get("model"))
+    model, embedder = await lookup.embedder(request, body)
     texts = [document if isinstance(document, str) else document["text"] for document in body["documents"]]
     counts: list[int] = []
     with renaming({"texts": "documents"}):

@@ -9,11 +9,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import StrictInt, with_config
 from typing_extensions import TypedDict
 
-from llamasrv import native
 from llamasrv.native._options import STRICT_KEYS
+from llamasrv.server import lookup
 from llamasrv.server.bodies import documented, read_body
 from llamasrv.server.replies import json_reply
-from llamasrv.server.served import served
 
 router = APIRouter()
 
@@ -45,13 +44,11 @@ async def count_tokens(request: Request) -> Response:
 async def detokenize(request: Request) -> Response:
     """The text of tokens, less any control tokens."""
     body = await read_body(request, DetokenizeBody)
-    return json_reply({"text": await asyncio.to_thread(_vocab(request).decode, body["tokens"])})
+    vocab = await lookup.vocabulary(request, body)
+    return json_reply({"text": await asyncio.to_thread(vocab.decode, body["tokens"])})
 
 
 async def _tokens(request: Request) -> list[int]:
     body = await read_body(request, TokenizeBody)
-    return await asyncio.to_thread(_vocab(request).encode, body["input"], parse_special=True)
-
-
-def _vocab(request: Request) -> native.Vocab:
-    return served(request).model.model.vocab
+    vocab = await lookup.vocabulary(request, body)
+    return await asyncio.to_thread(vocab.encode, body["input"], parse_special=True)

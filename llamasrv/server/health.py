@@ -12,7 +12,7 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(request: Request) -> Response:
-    """200 for as long as requests can be served. It never waits for the model."""
-    if (engine := served(request).engine) and engine.failure:
-        raise HTTPException(503, "The engine has stopped.")
+    """200 for as long as requests can be served. It never waits for a model."""
+    if served(request).failure:
+        raise HTTPException(503, "An engine has stopped.")
     return json_reply({"status": "ok"})

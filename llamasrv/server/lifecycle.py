@@ -1,4 +1,4 @@
-"""Runs the HTTP server until a signal or the engine's end, and then drains it within a deadline."""
+"""Runs the HTTP server until a signal or an engine's end, and then drains it within a deadline."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import threading
 import uvicorn
 from sse_starlette.sse import AppStatus
 
-from llamasrv.errors import ClosedError, DecodeError
+from llamasrv.errors import ClosedError
 from llamasrv.server.app import create_app
 from llamasrv.server.connection import Connection
 from llamasrv.server.served import Served
@@ -22,8 +22,6 @@ logger = logging.getLogger("llamasrv.server")
 ENGINE_FAILED = 1
 # The time that error events get to reach their clients, and then the time that the process gets to end by itself.
 LAST_WORDS = 2
-# uvicorn's. Counting ticks rather than reading a clock keeps a suspended process from looking like a hung one.
-_TICK = 0.1
 
 
 class Server(uvicorn.Server):
@@ -36,7 +34,6 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             timeout_keep_alive=options["client_timeout"],
-            timeout_graceful_shutdown=options["drain_timeout"] + LAST_WORDS,
             ssl_certfile=options["ssl_certfile"],
             ssl_keyfile=options["ssl_keyfile"],
         )
@@ -44,32 +41,24 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self.exit_status = 0
         self._is_cut_short = False
-        """Whether requests had to be ended, in which case the engine may be in a step that never returns."""
-        self._engine = served.engine
+        """Whether requests had to be ended, in which case an engine may be in a step that never returns."""
+        self._served = served
         self._options = options
-        self._step_seen: float | None = None
-        self._ticks_in_step = 0
         # Left on, it would cut every stream at the first signal.
         AppStatus.enable_automatic_graceful_drain = False
 
     async def on_tick(self, counter: int) -> bool:
-        if engine := self._engine:
-            step, patience = engine.busy_since, self._options["step_timeout"]
-            self._ticks_in_step = self._ticks_in_step + 1 if step is not None and step == self._step_seen else 0
-            self._step_seen = step
-            if patience and self._ticks_in_step * _TICK > patience:
-                engine.abort(DecodeError(f"The engine hung: a step took over {patience:g} s (see --step-timeout)."))
-            if engine.failure:
-                logger.critical("Exiting. %s", engine.failure)
-                self.exit_status, self._is_cut_short, self.should_exit = ENGINE_FAILED, True, True
+        if failure := self._served.failure:
+            logger.critical("Exiting. %s", failure)
+            self.exit_status, self._is_cut_short, self.should_exit = ENGINE_FAILED, True, True
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        seconds = 0 if self.exit_status else self._options["drain_timeout"]
+        # One engine's end is no reason to cut off the requests of the other models.
+        seconds = 0 if self.exit_status and not self._served.has_several else self._options["drain_timeout"]
         if running := len(self.server_state.tasks):
             logger.info("Stopping: %d requests have %d s to finish.", running, seconds)
-        if self.exit_status:
-            self.config.timeout_graceful_shutdown = LAST_WORDS
+        self.config.timeout_graceful_shutdown = seconds + LAST_WORDS
         deadline = asyncio.get_running_loop().call_later(seconds, self._cut_short)
         await super().shutdown(sockets)
         deadline.cancel()
@@ -77,12 +66,11 @@ class Server(uvicorn.Server):
     def _cut_short(self) -> None:
         if self.server_state.tasks:
             self._is_cut_short = True
-            if self._engine:
-                self._engine.abort(ClosedError("The server is shutting down. Send the request again."))
+            self._served.abort(ClosedError("The server is shutting down. Send the request again."))
 
     def exit_if_stuck(self) -> None:
-        """Closing a model waits for its step, and nothing but the end of the process interrupts one."""
-        if self._is_cut_short:
+        """Closing a model waits for its step or its load, and nothing but the end of the process interrupts one."""
+        if self._is_cut_short or any(model.is_working for model in self._served.models):
             timer = threading.Timer(LAST_WORDS, os._exit, [self.exit_status])
             timer.daemon = True
             timer.start()

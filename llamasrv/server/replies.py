@@ -38,7 +38,7 @@ def describe(error: Exception) -> tuple[int, Json]:
     """An error's status, and its fields as OpenAI names them."""
     param = code = None
     if isinstance(error, RequestError):
-        status, message, param, code = 400, str(error), error.param, error.code
+        status, message, param, code = getattr(error, "status", 400), str(error), error.param, error.code
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
         code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)

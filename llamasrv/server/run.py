@@ -34,18 +34,23 @@ def listen(host: str, port: int) -> socket.socket:
 def banner(served: Served, listener: socket.socket, options: ServerOptions) -> str:
     host, port = listener.getsockname()[:2]
     url = f"{'https' if options['ssl_certfile'] else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-    model = served.model
-    settings = model.options if isinstance(model, LLM) else options
-    gpus = machine.gpus() if settings["n_gpu_layers"] != 0 else []
+    lines = [
+        ("model", name) if name == model.name else ("adapter", f"{name}, on {model.name}")
+        for name, model in served.names.items()
+    ]
+    runner, every_setting = served.models[0].runner, [model.listed.settings for model in served.models]
+    settings = runner.options if isinstance(runner, LLM) else every_setting[0]
+    gpus = machine.gpus() if any(one["n_gpu_layers"] != 0 for one in [settings, *every_setting[1:]]) else []
     backend = ", ".join(f"{gpu.backend} ({gpu.name})" for gpu in gpus) or "CPU"
-    sharing = f", shared by up to {settings['n_parallel']} requests" if isinstance(model, LLM) else ""
-    return (
-        f"llamasrv is serving at {url}/v1 (chat: {url}/, reference: {url}/docs)\n"
-        f"  model    {served.id}\n"
-        f"  backend  {backend}, llama.cpp {raw.library.commit}\n"
-        f"  threads  {settings['n_threads'] or machine.default_threads()}\n"
-        f"  context  {model.n_ctx} tokens{sharing}"
-    )
+    lines.append(("backend", f"{backend}, llama.cpp {raw.library.commit}"))
+    if runner:
+        sharing = f", shared by up to {settings['n_parallel']} requests" if isinstance(runner, LLM) else ""
+        lines.append(("threads", str(settings["n_threads"] or machine.default_threads())))
+        lines.append(("context", f"{runner.n_ctx} tokens{sharing}"))
+    else:
+        lines.append(("loading", f"on first use, up to {min(len(served.models), options['max_loaded'])} at once"))
+    opening = f"llamasrv is serving at {url}/v1 (chat: {url}/, reference: {url}/docs)"
+    return "\n".join([opening, *(f"  {label:<8} {text}" for label, text in lines)])
 
 
 def check_certificate(options: ServerOptions) -> None:
@@ -61,7 +66,7 @@ def check_certificate(options: ServerOptions) -> None:
 
 
 def serve(options: ServerOptions, observe: Callable[[Served], AbstractContextManager[object]] = nullcontext) -> None:
-    """Returns once SIGTERM has drained the server. If the engine dies or hangs, the process exits with status 1."""
+    """Returns once SIGTERM has drained the server. If an engine dies or hangs, the process exits with status 1."""
     configure_log(options)
     check_certificate(options)
     with listen(options["host"], options["port"]) as listener, closing(Served(options)) as served, ExitStack() as stack:

@@ -1,76 +1,125 @@
-"""The model behind the routes."""
+"""The models behind the routes, and the names that they answer to."""
 
 from __future__ import annotations
 
+import asyncio
 import time
-from pathlib import Path
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 from fastapi import Request
 
 from llamasrv.api.embedder import Embedder
 from llamasrv.api.llm import LLM
-from llamasrv.api.loading import EmbeddingModelError
-from llamasrv.api.options import LLMOptions
-from llamasrv.engine.worker import Engine
-from llamasrv.errors import LlamasrvError, RequestError
-from llamasrv.native._options import only
+from llamasrv.errors import DecodeError, LlamasrvError, RequestError
+from llamasrv.server.budget import read_header
+from llamasrv.server.hosted import Hosted, Observer
+from llamasrv.server.lineup import check_files, lineup
+from llamasrv.server.loader import Loader
 from llamasrv.server.settings import ServerOptions
 
+_TICK = 0.25
 
-def _load(options: ServerOptions) -> LLM | Embedder:
-    if not options["pooling"]:
-        try:
-            return LLM(options["model"], **only(LLMOptions, options))
-        except EmbeddingModelError:
-            pass
-    return Embedder(
-        options["model"],
-        pooling=options["pooling"],
-        n_ctx=options["n_ctx"],
-        n_threads=options["n_threads"],
-        n_gpu_layers=options["n_gpu_layers"],
-    )
+
+class UnknownModelError(RequestError):
+    code = "model_not_found"
+    status = 404
 
 
 class Served:
-    """One model, which answers to any name. Routes ask for it by name and by what they need it to do."""
+    """A lone model loads now, unless `runner` is that model. Each of several is checked, and loads on first use."""
 
-    def __init__(self, options: ServerOptions, model: LLM | Embedder | None = None) -> None:
-        self.model = model or _load(options)
-        # Clients have no business knowing the server's folders.
-        name = Path(options["model"])
-        self.id = options["alias"] or (name.name if name.exists() or name.is_absolute() else options["model"])
-        self.created = int(time.time())
-
-    @property
-    def engine(self) -> Engine | None:
-        """An embedding model has none."""
-        return self.model._engine if isinstance(self.model, LLM) else None
+    def __init__(self, options: ServerOptions, runner: LLM | Embedder | None = None) -> None:
+        self.models = [Hosted(listed) for listed in lineup(options)]
+        self.names = {name: model for model in self.models for name in (model.name, *model.listed.settings["lora"])}
+        self.has_several = len(self.models) > 1
+        self.loader = Loader(self.models, options)
+        self._created = int(time.time())
+        self._step_timeout = options["step_timeout"]
+        if runner:
+            self.models[0].adopt(runner)
+        elif self.has_several:
+            for model in self.models:
+                _check(model)
+        else:
+            self.models[0].load()
 
     @property
     def failure(self) -> LlamasrvError | None:
         """Why the server can no longer serve and should be restarted, once that is so."""
-        return self.engine.failure if self.engine else None
+        return next((engine.failure for model in self.models if (engine := model.engine) and engine.failure), None)
 
-    async def llm(self, name: str | None) -> tuple[str, LLM]:
-        """The id to report, and the model."""
-        if not isinstance(self.model, LLM):
-            raise RequestError(f"{self.id} makes embeddings or ranks texts, and cannot generate text.", "model")
-        return self.id, self.model
+    def find(self, name: str | None) -> tuple[str, Hosted]:
+        """The id to report, and the model. No name means the first, as does any name if there is only one."""
+        if not name or len(self.names) == 1:
+            name = self.models[0].name
+        if name not in self.names:
+            known = ", ".join(self.names)
+            raise UnknownModelError(f"The model {name[:256]!r} does not exist. This server has: {known}.", "model")
+        return name, self.names[name]
 
-    async def embedder(self, name: str | None) -> tuple[str, Embedder]:
-        if not isinstance(self.model, Embedder):
-            advice = "Serve an embedding or reranking model, or this one with --pooling."
-            raise RequestError(f"{self.id} generates text, and cannot embed or rerank. {advice}", "model")
-        return self.id, self.model
+    def card(self, asked: str) -> dict[str, Any]:
+        name, model = self.find(asked)
+        facts = {"created": self._created, "owned_by": "llamasrv", "max_model_len": model.n_ctx}
+        parent = {} if name == model.name else {"parent": model.name}
+        return {"id": name, "object": "model", **facts, "loaded": bool(model.runner), **parent}
 
-    def card(self) -> dict[str, Any]:
-        facts = {"created": self.created, "owned_by": "llamasrv", "max_model_len": self.model.n_ctx}
-        return {"id": self.id, "object": "model", **facts}
+    def slots(self) -> int:
+        return sum(model.slots for model in self.models)
+
+    @contextmanager
+    def observed(self, observer: Observer) -> Iterator[None]:
+        """`observer` is entered for each model that generates, for as long as that is loaded."""
+        with ExitStack() as stack:
+            for model in self.models:
+                stack.callback(model.stop_observing, observer)
+                model.observe(observer)
+            yield
+
+    @asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        """Meanwhile idle models are unloaded, and an engine that hangs is made to fail."""
+        task = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    def abort(self, failure: LlamasrvError) -> None:
+        """Ends every request that generates or waits for a model."""
+        self.loader.abort(failure)
+        for model in self.models:
+            model.abort(failure)
 
     def close(self) -> None:
-        self.model.close()
+        with ExitStack() as stack:
+            for model in self.models:
+                stack.callback(model.close)
+
+    async def _watch(self) -> None:
+        # Counting ticks rather than reading a clock keeps a suspended process from looking like a hung one.
+        ticks = Counter[tuple[Hosted, float]]()
+        while True:
+            await asyncio.sleep(_TICK)
+            self.loader.unload_idle()
+            ticks = Counter({step: ticks[step] + 1 for step in self._steps()})
+            for (model, _), count in ticks.items():
+                if 0 < self._step_timeout < (count - 1) * _TICK:
+                    cause = f"a step of {model.name} took over {self._step_timeout:g} s (see --step-timeout)"
+                    model.abort(DecodeError(f"The engine hung: {cause}."))
+
+    def _steps(self) -> list[tuple[Hosted, float]]:
+        """The steps under way, by when they began."""
+        return [(model, start) for model in self.models if (engine := model.engine) and (start := engine.busy_since)]
+
+
+def _check(model: Hosted) -> None:
+    if path := check_files(model.listed):
+        model.embeds = model.embeds or read_header(path).embeds
+    if model.embeds:
+        model.listed.check_as_embedder()
 
 
 def served(request: Request) -> Served:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Required
 
 from pydantic import AfterValidator, BeforeValidator, Field, with_config
 
-from llamasrv.api.options import NamedModel
-from llamasrv.native._options import STRICT_KEYS, CommaList
+from llamasrv.api.options import LLMOptions
+from llamasrv.errors import RequestError
+from llamasrv.models import DEFAULT_MODEL
+from llamasrv.native._options import STRICT_KEYS, CommaList, checked
 
 
 def _explain_service_link(port: Any) -> Any:
@@ -33,11 +36,45 @@ def _prefix(path: str) -> str:
 
 
 @with_config(STRICT_KEYS)
-class ServerOptions(NamedModel, total=False):
-    alias: Annotated[str | None, Field(default=None, description="The model's id in replies. Default: its name.")]
+class ModelSettings(LLMOptions, total=False):
+    """What may be set for every model at once, or for one."""
+
     pooling: Annotated[
         Literal["mean", "cls", "last", "rank"] | None,
         Field(default=None, description="Serve embeddings pooled this way. Default: as the model says."),
+    ]
+    default_lora: Annotated[
+        str | None, Field(default=None, description="An adapter, as FILE[:SCALE], that is on under the model's name.")
+    ]
+    idle_timeout: Annotated[
+        float | None,
+        Field(
+            default=None,
+            ge=0,
+            description="Seconds without a request before a model unloads; 0 never. Default: 600 if there are several.",
+        ),
+    ]
+
+
+@with_config(STRICT_KEYS)
+class ModelEntry(ModelSettings, total=False):
+    model: Required[Annotated[str, Field(min_length=1)]]
+
+
+@with_config(STRICT_KEYS)
+class ServerFlags(ModelSettings, total=False):
+    model: Annotated[
+        str | list[str] | None,
+        Field(
+            default=None,
+            description="A GGUF file, a folder or a Hub repository, or NAME=MODEL. Repeat it to serve several. "
+            f"Default: {DEFAULT_MODEL}.",
+        ),
+    ]
+    alias: Annotated[str | None, Field(default=None, description="A lone model's id in replies. Default: its name.")]
+    max_loaded: Annotated[int, Field(default=4, ge=1, description="The most models in memory at once.")]
+    load_wait: Annotated[
+        float, Field(default=60, ge=0, description="Seconds that a request waits for busy models to make room.")
     ]
     host: Annotated[str, Field(default="127.0.0.1", description="The address to listen on.")]
     port: Annotated[
@@ -81,3 +118,22 @@ class ServerOptions(NamedModel, total=False):
         BeforeValidator(lambda level: str(level).lower()),
         Field(default="info", description="debug, info, warning or error. Requests are logged at info."),
     ]
+
+
+@with_config(STRICT_KEYS)
+class ServerOptions(ServerFlags, total=False):
+    models: Annotated[
+        dict[str, dict[str, Any]], Field(default={}, description="By name, each model and its own settings.")
+    ]
+
+
+def given_part(kind: type, table: Mapping[str, Any], place: str = "") -> dict[str, Any]:
+    """`table`, checked but without defaults, which would hide what is set elsewhere. An error names `place`."""
+    # A mistyped key is the likelier cause of a missing one, so it is named first.
+    is_mistyped = bool(table.keys() - kind.__annotations__.keys())
+    try:
+        options: dict[str, Any] = checked(kind, {"model": DEFAULT_MODEL, **table} if is_mistyped else table)
+    except RequestError as error:
+        name = error.param or ""
+        raise RequestError(str(error).replace(name, place + name, 1), name) from None
+    return {name: options[name] for name, value in table.items() if value is not None}

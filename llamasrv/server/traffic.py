@@ -1,11 +1,11 @@
-"""Follows each request from its first byte to its last: its id, its place in the queue, its log line, its metrics."""
+"""Follows each request from its first byte to its last: its id, its place in the queue, its model, its log line."""
 
 from __future__ import annotations
 
 import logging
 import re
 import secrets
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llamasrv.engine.reply import Reply
 from llamasrv.engine.worker import on_submit
+from llamasrv.server.hosted import Hosted
 from llamasrv.server.metrics import Metrics
 
 logger = logging.getLogger("llamasrv.requests")
@@ -31,8 +32,10 @@ _POLLED = ("/health", "/metrics")
 class Room:
     """What the requests under way hold between them. Only the event loop touches it."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, max_queue: int, slots: Callable[[], int] = lambda: 0) -> None:
+        self.max_queue = max_queue
+        self.slots = slots
+        """They come and go with their models."""
         self.places = 0
         self.body_bytes = 0
 
@@ -47,6 +50,9 @@ class Exchange:
         self.status = CLIENT_LEFT
         """How it ended, which for a stream may differ from the status that was sent."""
         self.jobs: list[Reply] = []
+        self.model: Hosted | None = None
+        self.model_name = ""
+        """An adapter's, if it asked for one."""
         self._room = room
         self._places = 0
         self._body_bytes = 0
@@ -54,7 +60,7 @@ class Exchange:
     def take_places(self, count: int) -> None:
         """Any free place lets a request in whole, so one with more choices than there are places can run too."""
         others = self._room.places - self._places
-        if others >= self._room.capacity:
+        if others >= self._room.max_queue + self._room.slots():
             raise _busy("The queue is full. Try again shortly, or raise --max-queue.")
         self._places, self._room.places = count, others + count
 
@@ -64,6 +70,11 @@ class Exchange:
         self._body_bytes += body_bytes
         self._room.body_bytes += body_bytes
 
+    def use(self, name: str, model: Hosted) -> None:
+        """Keeps `model` from being unloaded until the last byte of the answer is out."""
+        self.model_name, self.model = name, model
+        model.holders += 1
+
     def submit(self, jobs: Sequence[Reply]) -> None:
         self.take_places(len(self.jobs) + len(jobs))
         self.jobs += jobs
@@ -71,6 +82,8 @@ class Exchange:
     def leave(self) -> None:
         self._room.places -= self._places
         self._room.body_bytes -= self._body_bytes
+        if self.model:
+            self.model.release()
         # A connection's timers keep this object, and must not keep the samplers with it.
         self.jobs = []
 
@@ -140,7 +153,7 @@ class Traffic:
         route = getattr(scope.get("route"), "path", "other")
         is_poll = route in _POLLED and ended.status == 200
         if not is_poll:
-            self._metrics.count_request(scope["method"], route, ended.status, seconds, counts)
+            self._metrics.count_request(ended.model, scope["method"], route, ended.status, seconds, counts)
         fields: dict[str, Any] = {
             "id": ended.id,
             "client": quote((scope.get("client") or ["-"])[0], safe=":"),
@@ -150,6 +163,8 @@ class Traffic:
             "ms": round(seconds * 1000),
             **counts,
         }
+        if ended.model and len(scope["app"].state.served.names) > 1:
+            fields["model"] = quote(ended.model_name, safe="/:")
         if (key_index := scope["state"].get("key_index")) is not None and scope["app"].state.options["api_key"]:
             fields["key_index"] = key_index
         logger.log(logging.DEBUG if is_poll else logging.INFO, "request", extra={"fields": fields})

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from llamasrv import native
+from llamasrv import LLM, native
 from llamasrv.chat import ChatFormat, ChatOptions
 from llamasrv.compat import Llama, LlamaGrammar
 from llamasrv.compat.formats import TEMPLATES
 from llamasrv.errors import ClosedError, RequestError
 from tests.conftest import SMALL_MODEL
 from tests.server.forcing import HELLO, OSLO, WEATHER
+from tests.tiny_models import write_tiny_adapter
 
 PROMPT = "The capital of France is"
 
@@ -111,7 +112,7 @@ def test_embeddings_are_not_normalized_unless_asked():
 
 @pytest.mark.parametrize(
     "setting",
-    [{"lora_path": "a"}, {"tensor_split": [1, 1]}, {"chat_format": "snoozy"}, {"n_cxt": 1}, {"type_k": 99}],
+    [{"lora_base": "a"}, {"numa": True}, {"chat_format": "snoozy"}, {"n_cxt": 1}, {"type_k": 99}],
 )
 def test_settings_without_meaning_are_refused_by_name(model_path, setting):
     with pytest.raises(RequestError, match=next(iter(setting))):
@@ -122,6 +123,17 @@ def test_settings_without_meaning_are_refused_by_name(model_path, setting):
 def test_arguments_without_meaning_are_refused_by_name(llama, argument):
     with pytest.raises(RequestError, match=next(iter(argument))):
         llama("a", **argument)
+
+
+def test_lora_path_is_always_on_at_its_scale(tiny, tmp_path):
+    write_tiny_adapter(adapter := tmp_path / "a.gguf", tiny())
+    llama = Llama(tiny(), lora_path=str(adapter), lora_scale=0.5, split_mode=1, main_gpu=0, tensor_split=None)
+    found = llama("abc", max_tokens=1, logprobs=0, temperature=0)["choices"][0]["logprobs"]["token_logprobs"][0]
+    llama.close()
+    with LLM(tiny(), lora={"a": str(adapter)}) as llm:
+        ask = {"max_tokens": 1, "logprobs": 0, "temperature": 0, "lora": "a"}
+        half, whole = (llm.complete("abc", lora_scale=scale, **ask).logprobs[0].logprob for scale in (0.5, 1))
+    assert found == pytest.approx(half, abs=1e-3) != whole
 
 
 def test_missing_methods_say_what_to_use(llama):

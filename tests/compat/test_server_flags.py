@@ -1,28 +1,28 @@
 import ast
 import importlib.metadata
+import json
 
 import httpx
 import pytest
+import yaml
 
-from llamasrv.cli import build_parser, legacy
-from llamasrv.cli.flags import given_options
+from llamasrv.cli import build_parser
+from llamasrv.cli.serve import server_options
 from llamasrv.compat.formats import TEMPLATES
 from llamasrv.compat.server import NAMES
 from llamasrv.errors import RequestError
-from llamasrv.server.settings import ServerOptions
+from llamasrv.server.lineup import lineup
 from tests.servers import server_process
 
 
 @pytest.fixture(autouse=True)
 def no_variables(monkeypatch):
-    for name in ("MODEL", "LLAMASRV_MODEL", "API_KEY", "LLAMASRV_API_KEY"):
+    for name in ("MODEL", "LLAMASRV_MODEL", "API_KEY", "LLAMASRV_API_KEY", "CONFIG_FILE"):
         monkeypatch.delenv(name, raising=False)
 
 
 def options(line):
-    arguments = build_parser(["serve"]).parse_args(["serve", *line.split()])
-    legacy.translate(arguments)
-    return given_options(arguments, ServerOptions)
+    return server_options(build_parser(["serve"]).parse_args(["serve", *line.split()]))
 
 
 def test_every_setting_of_the_pinned_server_is_known():
@@ -43,6 +43,10 @@ def test_every_setting_of_the_pinned_server_is_known():
         ("--model_alias gpt --api_key k --root_path /a", {"alias": "gpt", "api_key": ["k"], "root_path": "/a"}),
         ("--chat_format chatml", {"chat_template": TEMPLATES["chatml"]}),
         ("--hf_model_repo_id a/b --model *q8_0.gguf", {"model": "a/b:*q8_0.gguf"}),
+        ("--tensor_split 3 1 --split_mode 2", {"tensor_split": [3, 1], "split_mode": "row"}),
+        ("--split_mode 0 --main_gpu 1 --rpc_servers a:1,b:2", {"split_mode": "none", "rpc": ["a:1", "b:2"]}),
+        ("--chat_format llava-1-5 --clip_model_path p.gguf", {"chat_template": None, "mmproj": "p.gguf"}),
+        ("--lora_path a.gguf --seed 4294967295", {"default_lora": "a.gguf", "lora": {}}),
         ("--cache true --cache_size 1073741824", {"cache_ram": 1024}),
         ("--disable_ping_events true --main_gpu 0 --numa False --seed -1 --offload_kqv true", {"ping_interval": 0}),
     ],
@@ -54,8 +58,9 @@ def test_flags_are_translated(line, expected):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--config_file a.json", "config_file is not supported. Start one server"),
-        ("--tensor_split 0.5 0.5", "tensor_split is not supported"),
+        ("--lora_base a.gguf", "lora_base is not supported"),
+        ("--split_mode 7", "split-mode"),
+        ("--hf_model_repo_id a/b --model c --model d", "is for one model"),
         ("--seed 1", "Send seed with each request"),
         ("--offload_kqv false", "offload_kqv is not supported"),
         ("--n_ctx many", "n_ctx: Input should be a valid integer"),
@@ -71,18 +76,59 @@ def test_flags_without_meaning_are_refused_by_name(line, words):
 def test_the_variable_model_ranks_last(monkeypatch):
     monkeypatch.setenv("MODEL", "theirs")
     assert options("")["model"] == "theirs"
-    assert options("--model flag")["model"] == "flag"
+    assert options("--model flag")["model"] == ["flag"]
     monkeypatch.setenv("LLAMASRV_MODEL", "ours")
     assert options("")["model"] == "ours"
 
 
 def test_a_start_in_the_old_style_keeps_its_key(monkeypatch):
     monkeypatch.setenv("API_KEY", "old")
-    assert "api_key" not in options("--model flag")
+    assert options("--model flag")["api_key"] == []
     assert options("--n_ctx 64")["api_key"] == ["old"]
     monkeypatch.setenv("MODEL", "theirs")
     assert options("")["api_key"] == ["old"]
     assert options("--api-key new")["api_key"] == options("--api_key new")["api_key"] == ["new"]
+
+
+CHAT = {"model": "m/chat.gguf", "model_alias": "gpt-4", "chat_format": "chatml", "n_ctx": 2048, "offload_kqv": True}
+EMBED = {"model": "m/embed.gguf", "embedding": True, "use_mmap": True, "flash_attn": False, "lora_path": None}
+THEIR_FILE = {"host": "localhost", "port": 8080, "api_key": "k", "interrupt_requests": False, "models": [CHAT, EMBED]}
+
+
+@pytest.mark.parametrize(("name", "dump"), [("a.json", json.dumps), ("a.YML", yaml.dump), ("a.cfg", json.dumps)])
+def test_their_config_file(tmp_path, monkeypatch, name, dump):
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc" / name).write_text(dump(THEIR_FILE), encoding="utf-8-sig", newline="\r\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("API_KEY", "not this")
+    found = options(f"--config_file etc/{name}")
+    chat, embed = lineup(found)
+    assert (found["port"], found["api_key"], chat.name, embed.name) == (8080, ["k"], "gpt-4", "m/embed.gguf")
+    assert (chat.settings["model"], chat.settings["n_ctx"]) == (str(tmp_path / "m/chat.gguf"), 2048)
+    assert (chat.settings["chat_template"], embed.own) == (TEMPLATES["chatml"], {"model", "mmap"})
+    monkeypatch.setenv("CONFIG_FILE", f"etc/{name}")
+    assert options("") == found
+    assert options("--model other")["models"] == {}
+
+
+@pytest.mark.parametrize(
+    ("document", "words"),
+    [
+        ({"models": [CHAT | {"n_cxt": 1}]}, r"models\[0\]: 'n_cxt' .* Did you mean 'n_ctx'"),
+        ({"prot": 1, "models": [CHAT]}, "'prot' .* Did you mean 'port'"),
+        ({"n_ctx": 1, "models": [CHAT]}, "n_ctx is a setting of one model"),
+        ({"models": [EMBED, CHAT | {"seed": 3}]}, r"models\[1\]: seed is not supported"),
+        ({"models": [CHAT, CHAT]}, "Two models are named 'gpt-4'"),
+        ({"models": [{"n_ctx": 8}]}, r"models\[0\]: model:"),
+        ({"models": {"a": CHAT}}, "models: Input should be a valid list"),
+        ({"port": 1}, "at least one model"),
+        ([CHAT], "settings by name"),
+    ],
+)
+def test_a_fault_in_their_config_file_is_named(tmp_path, document, words):
+    (path := tmp_path / "a.json").write_text(json.dumps(document))
+    with pytest.raises(RequestError, match=f"a.json: .*{words}"):
+        options(f"--config_file {path}")
 
 
 @pytest.mark.slow

@@ -5,9 +5,12 @@ from pathlib import Path
 import pytest
 
 from llamasrv import native, profiling
+from llamasrv.cli import build_parser
+from llamasrv.cli.serve import server_options
 from llamasrv.profiling.gate.baselines import Baseline
 from llamasrv.profiling.report import write_report
 from llamasrv.profiling.sweeps import read_rows
+from llamasrv.server.lineup import lineup
 
 V1 = Path(__file__).with_name("v1")
 
@@ -18,6 +21,15 @@ def test_saved_state(tiny):
         slot.restore((V1 / "slot.state").read_bytes())
         assert slot.tokens == [1, 5, 6]
         assert slot.eval([7]) == pytest.approx(cold.eval([1, 5, 6, 7]), abs=0.01)
+
+
+def test_server_config():
+    options = server_options(build_parser(["serve"]).parse_args(["serve", "--config", str(V1 / "server.toml")]))
+    chat, embed = lineup(options)
+    assert (options["port"], options["max_loaded"], options["api_key"]) == (8080, 2, ["one", "two"])
+    assert (chat.name, chat.settings["model"], chat.settings["n_ctx"]) == ("chat-1.5", str(V1 / "m/chat.gguf"), 8192)
+    assert (chat.adapters, chat.settings["idle_timeout"]) == ({"sql": f"{V1 / 'sql.gguf'}:0.5"}, 0)
+    assert embed.settings.items() >= {"model": "org/embed:F16", "pooling": "mean", "idle_timeout": 120}.items()
 
 
 def test_baseline():

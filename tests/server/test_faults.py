@@ -70,7 +70,7 @@ def test_a_failing_observer_stops_nothing(url, llm):
 
 
 def test_a_fault_in_a_route_is_a_500_that_tells_nothing(url, monkeypatch):
-    monkeypatch.setattr("llamasrv.server.served.Served.llm", failing(KeyError("secret")))
+    monkeypatch.setattr("llamasrv.server.served.Served.find", failing(KeyError("secret")))
     response = post(url, SHORT)
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "secret" not in response.text

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from llamasrv.engine.records import Step, Work
-from llamasrv.server.metrics import Metrics
-from llamasrv.server.settings import ServerOptions
+from llamasrv.server.metrics import Counts
+from llamasrv.server.settings import ServerFlags
 from tests.servers import eventually, server_process, serving
 
 BODY = {"prompt": "one two three " * 8, "max_tokens": 12, "ignore_eos": True, "temperature": 0}
@@ -49,18 +49,19 @@ def test_the_figures_agree_with_the_replies(llm):
 
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=30).filter(any))
-def test_a_reply_s_times_add_up_to_its_length(llm, produced):
-    metrics = Metrics(llm._engine)
+def test_a_reply_s_times_add_up_to_its_length(produced):
+    counts = Counts()
     for second, count in enumerate(produced):
-        metrics.count_step(Step(second, 0, 0, 0, 1, 0, 0, 0, (Work(7, 0, 1, 0, 0, count, False, 0.0),), 0, 0))
-    found = {s.name.removeprefix("llamasrv_time_"): s.value for family in metrics.collect() for s in family.samples}
+        counts.count_step(Step(second, 0, 0, 0, 1, 0, 0, 0, (Work(7, 0, 1, 0, 0, count, False, 0.0),), 0, 0))
+    found = {figure.name: figure.value for figure in counts.of_steps()}
+    first, between = found["time_to_first_token_seconds"], found["time_between_tokens_seconds"]
     last = max(second for second, count in enumerate(produced) if count)
-    assert found["to_first_token_seconds_sum"] + found["between_tokens_seconds_sum"] == last + 1
-    assert found["between_tokens_seconds_count"] == sum(produced) - next(filter(None, produced))
+    assert first.total + between.total == last + 1
+    assert sum(between.counts) == sum(produced) - next(filter(None, produced))
 
 
 def test_the_manual_lists_every_option_and_metric(url):
-    names = [f"`--{name.replace('_', '-')}`" for name in ServerOptions.__annotations__]
+    names = [f"`--{name.replace('_', '-')}`" for name in ServerFlags.__annotations__]
     names += [f"`{family.name.removeprefix('llamasrv_')}" for family in families(url) if "llamasrv" in family.name]
     assert [name for name in names if f"| {name}" not in MANUAL.read_text().replace(", `", " | `")] == []
 

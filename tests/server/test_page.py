@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import expect, sync_playwright
 
-from tests.servers import eventually, serving
+from tests.servers import eventually, hosting, serving
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -148,6 +148,23 @@ def test_a_key_a_prefix_and_a_snippet_that_runs(page, llm):
         assert "sesame" not in code
         short = code.replace("messages=[", "max_tokens=2, messages=[")
         assert subprocess.check_output([sys.executable, "-c", short], env=os.environ | {"LLAMASRV_API_KEY": "sesame"})
+
+
+@pytest.mark.slow
+def test_the_model_can_be_chosen_and_has_its_own_figures(page, tiny):
+    odd = 'b "{x}" \\ <i>'
+    with hosting(model=[f"a={tiny()}", f"{odd}={tiny(seed=1)}"]) as served:
+        bodies = steer(page, choices=["hi"])
+        page.set_viewport_size({"width": 360, "height": 640})
+        page.goto(served.url)
+        page.get_by_label("Model").select_option(odd)
+        expect(page.locator("#figures")).to_contain_text("not loaded")
+        page.get_by_label("Message").focus()
+        expect(ask(page, "Hello").locator(".text")).to_have_text("hi")
+        expect(page.locator("#figures")).to_contain_text("KV pool in use")
+        assert (bodies[0]["model"], page.evaluate("document.body.scrollWidth")) == (odd, 360)
+        page.get_by_label("Model").select_option("a")
+        expect(page.locator("#figures")).to_contain_text("not loaded")
 
 
 def test_a_phone_needs_no_sideways_scrolling(page, url):

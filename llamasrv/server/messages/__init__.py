@@ -9,8 +9,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
+from llamasrv.api.options import ChatOptions
 from llamasrv.errors import LlamasrvError
-from llamasrv.server.access import cache_salt
+from llamasrv.native._options import only
+from llamasrv.server import lookup
 from llamasrv.server.bodies import documented, read_body
 from llamasrv.server.messages import reply
 from llamasrv.server.messages.request import (
@@ -23,7 +25,6 @@ from llamasrv.server.messages.request import (
 )
 from llamasrv.server.openai_shared import renaming
 from llamasrv.server.replies import event_stream, json_reply, logger, sse, unless_client_leaves
-from llamasrv.server.served import served
 
 
 class AnthropicRoute(APIRoute):
@@ -53,9 +54,8 @@ async def create_message(request: Request) -> Response:
     """Anthropic's messages, with llama.cpp's samplers as further fields."""
     body = await read_body(request, MessagesBody)
     refuse_prefill(body)
-    model, llm = await served(request).llm(body.get("model"))
-    options = chat_options(body)
-    options["cache_salt"] = cache_salt(request, body.get("cache_salt"))
+    model, llm, scope = await lookup.generator(request, body)
+    options = only(ChatOptions, {**chat_options(body), **scope})
     stream = llm.aio.stream(chat_messages(body), output=output_form(body), **options)
     if body.get("stream"):
         events = reply.events(await stream, model, body)
@@ -67,5 +67,5 @@ async def create_message(request: Request) -> Response:
 async def count_message_tokens(request: Request) -> Response:
     """The length of the prompt that `/v1/messages` would run. It may exceed the context."""
     body = await read_body(request, CountBody)
-    _, llm = await served(request).llm(body.get("model"))
+    _, llm, _ = await lookup.generator(request, body)
     return json_reply({"input_tokens": len(await llm.aio.prompt_tokens(chat_messages(body), **chat_options(body)))})

@@ -14,7 +14,7 @@ from llamasrv.errors import ContextOverflowError
 from llamasrv.server.messages.request import MessagesBody
 from llamasrv.server.replies import Json, describe, sse
 
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 503: "overloaded_error"}
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "overloaded_error"}
 
 
 def error(cause: Exception) -> tuple[int, Json]:

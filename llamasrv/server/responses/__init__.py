@@ -9,15 +9,16 @@ from contextlib import aclosing
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from llamasrv import AsyncStream, Result
+from llamasrv.api.options import ChatOptions
 from llamasrv.errors import RequestError
-from llamasrv.server.access import cache_salt
+from llamasrv.native._options import only
+from llamasrv.server import lookup
 from llamasrv.server.bodies import documented, read_body
 from llamasrv.server.openai_shared import renaming
 from llamasrv.server.replies import Json, event_stream, json_reply, unless_client_leaves
 from llamasrv.server.responses.reply import Reply
 from llamasrv.server.responses.request import ResponseBody, chat_messages, chat_options, input_items, output_form
 from llamasrv.server.responses.store import Store, Stored
-from llamasrv.server.served import served
 
 router = APIRouter()
 
@@ -30,10 +31,9 @@ class UnknownResponseError(RequestError):
 async def create_response(request: Request) -> Response:
     """OpenAI's responses, with llama.cpp's samplers as further fields."""
     body = await read_body(request, ResponseBody)
-    model, llm = await served(request).llm(body.get("model"))
+    model, llm, scope = await lookup.generator(request, body)
     earlier, items = _earlier(request, body), input_items(body)
-    options = chat_options(body)
-    options["cache_salt"] = cache_salt(request, body.get("cache_salt"))
+    options = only(ChatOptions, {**chat_options(body), **scope})
     stream = llm.aio.stream(chat_messages(body, earlier, items), output=output_form(body), **options)
     reply = Reply(model, body)
 
@@ -70,7 +70,7 @@ async def create_response(request: Request) -> Response:
 async def count_input_tokens(request: Request) -> Response:
     """The length of the prompt that `/v1/responses` would run. It may exceed the context."""
     body = await read_body(request, ResponseBody)
-    _, llm = await served(request).llm(body.get("model"))
+    _, llm, _ = await lookup.generator(request, body)
     messages = chat_messages(body, _earlier(request, body), input_items(body))
     tokens = await llm.aio.prompt_tokens(messages, **chat_options(body))
     return json_reply({"object": "response.input_tokens", "input_tokens": len(tokens)})

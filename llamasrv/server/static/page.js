@@ -8,6 +8,7 @@ const POLL_MS = 1000;
 const PAINT_MS = 50;
 
 let key = sessionStorage.getItem("llamasrv-key") ?? "";
+let cards = [];
 let model = "";
 let messages = [];
 let running = null;
@@ -103,15 +104,27 @@ async function send(text) {
   $("send").textContent = "Send";
 }
 
+async function listModels() {
+  cards = (await (await call("v1/models")).json()).data;
+  $("models").replaceChildren(...cards.map(({ id }) => new Option(id, id)));
+  $("models").hidden = cards.length === 1;
+  $("model").hidden = cards.length > 1;
+  choose(cards[0].id);
+}
+
+function choose(id) {
+  model = $("model").textContent = id;
+  metrics = undefined;
+  showSnippet();
+}
+
 async function refresh() {
   let state = "live";
   try {
-    if (!model) {
-      model = (await (await call("v1/models")).json()).data[0].id;
-      $("model").textContent = model;
-      showSnippet();
-    }
-    const now = readMetrics(await (await call("metrics")).text());
+    if (!model) await listModels();
+    const text = await (await call("metrics")).text();
+    // An adapter's figures are those of the model that it is on.
+    const now = readMetrics(text, cards.find((card) => card.id === model).parent ?? model);
     $("figures").replaceChildren(...serverFigures(now, metrics));
     metrics = now;
   } catch {
@@ -171,6 +184,11 @@ $("clear").addEventListener("click", () => {
 
 $("toggle").addEventListener("click", () => {
   $("toggle").ariaExpanded = String($("toggle").ariaExpanded !== "true");
+});
+
+$("models").addEventListener("change", () => {
+  choose($("models").value);
+  refresh();
 });
 
 $("language").addEventListener("change", showSnippet);

@@ -39,14 +39,20 @@ export function timingFigure({ sent, arrivals, timings, ending }) {
   return element("figure", [...(gaps.length ? plot(gaps) : []), caption], { hidden: !facts.length });
 }
 
-export function readMetrics(text) {
-  const samples = [...text.matchAll(/^llamasrv_(\w+) (\S+)$/gm)].map(([, name, value]) => [name, Number(value)]);
+// A server with one model has no label for it.
+export function readMetrics(text, model) {
+  const samples = [...text.matchAll(/^llamasrv_(\w+)(?:\{model=("(?:[^"\\]|\\.)*")\})? (\S+)$/gm)]
+    .filter(([, , label]) => !label || JSON.parse(label) === model)
+    .map(([, name, , value]) => [name, Number(value)]);
   return { ...Object.fromEntries(samples), time: performance.now() };
 }
 
 export function serverFigures(now, before = now) {
   const mean = (name) => duration((1000 * now[`${name}_seconds_sum`]) / now[`${name}_seconds_count`]);
-  if (!("slots" in now)) return [figure("Calls", number(now.request_seconds_count)), figure("Mean", mean("request"))];
+  if (!("slots" in now)) {
+    const calls = [figure("Calls", number(now.request_seconds_count)), figure("Mean", mean("request"))];
+    return now.model_loaded ? calls : [figure("Model", "not loaded"), ...calls];
+  }
   const rate = (1000 * (now.generated_tokens_total - before.generated_tokens_total)) / (now.time - before.time);
   return [
     figure("Tokens a second, now", number(Math.max(rate || 0, 0))),
