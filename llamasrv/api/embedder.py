@@ -6,6 +6,7 @@ import asyncio
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, Literal, Unpack, get_args
 
@@ -16,7 +17,7 @@ from llamasrv import native
 from llamasrv.errors import ClosedError, ContextOverflowError, RequestError
 from llamasrv.models import resolve
 from llamasrv.models.pairs import encode_pair
-from llamasrv.native import raw
+from llamasrv.native import _threads, raw
 from llamasrv.native._options import checked
 from llamasrv.native._owner import Closing
 from llamasrv.native.context import DEFAULT_CONTEXT
@@ -97,6 +98,7 @@ class Embedder(Closing):
     def close(self) -> None:
         """Free the model. Calls under way raise `ClosedError` after their present batch. Closing twice is harmless."""
         self.model.close()
+        self._leave_cores()
         self._worker.shutdown()
 
     def _plan_embedding(
@@ -175,12 +177,17 @@ class Embedder(Closing):
         """Queue a pack only when the last is done, so that callers take turns and one that leaves costs no more."""
         if on_usage:
             on_usage(sum(map(len, inputs)))
-        for pack in packs(inputs, self._pack_tokens, self._context.n_seq):
-            try:
-                future = self._worker.submit(self._decode, pack)
-            except RuntimeError:
-                raise ClosedError("This Embedder is closed.") from None
-            yield future
+        try:
+            for pack in packs(inputs, self._pack_tokens, self._context.n_seq):
+                yield self._worker.submit(self._decode, pack)
+        except RuntimeError:
+            raise ClosedError("This Embedder is closed.") from None
+        finally:
+            self._leave_cores()
+
+    def _leave_cores(self) -> None:
+        with suppress(RuntimeError):  # It is closed already.
+            self._worker.submit(_threads.end_work)
 
     def _decode(self, pack: list[Tokens]) -> list[Floats]:
         self.model._check_open(self)
@@ -188,6 +195,8 @@ class Embedder(Closing):
         self._batch.clear()
         for seq, tokens in enumerate(pack):
             self._batch.add(tokens, seq=seq, position=0, outputs=len(tokens))
+        if not self.model._gpus:
+            _threads.start_work()
         self._context.decode(self._batch)
         return [self._context.embedding(seq) for seq in range(len(pack))]
 

@@ -12,7 +12,7 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NoReturn
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from llamasrv.chat import ImagePart
 from llamasrv.errors import RequestError
@@ -59,7 +59,7 @@ def decode(data: bytes, part: ImagePart) -> Image.Image:
         raise
     except Image.DecompressionBombError:
         _refuse(part, f"has more than {MOST_PIXELS:,} pixels")
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         _refuse(part, f"is none of {', '.join(FORMATS)}")
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         _refuse(part, f"is damaged: {error}")

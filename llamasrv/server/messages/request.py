@@ -175,7 +175,8 @@ def _part(block: Any, place: str) -> Json:
             return {"type": "image_url", "image_url": f"data:;base64,{data}"}
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
             return {"type": "image_url", "image_url": url}
-    _refuse(block, place, "text, and an image whose source is base64 or a url")
+        case _:
+            _refuse(block, place, "text, and an image whose source is base64 or a url")
 
 
 def _refuse(block: Any, place: str, supported: str) -> NoReturn:
