@@ -33,6 +33,7 @@ BUILT_IN = ("llama-server", "control", "llama-server ngram", "llamasrv")
 TASKS = {task.name: task for task in tasks.load()}
 UNITS = {name: f"{task.unit}/s" for name, task in TASKS.items()}
 UNITS |= {"start-up": "s", "memory": "MiB", "turns": "ms", "embeddings": "texts/s"}
+IMAGE_EVENTS = {"new image": "s", "same image": "s"}
 
 
 class Server(NamedTuple):
@@ -90,11 +91,13 @@ def attempt(measure: Callable[[], float]) -> float | None:
         return None
 
 
-def lap(server: Server, wanted: Sequence[str], model: Path, embedder: Path | None) -> dict[str, float | None]:
+def lap(
+    server: Server, wanted: Sequence[str], model: Path, embedder: Path | None, mmproj: str | None
+) -> dict[str, float | None]:
     """One server's figures in one round."""
     figures: dict[str, float | None] = {}
     greet = partial(events.chat, messages=[{"role": "user", "content": "Good morning"}], max_tokens=4)
-    if set(wanted) - {"turns", "embeddings"}:
+    if set(wanted) - {"turns", "embeddings", *IMAGE_EVENTS}:
         start = time.perf_counter()
         with fresh(server, model) as (process, client):
             greet(client)
@@ -109,6 +112,11 @@ def lap(server: Server, wanted: Sequence[str], model: Path, embedder: Path | Non
     if embedder and server.embedding_flags is not None:
         with fresh(server, embedder, server.embedding_flags) as (_, client):
             figures["embeddings"] = attempt(partial(events.embeddings_per_second, client))
+    if mmproj:
+        with fresh(server, model, ["--mmproj", mmproj]) as (_, client):
+            greet(client)
+            for name, opening in zip(IMAGE_EVENTS, ("Look at this.", "Here is a picture."), strict=True):
+                figures[name] = attempt(partial(events.image_seconds, client, opening))
     return {name: figure for name, figure in figures.items() if name in wanted}
 
 
@@ -116,20 +124,21 @@ def race(arguments: argparse.Namespace) -> None:
     wanted = list(UNITS) if arguments.only == "all" else [name.strip() for name in arguments.only.split(",")]
     if set(wanted) - set(UNITS) or arguments.rounds < 1:
         raise RequestError(f"--only takes all, or any of {','.join(UNITS)}; --rounds takes 1 or more.")
+    wanted = list(IMAGE_EVENTS) if arguments.mmproj else wanted
     servers, model = line_up(arguments), resolve(arguments.model)
     embedder = resolve(arguments.embedder) if "embeddings" in wanted else None
     record = documents.new(
         "race",
         baseline=servers[0].name,
         servers={server.name: shlex.join(server.command) for server in servers},
-        units=UNITS,
+        units=UNITS | IMAGE_EVENTS,
         figures={event: {server.name: [] for server in servers} for event in wanted},
         provenance=provenance(model, {"n_threads": arguments.threads or "default"}),
     )
     for number in range(arguments.rounds):
         shift = number % len(servers)
         for server in servers[shift:] + servers[:shift]:
-            figures = lap(server, wanted, model, embedder)
+            figures = lap(server, wanted, model, embedder, arguments.mmproj)
             for event, figure in figures.items():
                 record["figures"][event][server.name].append(figure)
             shown = ", ".join(f"{event} {documents.cell_text(figure)}" for event, figure in figures.items())
@@ -147,6 +156,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="The model to generate with.")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2", help="The model to embed with.")
+    parser.add_argument("--mmproj", help="The model's projector. With it, the race is on images instead.")
     parser.add_argument("--only", default=",".join(TASKS), help=f"all, or any of {','.join(UNITS)}.")
     parser.add_argument("--rounds", type=int, default=5, help="Times that each server is started and measured.")
     parser.add_argument(

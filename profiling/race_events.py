@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import json
 import random
 import re
@@ -9,6 +11,8 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
+
+from PIL import Image, ImageDraw
 
 from llamasrv.profiling import tasks
 from llamasrv.profiling.servers import Client, MeasurementError, Process
@@ -97,3 +101,16 @@ def embeddings_per_second(client: Client) -> float:
     if len(vectors) != TEXTS:
         raise MeasurementError(f"{client.name} gave {len(vectors)} embeddings for {TEXTS} texts.")
     return TEXTS / seconds
+
+
+def image_seconds(client: Client, opening: str) -> float:
+    """For 32 tokens about one picture. After another `opening`, no cached prefix holds it."""
+    picture = Image.new("RGB", (512, 128), "white")
+    ImageDraw.Draw(picture).ellipse((216, 24, 296, 104), "red")
+    picture.save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    parts = [{"type": "text", "text": opening}, {"type": "image_url", "image_url": {"url": url}}]
+    messages = [{"role": "user", "content": [*parts, {"type": "text", "text": "Describe it."}]}]
+    start = time.perf_counter()
+    chat(client, messages, max_tokens=32, temperature=0, ignore_eos=True)
+    return time.perf_counter() - start

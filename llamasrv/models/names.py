@@ -79,7 +79,8 @@ def split_choice(text: str) -> tuple[str, str | None]:
 def _not_found(location: str) -> str:
     if "://" in location:
         return f"{location} is a URL. Name a Hub repository as org/repo or org/repo:Q4_K_M, or download the file first."
-    return f"There is no model file or folder at {local_path(location)}. Check the path, or name a Hub repository: org/repo."
+    path = local_path(location)
+    return f"There is no model file or folder at {path}. Check the path, or name a Hub repository: org/repo."
 
 
 def _from_folder(folder: Folder, choice: str | None) -> Path:

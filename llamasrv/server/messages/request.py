@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, NoReturn, Required
+from typing import Annotated, Any, Literal, Required
 
 from pydantic import Field, with_config
 from typing_extensions import TypedDict
@@ -156,7 +156,9 @@ def _add(chat: list[Json], role: str, block: Json, place: str) -> None:
                 parts.insert(0, {"type": "text", "text": f"Error: {text}"})
             chat.append({"role": "tool", "tool_call_id": id, "content": parts})
         case _:
-            _refuse(block, place, "text, the assistant's thinking and tool_use, and the user's image and tool_result")
+            raise _refusal(
+                block, place, "text, the assistant's thinking and tool_use, and the user's image and tool_result"
+            )
 
 
 def _parts(content: Any, place: str) -> list[Json]:
@@ -176,9 +178,9 @@ def _part(block: Any, place: str) -> Json:
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
             return {"type": "image_url", "image_url": url}
         case _:
-            _refuse(block, place, "text, and an image whose source is base64 or a url")
+            raise _refusal(block, place, "text, and an image whose source is base64 or a url")
 
 
-def _refuse(block: Any, place: str, supported: str) -> NoReturn:
+def _refusal(block: Any, place: str, supported: str) -> RequestError:
     kind = str(block.get("type") if isinstance(block, dict) else type(block).__name__)[:40]
-    raise RequestError(f"{place}, of type {kind!r}, is unsupported or lacks a field. Supported: {supported}.", place)
+    return RequestError(f"{place}, of type {kind!r}, is unsupported or lacks a field. Supported: {supported}.", place)
