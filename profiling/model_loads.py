@@ -27,7 +27,7 @@ models.passing = {{ model = '{}', idle_timeout = {} }}
 
 def gaps_during(http: httpx.Client, event: Callable[[], object]) -> list[float]:
     """Milliseconds between the chunks of a stream that runs for as long as `event` does."""
-    body = {"model": "steady", "prompt": "1, 2,", "ignore_eos": True, "stream": True}
+    body = {"model": "steady", "prompt": "1, 2,", "max_tokens": 2000, "ignore_eos": True, "stream": True}
     times: list[float] = []
     thread = threading.Thread(target=event)
     with http.stream("POST", "/v1/completions", json=body) as response:

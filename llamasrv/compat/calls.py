@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import time
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from llamasrv import Event, JsonSchema, Logprob, Result, Stream
+from llamasrv import JsonSchema, Logprob, Result, Stream
+from llamasrv.api.wire import Json, chat_delta, chat_logprobs
 from llamasrv.compat.grammar import LlamaGrammar
 from llamasrv.compat.settings import FRESH_SEEDS, Refusals, without_refused
 from llamasrv.errors import RequestError
-
-Json = dict[str, Any]
 
 _REFUSED: Refusals = {
     "suffix": ("", "Write the model's fill-in-the-middle markers into the prompt."),
@@ -51,10 +48,6 @@ def call_options(given: Mapping[str, Any]) -> Json:
     return options
 
 
-def envelope(prefix: str, kind: str, model: str) -> Json:
-    return {"id": f"{prefix}-{uuid.uuid4()}", "object": kind, "created": int(time.time()), "model": model}
-
-
 def completion(head: Json, result: Result, offset: int) -> Json:
     choices = [
         _choice(index, choice.finish_reason, text=choice.text, logprobs=_arrays(choice.logprobs, offset))
@@ -86,7 +79,7 @@ def chat_chunks(head: Json, stream: Stream) -> Iterator[Json]:
     with stream:
         yield {**head, "choices": [_choice(0, delta={"role": "assistant"})]}
         for event in stream.events():
-            if (delta := _delta(event)) or event.logprobs:
+            if (delta := chat_delta(event)) or event.logprobs:
                 yield {**head, "choices": [_choice(event.choice, delta=delta, logprobs=_content(event.logprobs))]}
             if event.finish_reason:
                 yield {**head, "choices": [_choice(event.choice, event.finish_reason, delta={})]}
@@ -94,14 +87,6 @@ def chat_chunks(head: Json, stream: Stream) -> Iterator[Json]:
 
 def _choice(index: int, finish_reason: str | None = None, **fields: Any) -> Json:
     return {"index": index, "logprobs": None, **fields, "finish_reason": finish_reason}
-
-
-def _delta(event: Event) -> Json:
-    if call := event.tool_call:
-        opening = {"id": call.id, "type": "function"} if call.id else {}
-        function = {"arguments": call.arguments} | ({"name": call.name} if call.name else {})
-        return {"tool_calls": [{"index": call.index, **opening, "function": function}]}
-    return {name: text for name, text in (("content", event.text), ("reasoning_content", event.reasoning)) if text}
 
 
 def _usage(result: Result) -> Json:
@@ -123,8 +108,4 @@ def _arrays(entries: Sequence[Logprob], offset: int) -> Json | None:
 
 
 def _content(entries: Sequence[Logprob]) -> Json | None:
-    def scored(entry: Logprob) -> Json:
-        return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.bytes)}
-
-    content = [{**scored(entry), "top_logprobs": list(map(scored, entry.top))} for entry in entries]
-    return {"content": content, "refusal": None} if content else None
+    return chat_logprobs(entries) if entries else None

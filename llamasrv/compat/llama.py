@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from llamasrv import LLM, Embedder, native
+from llamasrv.api.wire import Json, envelope
 from llamasrv.compat import calls
-from llamasrv.compat.calls import Json
 from llamasrv.compat.settings import (
     FRESH_SEEDS,
     REFUSED_IN_PYTHON,
@@ -101,7 +101,7 @@ class Llama:
     def create_completion(
         self, prompt: str | Sequence[int], *, stream: bool = False, **arguments: Any
     ) -> Json | Iterator[Json]:
-        head = calls.envelope("cmpl", "text_completion", arguments.pop("model", None) or self.model_path)
+        head = envelope("cmpl", "text_completion", arguments.pop("model", None) or self.model_path)
         options = self._options({"max_tokens": COMPLETION_TOKENS, **arguments})
         reply = self._llm().stream_complete(prompt, **options)
         offset = len(prompt) if isinstance(prompt, str) and not options.get("echo") else 0
@@ -121,7 +121,7 @@ class Llama:
         self, messages: Sequence[Mapping[str, Any]], *, stream: bool = False, **arguments: Any
     ) -> Json | Iterator[Json]:
         kind = "chat.completion.chunk" if stream else "chat.completion"
-        head = calls.envelope("chatcmpl", kind, arguments.pop("model", None) or self.model_path)
+        head = envelope("chatcmpl", kind, arguments.pop("model", None) or self.model_path)
         alternatives = arguments.pop("top_logprobs", None) or 0
         arguments["logprobs"] = alternatives if arguments.get("logprobs") else None
         reply = self._llm().stream(messages, **self._options({"temperature": CHAT_TEMPERATURE, **arguments}))

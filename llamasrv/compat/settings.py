@@ -43,7 +43,7 @@ RENAMED: dict[str, tuple[str, Any, Callable[[Any], Any] | None]] = {
     "n_batch": ("n_batch", int, None),
     # There a batch is cut into passes of n_ubatch tokens. Here n_batch is the pass.
     "n_ubatch": ("n_batch", int, None),
-    "n_threads": ("n_threads", int, _zero_is_default),
+    "n_threads": ("n_threads", int, lambda count: None if count in (0, -1) else count),
     "n_gpu_layers": ("n_gpu_layers", int, None),
     "split_mode": ("split_mode", int | str, _split_mode),
     "main_gpu": ("main_gpu", int, _zero_is_default),

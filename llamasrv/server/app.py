@@ -29,6 +29,7 @@ from llamasrv.server import (
 )
 from llamasrv.server.access import BrowserGate, require_key, require_key_or_password
 from llamasrv.server.replies import error_reply
+from llamasrv.server.responses.store import Store
 from llamasrv.server.served import Served
 from llamasrv.server.settings import ServerOptions
 from llamasrv.server.traffic import Room, Traffic
@@ -72,6 +73,7 @@ def create_app(served: Served, options: ServerOptions) -> FastAPI:
     app.state.served, app.state.options = served, options
     app.state.room = Room(options["max_queue"], served.slots)
     app.state.metrics = metrics.Metrics(served.models)
+    app.state.responses = Store()
     for kind in (LlamasrvError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, error_reply)
     app.include_router(health.router)

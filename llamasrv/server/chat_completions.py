@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from typing import Annotated, Any, Literal, Required
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
-from llamasrv import AsyncStream, Choice, Event, Logprob
+from llamasrv import AsyncStream, Choice, Event
 from llamasrv.api.options import MOST_ALTERNATIVES, ChatOptions, TurnOptions
+from llamasrv.api.wire import chat_delta, chat_logprobs, envelope
 from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS, only
 from llamasrv.server import lookup
@@ -19,10 +20,8 @@ from llamasrv.server.openai_shared import (
     Ignored,
     WireFields,
     encoded,
-    envelope,
     last_chunks,
     output_form,
-    scored_tokens,
     timings,
     usage,
 )
@@ -87,24 +86,10 @@ def _options(body: ChatBody, scope: lookup.Scope) -> ChatOptions:
     }
 
 
-def _logprobs(entries: Sequence[Logprob]) -> Json:
-    return {"content": scored_tokens(entries), "refusal": None}
-
-
 def _choice(index: int, choice: Choice, body: ChatBody) -> Json:
-    logprobs = _logprobs(choice.logprobs) if body.get("logprobs") else None
+    logprobs = chat_logprobs(choice.logprobs) if body.get("logprobs") else None
     message = {**choice.message, "refusal": None}
     return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish_reason}
-
-
-def _delta(event: Event) -> Json:
-    if call := event.tool_call:
-        opening = {"id": call.id, "type": "function"} if call.id else {}
-        function = {"name": call.name, "arguments": call.arguments} if call.name else {"arguments": call.arguments}
-        return {"tool_calls": [{"index": call.index, **opening, "function": function}]}
-    if event.reasoning:
-        return {"reasoning_content": event.reasoning}
-    return {"content": event.text} if event.text else {}
 
 
 def _chunks(stream: AsyncStream, head: Json, body: ChatBody) -> AsyncGenerator[bytes, None]:
@@ -118,7 +103,7 @@ def _chunks(stream: AsyncStream, head: Json, body: ChatBody) -> AsyncGenerator[b
 
     def encode(event: Event) -> bytes:
         nonlocal unfinished
-        delta, logprobs = _delta(event), _logprobs(event.logprobs) if event.logprobs else None
+        delta, logprobs = chat_delta(event), chat_logprobs(event.logprobs) if event.logprobs else None
         news = chunk(part(event.choice, delta, logprobs)) if delta or logprobs else b""
         if event.finish_reason:
             unfinished -= 1

@@ -11,12 +11,13 @@ from pydantic import Field, StrictInt, with_config
 
 from llamasrv import AsyncStream, Event, Logprob
 from llamasrv.api.options import Alternatives, CompletionOptions, SharedOptions
+from llamasrv.api.wire import envelope
 from llamasrv.engine.text import TextStream
 from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS, only
 from llamasrv.server import lookup
 from llamasrv.server.bodies import documented, read_body
-from llamasrv.server.openai_shared import WireFields, encoded, envelope, last_chunks, output_form, timings, usage
+from llamasrv.server.openai_shared import WireFields, encoded, last_chunks, output_form, timings, usage
 from llamasrv.server.replies import Json, event_stream, json_reply, sse, unless_client_leaves
 
 router = APIRouter()

@@ -27,20 +27,21 @@ def read_document(path: Path, syntax: str) -> Table:
     try:
         with path.open("rb") as file:
             data = file.read(MOST_FILE_BYTES + 1)
-        if len(data) > MOST_FILE_BYTES:
-            raise RequestError(f"It is larger than {MOST_FILE_BYTES // 2**20} MiB, so it is no file of settings.")
-        parse: Any = {"TOML": tomllib.loads, "JSON": json.loads, "YAML": yaml.safe_load}[syntax]
-        document = parse(data.decode("utf-8-sig"))
     except OSError as error:
         raise RequestError(f"It cannot be read: {error.strerror}.") from None
+    if len(data) > MOST_FILE_BYTES:
+        raise RequestError(f"It is larger than {MOST_FILE_BYTES // 2**20} MiB, so it is no file of settings.")
+    parse: Any = {"TOML": tomllib.loads, "JSON": json.loads, "YAML": yaml.safe_load}[syntax]
+    try:
+        document = parse(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise RequestError("It is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
         raise RequestError("It is nested too deeply.") from None
-    except (tomllib.TOMLDecodeError, json.JSONDecodeError, yaml.YAMLError) as error:
+    except (ValueError, yaml.YAMLError) as error:
         raise RequestError(f"It is not valid {syntax}: {' '.join(str(error).split())}") from None
-    if not isinstance(document, dict):
-        raise RequestError("It must hold settings by name.")
+    if not (isinstance(document, dict) and document):
+        raise RequestError("It must hold settings by name, and has none.")
     return document
 
 
@@ -54,6 +55,8 @@ def file_options(document: Table, folder: Path) -> Table:
         raise RequestError(f"It has version {version}, and this llamasrv reads up to {VERSION}. Upgrade llamasrv.")
     if not isinstance(models, dict):
         raise RequestError("models must have a table for each model, headed [models.NAME].")
+    if top.get("host") == "":
+        raise RequestError("host is empty. Leave it out, or write 0.0.0.0 to listen on every address.")
     if "model" in top:
         raise RequestError("model belongs in a model's table: put [models.NAME] above it.")
     options = _anchored(given_part(ServerOptions, top), folder)

@@ -41,9 +41,11 @@ class Hosted:
         self.runner: LLM | Embedder | None = None
         self.embeds: bool | None = True if listed.settings["pooling"] else None
         """None until its file has been seen."""
-        self.n_ctx = listed.settings["n_ctx"]
+        self.n_ctx: int | None = None
+        """As of its last load."""
         self.holders = 0
         """The requests that use it or wait for it."""
+        self.on_release: Callable[[], None] = lambda: None
         self.last_used = time.monotonic()
         self.footprint: Memory | None = None
         """What it is expected to take, from before a load until after the unload."""
@@ -63,6 +65,12 @@ class Hosted:
         return runner._engine if isinstance(runner, LLM) else None
 
     @property
+    def max_length(self) -> int | None:
+        """A context that is given for every model may be more than an embedding model takes."""
+        is_settled = self.embeds is False or "n_ctx" in self.listed.own
+        return self.n_ctx or (self.listed.settings["n_ctx"] if is_settled else None)
+
+    @property
     def slots(self) -> int:
         return len(engine.stepper.scheduler.pool.slots) if (engine := self.engine) else 1
 
@@ -80,6 +88,7 @@ class Hosted:
     def release(self) -> None:
         self.holders -= 1
         self.last_used = time.monotonic()
+        self.on_release()
 
     def in_turn(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         self._work.add(future := self._worker.submit(work, *arguments))

@@ -13,6 +13,7 @@ from llamasrv.api.loading import read_template
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import DEFAULT_MODEL, files
 from llamasrv.models.names import is_repository, local_path, split_choice
+from llamasrv.native._devices import Placement
 from llamasrv.native._options import checked, only, split_commas
 from llamasrv.native.model import ModelOptions
 from llamasrv.server.settings import ModelEntry, ServerOptions, given_part
@@ -49,7 +50,7 @@ class Listed:
         unused |= {name for name in ("lora", "default_lora") if self.settings.get(name)}
         if unused:
             listed = ", ".join(sorted(unused))
-            raise RequestError(f"{self.name} makes embeddings or ranks texts, and has no use for {listed}: leave out.")
+            raise RequestError(f"{self.name} makes embeddings or ranks texts, and has no use for {listed}.")
 
 
 def lineup(options: ServerOptions) -> list[Listed]:
@@ -77,8 +78,9 @@ def lineup(options: ServerOptions) -> list[Listed]:
     return models
 
 
-def check_files(model: Listed) -> Path | None:
+def check_sources(model: Listed) -> Path | None:
     """Refuses what is sure to fail on first use. Returns the GGUF, if that needs no download or conversion."""
+    Placement(model.settings)  # A device that is missing, or a worker that does not answer.
     read_template(model.settings["chat_template"])
     projector = str(model.settings["mmproj"] or "none")
     for text in [model.settings["model"], *model.adapter_files, *[projector] * (projector.lower() != "none")]:

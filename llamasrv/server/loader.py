@@ -9,6 +9,7 @@ import math
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from fastapi import HTTPException
@@ -45,6 +46,9 @@ class Loader:
         self._budget = Budget(min(len(models), self._most)) if len(models) > 1 else None
         self._loads: dict[Hosted, asyncio.Task[_Refusal | None]] = {}
         self._refusals: dict[Hosted, _Refusal] = {}
+        self._released = asyncio.Event()
+        for model in models:
+            model.on_release = self._released.set
 
     async def loaded(self, model: Hosted) -> LLM | Embedder:
         """The caller must hold `model`. All who wait for it share one load, which outlives any of them."""
@@ -65,16 +69,15 @@ class Loader:
             load.cancel()
 
     def unload_idle(self) -> None:
-        idle = self._idle()
-        for model in idle:
+        for model in self._idle():
             if 0 < (model.listed.settings["idle_timeout"] or 0) <= time.monotonic() - model.last_used:
                 if not self._budget:
                     gc.unfreeze()  # A lone model was there when the process froze its objects.
                 model.unload("idle")
         # Other programs may have grown. The last model stays, or one that barely fits would load for every request.
-        can_spare = idle and sum(bool(model.runner) for model in self._models) > 1 and not self._unloads()
-        if can_spare and machine.available_memory() < budget.WORKING_BYTES:
-            idle[0].unload("room")
+        loaded = [model for model in self._models if model.runner]
+        if len(loaded) > 1 and machine.available_memory() < budget.WORKING_BYTES:
+            self._evict(loaded)
 
     def _idle(self) -> list[Hosted]:
         """The least recently used comes first."""
@@ -83,6 +86,13 @@ class Loader:
 
     def _unloads(self) -> list[asyncio.Future[None]]:
         return [model.unloading for model in self._models if model.unloading]
+
+    def _evict(self, candidates: Sequence[Hosted]) -> bool:
+        """One at a time, as what one gives back may be enough."""
+        victim = None if self._unloads() else next((model for model in self._idle() if model in candidates), None)
+        if victim:
+            victim.unload("room")
+        return bool(victim)
 
     async def _load(self, model: Hosted) -> _Refusal | None:
         try:
@@ -124,10 +134,15 @@ class Loader:
                 return None
             if unloads := self._unloads():
                 await asyncio.wait(unloads)
-            elif idle := [other for other in self._idle() if other in in_the_way]:
-                idle[0].unload("room")
+            elif self._evict(in_the_way):
+                continue
             elif time.monotonic() < deadline:
-                await asyncio.sleep(_LOOK_SECONDS)
+                self._released.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._released.wait(), _LOOK_SECONDS)
+                # At once, as a client that sends one request after another leaves its model idle only for a moment.
+                if model.holders:
+                    self._evict(in_the_way)
             else:
                 limit = f"--max-loaded is {self._most}" if is_full else "memory is short"
                 busy = ", ".join(other.name for other in in_the_way)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import secrets
-import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from typing import Annotated, Any, Literal, Required
 
 from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
-from llamasrv import AsyncStream, Choices, Event, Gbnf, JsonSchema, Logprob, Regex, Result
+from llamasrv import AsyncStream, Choices, Event, Gbnf, JsonSchema, Regex, Result
 from llamasrv.errors import RequestError
 from llamasrv.native._options import STRICT_KEYS
 from llamasrv.server.replies import DONE, Json, sse
@@ -88,17 +86,6 @@ def output_form(body: WireFields) -> JsonSchema | Regex | Choices | Gbnf | None:
     if len(forms) > 1:
         raise RequestError(f"Give only one of {' and '.join(forms)}.", next(iter(forms)))
     return next(iter(forms.values()), None)
-
-
-def scored_tokens(entries: Sequence[Logprob]) -> list[Json]:
-    def wire(entry: Logprob) -> Json:
-        return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.bytes)}
-
-    return [{**wire(entry), "top_logprobs": list(map(wire, entry.top))} for entry in entries]
-
-
-def envelope(prefix: str, kind: str, model: str) -> Json:
-    return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
 
 
 def usage(result: Result) -> Json:

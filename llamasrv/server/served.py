@@ -16,7 +16,7 @@ from llamasrv.api.llm import LLM
 from llamasrv.errors import DecodeError, LlamasrvError, RequestError
 from llamasrv.server.budget import read_header
 from llamasrv.server.hosted import Hosted, Observer
-from llamasrv.server.lineup import check_files, lineup
+from llamasrv.server.lineup import check_sources, lineup
 from llamasrv.server.loader import Loader
 from llamasrv.server.settings import ServerOptions
 
@@ -62,7 +62,7 @@ class Served:
 
     def card(self, asked: str) -> dict[str, Any]:
         name, model = self.find(asked)
-        facts = {"created": self._created, "owned_by": "llamasrv", "max_model_len": model.n_ctx}
+        facts = {"created": self._created, "owned_by": "llamasrv", "max_model_len": model.max_length}
         parent = {} if name == model.name else {"parent": model.name}
         return {"id": name, "object": "model", **facts, "loaded": bool(model.runner), **parent}
 
@@ -116,7 +116,7 @@ class Served:
 
 
 def _check(model: Hosted) -> None:
-    if path := check_files(model.listed):
+    if path := check_sources(model.listed):
         model.embeds = model.embeds or read_header(path).embeds
     if model.embeds:
         model.listed.check_as_embedder()

@@ -41,6 +41,7 @@ class ModelSettings(LLMOptions, total=False):
 
     pooling: Annotated[
         Literal["mean", "cls", "last", "rank"] | None,
+        BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
         Field(default=None, description="Serve embeddings pooled this way. Default: as the model says."),
     ]
     default_lora: Annotated[

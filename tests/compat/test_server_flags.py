@@ -37,6 +37,7 @@ def test_every_setting_of_the_pinned_server_is_known():
     [
         ("--n_ctx 4096 --n_gpu_layers -1", {"n_ctx": 4096, "n_gpu_layers": -1}),
         ("--n_ctx=0 --rope_freq_base 0.0 --rope_freq_scale 0.5", {"n_ctx": None, "rope_freq_base": None}),
+        ("--n_threads -1", {"n_threads": None}),
         ("--n_batch 2048 --n_ubatch 256", {"n_batch": 256}),
         ("--type_k 8 --type_v q4_0 --flash_attn True", {"type_k": "q8_0", "type_v": "q4_0", "flash_attn": True}),
         ("--use_mmap off --use_mlock 0", {"mmap": False, "mlock": False}),

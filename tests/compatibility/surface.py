@@ -67,7 +67,7 @@ def commands(parser, path="llamasrv"):
 
 
 def routes():
-    document = create_app(SimpleNamespace(models=[]), checked(ServerOptions, {})).openapi()
+    document = create_app(SimpleNamespace(models=[], slots=lambda: 0), checked(ServerOptions, {})).openapi()
     for path, methods in document["paths"].items():
         for method, operation in methods.items():
             body = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})

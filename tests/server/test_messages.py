@@ -90,7 +90,7 @@ def test_blocks_become_messages():
     assert chat_messages({"messages": messages}) == [
         {"role": "user", "content": [a, b]},
         {"role": "assistant", "content": [a], "reasoning_content": "Hm", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": "Error: No"},
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "Error: No"}]},
         {"role": "user", "content": [b]},
     ]
 

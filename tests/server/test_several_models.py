@@ -4,7 +4,7 @@ import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import anthropic
 import httpx
@@ -251,6 +251,26 @@ def test_one_engine_that_hangs_fails_the_health_check_and_no_other_model(three):
 
 
 @pytest.mark.slow
+def test_clients_that_come_and_go_all_get_their_turn_with_room_for_one(three):
+    def client(name):
+        for turn in range(12):
+            if turn % 3 == 2:
+                with suppress(httpx.TimeoutException):
+                    body = SHORT | {"model": name, "max_tokens": 500, "stream": turn % 2}
+                    http.post(f"{served.url}/v1/completions", json=body, timeout=0.02)
+            else:
+                assert score(served, name) == pytest.approx(expected[name], abs=1e-3)
+            assert len(loaded(served)) <= 1
+
+    before = set(threading.enumerate())
+    with hosting(models=three, max_loaded=1, idle_timeout=0.02) as served, ThreadPoolExecutor(6) as pool:
+        expected = {name: score(served, name) for name in "abc"}
+        list(pool.map(client, "aabbcc"))
+        eventually(lambda: not any(model.holders or model.footprint for model in served.models))
+        eventually(lambda: "llamasrv-engine" not in {t.name for t in set(threading.enumerate()) - before})
+
+
+@pytest.mark.slow
 def test_memory_comes_back_and_each_model_has_its_own_trace(model_path, tmp_path):
     flags = "--model", f"org/a={model_path}", "--model", f"..={model_path}", "--trace", tmp_path, "--n-ctx", 4096
     with server_process(*flags, "--idle-timeout", 1) as server:
@@ -277,3 +297,13 @@ def test_sigterm_does_not_wait_for_a_load_beyond_the_deadline(three, tmp_path):
         server.send_signal(signal.SIGTERM)
         assert (waiting.result().status_code, "shutting down" in waiting.result().text) == (503, True)
         assert server.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_the_process_exits_with_1_when_one_of_its_engines_dies(three, tmp_path):
+    patch = "import sys, llamasrv.engine.stepper as s; s.Stepper.step = lambda *_: sys.exit(9)"
+    (tmp_path / "sitecustomize.py").write_text(patch)
+    flags = "--model", f"a={three['a']['model']}", "--model", f"b={three['b']['model']}"
+    with server_process(*flags, env={"PYTHONPATH": str(tmp_path)}) as server:
+        assert ask(server, "b").status_code == 500
+        assert (server.wait(60), "Exiting. The engine stopped" in server.log()) == (1, True)

@@ -93,10 +93,7 @@ async def delete_response(request: Request, id: str) -> Response:
 
 
 def _store(request: Request) -> Store:
-    state = request.app.state
-    if not hasattr(state, "responses"):
-        state.responses = Store()
-    store: Store = state.responses
+    store: Store = request.app.state.responses
     return store
 
 

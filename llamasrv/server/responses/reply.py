@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from llamasrv import Event, Result, ToolCallDelta
-from llamasrv.server.openai_shared import scored_tokens
+from llamasrv.api.wire import scored_tokens
 from llamasrv.server.replies import Json, describe, sse
 from llamasrv.server.responses.request import ResponseBody, function_tools
 
