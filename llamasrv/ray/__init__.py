@@ -1,0 +1,33 @@
+"""Replicas on Ray Serve: `serve run llamasrv.ray:build model=MODEL num_replicas=2`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+try:
+    from ray import serve
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("Replicas need Ray Serve: pip install 'llamasrv[ray]'", name=error.name) from error
+
+from llamasrv.errors import RequestError
+from llamasrv.ray._front import Front
+from llamasrv.ray._replica import Replica
+from llamasrv.ray._settings import light_deployment, replica_deployment, split
+from llamasrv.ray._stored import SharedStore
+
+__all__ = ["build"]
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    """The application for `serve.run`. `args` holds the server's options, and Ray's own for the replicas."""
+    options, scaling = split(args)
+    settings = replica_deployment(options, scaling)
+    try:
+        replicas = serve.deployment(Replica, name="replica", **settings)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"Ray Serve refuses these options: {error}") from None
+    store = serve.deployment(SharedStore, name="responses", **light_deployment(options))
+    front = serve.deployment(serve.ingress()(Front), name="front", **light_deployment(options))
+    application: serve.Application = front.bind(options, replicas.bind(options), store.bind())
+    return application
