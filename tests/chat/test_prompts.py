@@ -171,7 +171,7 @@ def test_every_real_template_compiles(upstream):
         (["Hi"], "messages[0]"),
         ([{"role": "robot"}], "messages[0].role"),
         ([user(1)], "messages[0].content"),
-        ([user([{"type": "image_url"}])], "messages[0].content[0]"),
+        ([user([{"type": "input_audio"}])], "messages[0].content[0]"),
         ([user([{"type": "text"}])], "messages[0].content[0].text"),
         ([user("a"), {"role": "assistant", "tool_calls": [{}]}], "messages[1].tool_calls[0]"),
         ([user("\udb7d")], "messages"),

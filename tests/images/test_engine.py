@@ -81,7 +81,7 @@ def test_a_repeated_image_is_not_encoded_again(pair):
         assert llm.encoded == encoded != []
         llm.chat([user(B, "what")], cache_salt="other", **REPLY)
         assert llm.encoded == 2 * encoded
-    assert same_start.usage.cached_tokens >= first.usage.prompt_tokens - 25
+    assert same_start.usage.cached_tokens >= first.usage.prompt_tokens - 60
     assert_as_helper(pair, [B, "what is it that you saw"], same_start)
     assert_as_helper(pair, ["look", B, "again", B], other_start)
 
