@@ -127,7 +127,8 @@ def _worker(name: str, address: Address) -> Worker:
     return worker
 
 
-def _greet(name: str, address: Address) -> None:
+def _exchange(name: str, address: Address, message: bytes) -> bytes:
+    """The start of what the worker says to `message`, on a connection of its own."""
     try:
         connection = socket.create_connection(address, PATIENCE)
     except OSError as error:
@@ -135,17 +136,23 @@ def _greet(name: str, address: Address) -> None:
             f"Cannot reach the RPC worker {name}: {error.strerror or error}. "
             "Start ggml-rpc-server there with that --port, and a --host that this machine can reach."
         ) from None
-    reply = b""
-    with suppress(ConnectionError), connection, connection.makefile("rb") as replies:
+    with suppress(OSError), connection, connection.makefile("rb") as replies:
         try:
-            connection.sendall(HELLO)
-            reply = replies.read(WELCOME.size)
+            connection.sendall(message)
+            connection.shutdown(socket.SHUT_WR)
+            return replies.read(WELCOME.size)
         except TimeoutError:
             raise ModelError(
                 f"The RPC worker {name} did not answer within {PATIENCE:g} s. A worker serves one process at a time: "
                 "stop its other client, or restart it if it hangs."
             ) from None
-    size, major, minor = WELCOME.unpack(reply.ljust(WELCOME.size))
+    return b""
+
+
+def _greet(name: str, address: Address) -> None:
+    # A busy worker would find a greeting later, answer a closed socket, and die of SIGPIPE. To nothing, it hangs up.
+    _exchange(name, address, b"")
+    size, major, minor = WELCOME.unpack(_exchange(name, address, HELLO).ljust(WELCOME.size))
     if size != WELCOME.size - 8 or major != PROTOCOL[0] or minor > PROTOCOL[1]:
         raise ModelError(
             f"{name} is not a ggml-rpc-server of protocol {PROTOCOL[0]}.{PROTOCOL[1]}. "
