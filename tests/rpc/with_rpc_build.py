@@ -1,0 +1,344 @@
+"""Tests that need the process's libllama to have RPC. test_workers.py runs them in a process of their own."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import signal
+import socket
+import threading
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from llamasrv import LLM, Embedder, cli, native, profiling
+from llamasrv.errors import ClosedError, ModelError, RequestError
+from llamasrv.models import memory
+from llamasrv.native import _rpc, machine, raw
+from llamasrv.native._devices import Placement
+from llamasrv.profiling.servers import free_port
+from tests.engine import test_memory_kinds as routes
+from tests.engine.drafting import make_drafts_free
+from tests.rpc.workers import two_workers, worker
+from tests.servers import eventually
+from tests.tiny_models import write_tiny_adapter
+
+MIB = 2**20
+PROMPT = routes.words(0, 40)
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return raw.library.load().parent
+
+
+@pytest.fixture(scope="module")
+def rpc(folder):
+    with two_workers(folder) as (rpc, _):
+        yield rpc
+
+
+def logits(path, **options):
+    with native.Model(path, **options) as model, model.context(n_ctx=256) as context:
+        slot = context.slot()
+        return np.array([slot.eval(PROMPT), slot.eval([7]), slot.eval([9])])
+
+
+@pytest.fixture
+def placed(rpc, caplog):
+    """Loads a model. Gives, in llama.cpp's own words, the device of each layer and the MiB of weights on each."""
+    first, second = rpc.split(",")
+
+    def load(path, **options):
+        caplog.clear()
+        with caplog.at_level(logging.DEBUG, "llamasrv.native"):
+            native.Model(path, rpc=rpc, **options).close()
+        log = caplog.text.replace(first, "A").replace(second, "B")
+        names = dict(re.findall(r"using device (\w+) \((\w)\)", log))
+        layers = "".join(names.get(name, "-") for name in re.findall(r"assigned to device (\w+)", log))
+        return layers, {name: float(size) for name, size in re.findall(r"\[(\w)\] model buffer size = +(\S+)", log)}
+
+    return load
+
+
+@pytest.fixture
+def free(monkeypatch, rpc):
+    """Sets the MiB that each worker reports as free, of a card's 8 GiB."""
+    real = machine.gpu
+
+    def report(*sizes, total=8192):
+        by_name = dict(zip(rpc.split(","), sizes, strict=True))
+        changed = lambda gpu: replace(gpu, free_bytes=by_name[gpu.name] * MIB, total_bytes=total * MIB)  # noqa: E731
+        monkeypatch.setattr(machine, "gpu", lambda address: changed(real(address)))
+
+    return report
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in ("attention", "moe", "window", "recurrent", "lfm2", "qwen35")),
+        ("attention", {"n_gpu_layers": 3, "tensor_split": [1, 2]}),
+        ("attention", {"split_mode": "none", "main_gpu": 1}),
+        ("attention", {"split_mode": "tensor"}),
+        ("attention", {"override_tensor": "ffn_up=CPU,attn_q=RPC1"}),
+        ("moe", {"n_cpu_moe": 3}),
+    ],
+)
+def test_logits_equal_local_ones(tiny, rpc, kind, options):
+    assert logits(tiny(kind), rpc=rpc, **options) == pytest.approx(logits(tiny(kind)), abs=routes.TOLERANCE)
+
+
+def test_a_real_model_gives_the_same_reply(model_path, rpc):
+    def reply(**options):
+        with LLM(model_path, n_ctx=256, **options) as llm:
+            return llm.chat("What is the capital of France?", max_tokens=7, temperature=0).text
+
+    assert reply(rpc=rpc) == reply() == "The capital of France is Paris."
+    assert logits(model_path, rpc=rpc) == pytest.approx(logits(model_path), abs=routes.TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("options", "layers"),
+    [
+        ({}, "AAABB"),
+        ({"tensor_split": "1,4"}, "ABBBB"),
+        ({"tensor_split": "3/1"}, "AAAAB"),
+        ({"tensor_split": [0, 1]}, "BBBBB"),
+        ({"tensor_split": [1, 1], "n_gpu_layers": 2}, "---AB"),
+        ({"device": "rpc1,RPC0", "tensor_split": [1, 4]}, "BAAAA"),
+        ({"device": "RPC1"}, "BBBBB"),
+        ({"split_mode": "NONE", "main_gpu": 1}, "BBBBB"),
+    ],
+)
+def test_layers_go_where_the_options_say(tiny, placed, options, layers):
+    assert placed(tiny(), **options)[0] == layers
+
+
+def test_experts_stay_on_the_cpu(tiny, placed, rpc):
+    each, second = 3 * 4 * 128 * 64 * 4 / MIB, rpc.split(",")[1]
+    _, usual = placed(tiny("moe"))
+    for options, moved in [
+        ({"n_cpu_moe": 1}, (-1, 0)),
+        ({"n_cpu_moe": -1}, (-3, -1)),
+        ({"override_tensor": r"blk\.[23]{1,2}\..*exps=cpu"}, (-1, -1)),
+        ({"override_tensor": {"exps": "RPC1"}}, (-3, 3)),
+        ({"override_tensor": f"exps=RPC0[{second}]"}, (-3, 3)),
+    ]:
+        sizes = placed(tiny("moe"), **options)[1]
+        assert [(sizes[name] - usual[name]) / each for name in "AB"] == pytest.approx(moved, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"tensor_split": [7, 24]}, {"tensor_split": [1, 9], "n_gpu_layers": 10}, {"override_tensor": "ffn_up=RPC0"}],
+)
+def test_the_estimate_is_what_llama_cpp_puts_on_each_worker(model, placed, rpc, options):
+    loads = memory._Loads(Placement({"rpc": rpc, **options}), model.path, model.metadata)
+    foreseen = [weights / MIB for _, weights, _ in loads.at(options.get("n_gpu_layers", -1))]
+    assert dict(zip("AB", foreseen, strict=True)) == pytest.approx(placed(model.path, **options)[1], abs=0.02)
+
+
+def test_layers_are_fitted_to_the_fullest_worker(model_path, rpc, free):
+    free(1024 + 30, 4096)
+    assert memory.layers_that_fit(model_path, None, {"rpc": rpc, "tensor_split": [1, 9]}) == -1
+    assert memory.layers_that_fit(model_path, None, {"rpc": rpc, "tensor_split": [1, 1]}) == 8
+    free(500, 500)
+    with pytest.raises(ModelError, match=f"No layer .* {rpc.split(',')[0]} has 0.5 GiB"):
+        LLM(model_path, rpc=rpc)
+
+
+def test_the_context_is_fitted_to_the_workers(model_path, rpc, free, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 40 * MIB)
+    # The first has 16 layers, which take 57.5 MiB, and 12 KiB for each token.
+    for room, total, n_ctx in [(1024 + 106, 8192, 4096), (130, 130, 3072)]:
+        free(room, 8000, total=total)
+        with native.Model(model_path, rpc=rpc, tensor_split=[1, 1]) as model:
+            assert memory.fitted_context(model, None, "f16", "f16", -1) == n_ctx
+            assert memory.fitted_context(model, 4096, "f16", "f16", -1) == 4096
+            with pytest.raises(ModelError, match=f"needs 12.0 GiB on {rpc.split(',')[0]}"):
+                memory.fitted_context(model, 2**20, "f16", "f16", -1)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"tensor_split": [1, 1, 1]}, r"one share for each device, and has 3. The devices are RPC0 \(127"),
+        ({"tensor_split": [0, 0]}, "above 0"),
+        ({"tensor_split": [1], "split_mode": "none"}, "no effect with split_mode none"),
+        ({"device": "RPC2"}, "no device 'RPC2'"),
+        ({"device": "RPC0,rpc0"}, "twice"),
+        ({"device": "none"}, "rpc has no effect"),
+        ({"n_gpu_layers": 0}, "rpc has no effect"),
+        ({"split_mode": "none", "main_gpu": 2}, "no device 2"),
+        ({"device": "RPC0", "override_tensor": "ffn=RPC1"}, "no device 'RPC1'"),
+        ({"split_mode": "row"}, "does not support split buffers"),
+    ],
+)
+def test_an_option_that_cannot_take_effect_is_refused(tiny, rpc, options, complaint):
+    with pytest.raises((RequestError, ModelError), match=complaint):
+        LLM(tiny(), rpc=rpc, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("attention", "layer"), ("window", "layer"), ("qwen35", "layer"), ("attention", "tensor")]
+)
+@pytest.mark.parametrize(
+    "route",
+    [
+        routes.test_a_second_turn_reuses_the_first,
+        routes.test_a_turn_that_rewrites_the_last_reply_goes_back_to_a_checkpoint,
+        routes.test_prompts_that_arrive_together_share_their_prefix,
+        routes.test_an_evicted_conversation_comes_back_from_ram,
+        routes.test_drafts_that_are_partly_wrong,
+        pytest.param(partial(routes.test_preempted_jobs_resume, cache_ram=64), id="preempted"),
+    ],
+)
+def test_each_route_through_the_engine_equals_a_local_cold_run(tiny, rpc, monkeypatch, route, kind, mode):
+    monkeypatch.setattr(routes, "open_llm", partial(routes.open_llm, rpc=rpc, split_mode=mode))
+    route(tiny(kind))
+
+
+def test_other_models_stay_local_or_share_the_workers(tiny, rpc, caplog):
+    with LLM(tiny(), rpc=rpc, draft="none") as remote:
+        caplog.set_level(logging.DEBUG, "llamasrv.native")
+        with LLM(tiny(), n_gpu_layers=-1) as local:
+            assert "RPC" not in caplog.text
+            assert not machine.gpus()
+            assert [llm._engine.stepper._context._is_asynchronous for llm in (remote, local)] == [True, False]
+            assert remote._engine.stepper._use_rowwise is None
+        with LLM(tiny(seed=1), rpc=rpc.replace("127.0.0.1", "localhost")) as other:
+            streams = [llm.stream_complete(PROMPT, **routes.REPLY) for llm in (remote, other)]
+            for llm, stream in zip((remote, other), streams, strict=True):
+                routes.assert_cold(llm.model.path, PROMPT, stream.result)
+
+
+def test_a_draft_model_stays_local(tiny, rpc):
+    with LLM(tiny(), rpc=rpc, draft=str(tiny())) as llm:
+        assert [child._gpus for child in llm.model._children if isinstance(child, native.Model)] == [[]]
+        result = make_drafts_free(llm).complete(PROMPT, **routes.REPLY)
+    routes.assert_cold(tiny(), PROMPT, result)
+
+
+def test_an_adapter_follows_its_layers(tiny, rpc, tmp_path):
+    def scores(lora, **options):
+        with LLM(tiny(), lora={"red": write_tiny_adapter(tmp_path / "red.gguf", tiny(), 1)}, **options) as llm:
+            result = llm.complete(PROMPT, lora=lora, echo=True, logprobs=0, max_tokens=0)
+        return [entry.logprob for entry in result.logprobs[1:]]
+
+    assert scores("red", rpc=rpc) == pytest.approx(scores("red"), abs=routes.TOLERANCE)
+    assert scores("red", rpc=rpc) != pytest.approx(scores(None), abs=routes.TOLERANCE)
+
+
+def test_embeddings(rpc):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Bees make honey.", "The market closed higher."]
+    with Embedder(name, rpc=rpc, tensor_split=[1, 2]) as remote, Embedder(name) as local:
+        assert (len(remote.model._gpus), remote._pack_tokens) == (2, remote.n_ctx)
+        assert (remote.embed(texts) * local.embed(texts)).sum(axis=1) == pytest.approx([1, 1], abs=1e-3)
+
+
+def test_closing_lets_the_workers_go(tiny, rpc):
+    addresses = [("127.0.0.1", int(name.partition(":")[2])) for name in rpc.split(",")]
+    with LLM(tiny(), rpc=rpc, device="RPC1") as llm:
+        _rpc._greet("unused", addresses[0])
+        assert llm.model._placement.workers[0]._socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+    _rpc._greet("closed", addresses[1])
+
+
+def test_a_default_socket_timeout_does_not_reach_llama_cpp(tiny, rpc):
+    socket.setdefaulttimeout(5)
+    try:
+        assert logits(tiny(), rpc=rpc) == pytest.approx(logits(tiny()), abs=routes.TOLERANCE)
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+def test_a_worker_that_cannot_be_used_is_named(tiny, rpc, folder, monkeypatch):
+    def refused(second, complaint, kind=ModelError):
+        with pytest.raises(kind, match=complaint) as caught:
+            LLM(tiny(), rpc=[rpc.split(",")[0], second])
+        assert second in str(caught.value)
+
+    monkeypatch.setattr(_rpc, "PATIENCE", 0.5)
+    refused(f"127.0.0.1:{free_port()}", "Connection refused")
+    refused(rpc.split(",")[0].replace("127.0.0.1", "localhost"), "twice", RequestError)
+    with worker(folder) as other:
+        address = "127.0.0.1", int(other.endpoint.partition(":")[2])
+        with socket.create_connection(address):
+            refused(other.endpoint, "serves one process at a time")
+        assert logits(tiny(), rpc=other.endpoint).any(), "a refused client must leave the worker alive"
+        other.send_signal(signal.SIGSTOP)
+        # After a few, its queue of connections is full, and connecting itself hangs.
+        for _ in range(4):
+            refused(other.endpoint, "did not answer|timed out")
+        refused(other.endpoint, "timed out")
+
+
+@pytest.mark.parametrize("reply", [b"", b"HTTP/1.1 400 Bad Request\r\n" * 2, _rpc.WELCOME.pack(28, 3, 0)])
+def test_another_kind_of_server_is_named(tiny, reply):
+    def answer():
+        for _ in range(2):
+            with listener.accept()[0] as connection:
+                connection.sendall(reply if connection.recv(100) else b"")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer).start()
+        name = f"127.0.0.1:{listener.getsockname()[1]}"
+        with pytest.raises(ModelError, match=f"{name} is not a ggml-rpc-server"):
+            LLM(tiny(), rpc=name)
+
+
+def test_a_worker_that_dies_between_calls(tiny, folder):
+    with two_workers(folder) as (rpc, (survivor, victim)):
+        model, embedder = native.Model(tiny(), rpc=rpc), Embedder(tiny(), rpc=rpc, pooling="mean")
+        slot, closed_at_once = model.context().slot(), model.context()
+        victim.kill()
+        victim.wait()
+        closed_at_once.close()
+        routes_to_it = [partial(slot.eval, [5]), partial(embedder.embed, "a"), partial(LLM, tiny(), rpc=rpc)]
+        eventually(lambda: not (model._held or embedder.model._held))
+        for call in routes_to_it:
+            with pytest.raises((ClosedError, ModelError), match=f"{victim.endpoint} died"):
+                call()
+        embedder.close()
+        assert logits(tiny(), rpc=survivor.endpoint) == pytest.approx(logits(tiny()), abs=routes.TOLERANCE)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_after_a_fork_the_parents_workers_are_refused(tiny, rpc):
+    with native.Model(tiny(), rpc=rpc) as model:
+        if not (child := os.fork()):
+            try:
+                model.close()
+                native.Model(tiny(), rpc=rpc)
+            except ClosedError:
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+
+
+def test_the_profiler_measures_on_the_workers(tiny, rpc, tmp_path, capsys):
+    options = {"rpc": rpc, "tensor_split": [1, 2], "override_tensor": {"ffn_up": "CPU"}}
+    sweep = partial(profiling.sweep, tiny(), threads=1, prompt="a", max_tokens=2, rounds=1, out=tmp_path, **options)
+    drafts = profiling.speculative(tiny(), tasks="chat", rounds=1, max_tokens=2, **options)
+    assert cli.main([*shlex.split(drafts["rows"][0]["command"])[1:], "--json"]) == 0
+    for document in [
+        json.loads(capsys.readouterr().out),
+        sweep(),
+        profiling.trace(tiny(), max_tokens=4, **options),
+        profiling.flame(tiny(), max_tokens=1000, **options),
+        profiling.step(tiny(), repeat=1, **options),
+        ops := profiling.ops(tiny(), repeat=1, **options),
+        doctor := profiling.doctor(tiny(), **options),
+    ]:
+        origin = document["provenance"]
+        assert (origin["backend"], origin["device"]) == ("RPC", rpc.replace(",", ", "))
+        assert origin["settings"].items() >= (options | {"rpc": rpc.split(",")}).items()
+    assert "ggml-rpc" in {row["kernel_source"] for row in ops["operations"]}
+    assert {found["check"]: found["status"] for found in doctor["findings"]}["placement"] == "ok"
+    sweep()
+    assert len((tmp_path / "sweep.jsonl").read_text().splitlines()) == 1
