@@ -24,7 +24,7 @@ class Timing(NamedTuple):
     first_token: float
     """Milliseconds, for a lone request."""
     alone: float
-    """Tokens a second after its first."""
+    """Tokens a second over that whole request. Counting from its first token would reward a late one."""
     together: float
     """Tokens a second over all of the clients, from first byte to last."""
 
@@ -48,7 +48,7 @@ def measure(client: Client, number: int, tokens: int, clients: int) -> Timing:
         start = time.perf_counter()
         list(pool.map(lambda index: chat(client, f"{number}-{index}", tokens // 2), range(clients)))
         seconds = time.perf_counter() - start
-    return Timing(1000 * first, (tokens - 1) / (last - first), clients * (tokens // 2) / seconds)
+    return Timing(1000 * first, tokens / last, clients * (tokens // 2) / seconds)
 
 
 def report(plain: list[Timing], behind: list[Timing], clients: int) -> None:

@@ -71,7 +71,7 @@ def _explained(error: Exception) -> Exception:
         return HTTPException(429, "The queue is full. Try again shortly, or raise max_queue.", {"Retry-After": "1"})
     logger.warning("A request failed: %s", error)
     if isinstance(error, DeploymentUnavailableError):
-        return ClosedError("No replica is running; `serve status` has the cause.")
+        return ClosedError("No replica is running. If one should be, Ray's log has the cause.")
     if isinstance(error, RayActorError):
         return ClosedError("The replica stopped before the reply was complete. Send the request again.")
     return error

@@ -26,7 +26,7 @@ def threads_for(cpus: float, asked: int | None) -> int:
     """Ray only keeps books of CPUs and confines nobody, so a replica must hold itself to its share."""
     share = max(1, int(cpus))
     if asked and asked > share:
-        raise RequestError(f"n_threads is {asked}, but Ray gives a replica {cpus:g} CPUs. Raise num_cpus.", "n_threads")
+        raise RequestError(f"n_threads is {asked}, but a replica's num_cpus is {cpus:g}. Raise num_cpus.", "n_threads")
     # Ray counts hyperthreads.
     return asked or min(share, machine.usable_cores())
 

@@ -1,5 +1,6 @@
 """What needs Ray's package, but no cluster."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -8,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import yaml
+from openai.types.responses import ResponseErrorEvent
 
 from llamasrv.errors import RequestError
+from llamasrv.server.replies import sse
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
@@ -110,6 +113,25 @@ def test_threads_stay_within_rays_cpus(ray, monkeypatch):
     assert threads_for(4, 2) == 2
     with pytest.raises(RequestError, match="Raise num_cpus"):
         threads_for(2, 4)
+
+
+def test_a_cut_stream_of_responses_ends_with_that_apis_own_event(ray):
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+
+    async def cut():
+        answer = ray._answer.Answer(send)
+        await answer.send({"type": "http.response.start", "status": 200, "headers": []})
+        for chunk in (sse({"sequence_number": 0}, "a") + sse({"sequence_number": 1}, "b"), b": ping\n\n"):
+            await answer.send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await answer.fail(None, "/v1/responses", import_module("ray.exceptions").ActorDiedError())
+
+    asyncio.run(cut())
+    event = ResponseErrorEvent.model_validate_json(sent[-1]["body"].removeprefix(b"event: error\ndata: "))
+    assert event.sequence_number == 2
+    assert "The replica stopped" in event.message
 
 
 def user(content):
