@@ -26,7 +26,7 @@ WORKDIR /source
 ARG CPU_FLAGS="-DGGML_NATIVE=OFF"
 # llama.cpp has a layer of its own, so that a change to the code does not compile it again.
 COPY vendor/pin.toml ./
-RUN CMAKE_ARGS="${CPU_FLAGS} ${BACKEND_FLAGS:-} -DLLAVA_BUILD=OFF" /opt/llamasrv/bin/pip install --no-cache-dir --no-deps \
+RUN CMAKE_ARGS="${CPU_FLAGS} ${BACKEND_FLAGS:-}" /opt/llamasrv/bin/pip install --no-cache-dir --no-deps \
     "llama-cpp-python==$(python3 -c 'import tomllib; print(tomllib.load(open("pin.toml", "rb"))["version"])')"
 COPY pyproject.toml requirements.lock README.md LICENSE ./
 COPY llamasrv llamasrv

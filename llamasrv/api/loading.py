@@ -79,7 +79,9 @@ def start_engine(model: native.Model, options: LLMOptions, before_running: Calla
     speculation, interval = load_speculation(context, options), options["stream_interval"] / 1000
     stepper = Stepper(context, speculation, cache_bytes=cache_ram * MIB, interval=interval, on_gpu=on_gpu)
     before_running()
-    return Engine(stepper, model.vocab)
+    engine = Engine(stepper, model.vocab)
+    model._on_loss = engine.abandon
+    return engine
 
 
 def read_template(given: str | None) -> str | None:

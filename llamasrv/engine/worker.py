@@ -43,6 +43,7 @@ class Engine:
         """Why the engine takes no more requests, once it does not."""
         self.busy_since: float | None = None
         """When the present step began, on the clock of `Step.start`."""
+        self._is_abandoned = False
         self._vocab = vocab
         self._mailboxes = WeakSet[Mailbox]()
         # A SimpleQueue may be written to from a finalizer, which can run in the middle of anything.
@@ -90,6 +91,11 @@ class Engine:
         for mailbox in list(self._mailboxes):
             mailbox.close(self.failure)
 
+    def abandon(self, failure: LlamasrvError) -> None:
+        """As `abort`, when the engine's thread may never return, so that `close` must not wait for it."""
+        self._is_abandoned = True
+        self.abort(failure)
+
     @contextmanager
     def observed(self, observer: Callable[[Step], None]) -> Iterator[None]:
         """Call `observer` with each step's record, on the engine's thread, so it must be brief."""
@@ -106,8 +112,8 @@ class Engine:
     def close(self) -> None:
         if self._process == process():
             self._inbox.put(partial(self._stop, ClosedError("This LLM is closed.")))
-            if threading.current_thread() is not self._thread:
-                self._thread.join()
+            while threading.current_thread() is not self._thread and self._thread.is_alive() and not self._is_abandoned:
+                self._thread.join(0.1)
 
     def _between_steps(self) -> None:
         reached = threading.Event()

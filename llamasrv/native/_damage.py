@@ -17,8 +17,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from llamasrv.errors import ModelError
-from llamasrv.native import _log, raw
+from llamasrv.errors import LlamasrvError, ModelError
+from llamasrv.native import _log, _rpc, raw
 from llamasrv.native.vocab import Vocab
 
 _FIX = "The file is damaged, or made for another version of llama.cpp: download or convert it again."
@@ -33,7 +33,9 @@ _loading = _Loading()
 
 def _on_abort(message: bytes) -> None:
     text = re.sub(r"^\S*[/\\]", "", message.decode(errors="replace"))
-    if _loading.outcome is None:
+    if _rpc.can_outlive(text):
+        threading.Event().wait()
+    elif _loading.outcome is None:
         _log.logger.critical("llama.cpp is aborting: %s", text)
     else:
         _loading.outcome.set_exception(ModelError(f"{text}. {_FIX}"))
@@ -61,14 +63,13 @@ def _load_into(outcome: Future[int], path: Path, params: Any) -> None:
         outcome.set_exception(error)
 
 
-def load(path: Path, params: Any) -> int:
-    """The address of the loaded model."""
+def load(path: Path, params: Any, outcome: Future[int]) -> int:
+    """The address of the loaded model. Another thread may end the wait by failing `outcome`."""
     _install_hook()
-    outcome = Future[int]()
     threading.Thread(target=_load_into, args=[outcome, path, params], name="llamasrv-load", daemon=True).start()
     try:
         return outcome.result()
-    except ModelError as error:
+    except LlamasrvError as error:
         raise ModelError(f"Cannot load {path}: {error}") from None
     except KeyboardInterrupt:
         # The interpreter must not shut down under a thread that still calls our log from C++.

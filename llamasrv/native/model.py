@@ -6,6 +6,7 @@ import ctypes
 import mmap
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Unpack
@@ -110,13 +111,17 @@ class Model(Owner):
         """Whether some layers keep a running state, which cannot be rewound."""
 
     def _load(self, params: Any) -> int:
+        loading = Future[int]()
+        self._on_loss = loading.set_exception
         for worker in self._placement.workers:
             worker.users.add(self)
         try:
-            return _damage.load(self.path, params)
+            address = _damage.load(self.path, params, loading)
         except BaseException:
             self._leave_workers()
             raise
+        self._on_loss = None
+        return address
 
     def close(self) -> None:
         super().close()

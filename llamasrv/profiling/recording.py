@@ -145,8 +145,13 @@ def record(llm: LLM, folder: Path) -> Iterator[Recorder]:
             raise RequestError(f"Something else is recording into {folder}. Choose another folder.") from None
         recorder = Recorder(folder, provenance(llm.model.path, llm.options))
         stack.callback(recorder.close)
-        streams.listeners.append(recorder.read)
-        stack.callback(streams.listeners.remove, recorder.read)
+
+        def read(reading: Reading[Any], deltas: list[Delta], streamed: bool) -> None:
+            if reading.ticket.mailbox in llm._engine._mailboxes:  # Listeners hear every model of the process.
+                recorder.read(reading, deltas, streamed)
+
+        streams.listeners.append(read)
+        stack.callback(streams.listeners.remove, read)
         stack.enter_context(llm._engine.observed(recorder.step))
         yield recorder
 

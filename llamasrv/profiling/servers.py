@@ -37,7 +37,7 @@ class Process:
         self.name = name
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives until close()
         # Whatever the user has set for a server of their own must not reach this one.
-        settings = {f"LLAMASRV_{option.upper()}" for option in ServerOptions.__annotations__}
+        settings = {f"LLAMASRV_{option.upper()}" for option in (*ServerOptions.__annotations__, "config")}
         environment = {key: value for key, value in os.environ.items() if key.upper() not in settings}
         try:
             self.child = psutil.Popen(

@@ -41,6 +41,7 @@ def banner(served: Served, listener: socket.socket, options: ServerOptions) -> s
     runner, every_setting = served.models[0].runner, [model.listed.settings for model in served.models]
     settings = runner.options if isinstance(runner, LLM) else every_setting[0]
     gpus = machine.gpus() if any(one["n_gpu_layers"] != 0 for one in [settings, *every_setting[1:]]) else []
+    gpus = runner.model._gpus if runner else gpus
     backend = ", ".join(f"{gpu.backend} ({gpu.name})" for gpu in gpus) or "CPU"
     lines.append(("backend", f"{backend}, llama.cpp {raw.library.commit}"))
     if runner:

@@ -13,7 +13,7 @@ from fastapi import Request
 
 from llamasrv.api.embedder import Embedder
 from llamasrv.api.llm import LLM
-from llamasrv.errors import DecodeError, LlamasrvError, RequestError
+from llamasrv.errors import ClosedError, DecodeError, LlamasrvError, RequestError
 from llamasrv.server.budget import read_header
 from llamasrv.server.hosted import Hosted, Observer
 from llamasrv.server.lineup import check_sources, lineup
@@ -49,7 +49,12 @@ class Served:
     @property
     def failure(self) -> LlamasrvError | None:
         """Why the server can no longer serve and should be restarted, once that is so."""
-        return next((engine.failure for model in self.models if (engine := model.engine) and engine.failure), None)
+        for model in self.models:
+            if (engine := model.engine) and engine.failure:
+                return engine.failure
+            if (runner := model.runner) and runner.model._why_closed:  # An embedder that lost a worker.
+                return ClosedError(runner.model._why_closed)
+        return None
 
     def find(self, name: str | None) -> tuple[str, Hosted]:
         """The id to report, and the model. No name means the first, as does any name if there is only one."""

@@ -39,11 +39,15 @@ export function timingFigure({ sent, arrivals, timings, ending }) {
   return element("figure", [...(gaps.length ? plot(gaps) : []), caption], { hidden: !facts.length });
 }
 
-// A server with one model has no label for it.
+// A server with one model has no label for it. Replicas each have their own series, which are added up.
 export function readMetrics(text, model) {
-  const samples = [...text.matchAll(/^llamasrv_(\w+)(?:\{model=("(?:[^"\\]|\\.)*")\})? (\S+)$/gm)]
-    .filter(([, , label]) => !label || JSON.parse(label) === model)
-    .map(([, name, , value]) => [name, Number(value)]);
+  const line = /^llamasrv_(\w+)(?:\{(?:model=("(?:[^"\\]|\\.)*"),?)?(?:replica="\w+")?\})? (\S+)$/gm;
+  const values = {};
+  for (const [, name, label, value] of text.matchAll(line)) {
+    if (!label || JSON.parse(label) === model) (values[name] ??= []).push(Number(value));
+  }
+  const total = (name, all) => all.reduce((a, b) => a + b) / (name === "python_share" ? all.length : 1);
+  const samples = Object.entries(values).map(([name, all]) => [name, total(name, all)]);
   return { ...Object.fromEntries(samples), time: performance.now() };
 }
 
