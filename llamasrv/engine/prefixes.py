@@ -192,13 +192,15 @@ class Pool:
         return True
 
     def evict_oldest(self, sparing: object = None) -> bool:
-        idle = [slot for slot in self.slots if slot.length and not slot.busy and slot is not sparing]
-        if not idle:
-            return False
-        oldest = min(idle, key=lambda slot: slot.last_used)
-        self.save(oldest)
-        self.trim(oldest, 0)
-        return True
+        if oldest := self._oldest(sparing):
+            self.save(oldest)
+            self.trim(oldest, 0)
+        return bool(oldest)
+
+    def save_ahead(self) -> None:
+        """In a pool that has overflowed before, copy what will be evicted next, so that no request waits for that."""
+        if self.archive.size and 2 * self.used > self.capacity and (oldest := self._oldest()):
+            self.save(oldest)
 
     def save(self, slot: Slot) -> None:
         """Copy a prefix to RAM, if enough of it is about to be lost."""
@@ -208,6 +210,10 @@ class Pool:
             if self.archive.make_room(tokens, slot.scope, size, self.rewinds):
                 state = self._memory._read_state(slot.seq)
                 self.archive.add(Archived(tokens, slot.scope, slot.exact, state, dict(slot.checkpoints)))
+
+    def _oldest(self, sparing: object = None) -> Slot | None:
+        idle = (slot for slot in self.slots if slot.length and not slot.busy and slot is not sparing)
+        return min(idle, key=lambda slot: slot.last_used, default=None)
 
     def _reach(self, slot: Slot, length: int) -> int:
         can_truncate = self.rewinds or self._memory.can_truncate(slot.seq, slot.layout.position(length))

@@ -116,10 +116,13 @@ class Stepper:
         return Step(start, *phases, spoken - sampled, perf_counter() - spoken, work, *load)
 
     def _budget(self) -> int:
-        streaming = 0
+        streaming = gaps = 0
         for job in self.scheduler.running:
             streaming += job.tally.first_token is not None
-        return streaming + self._chunk if streaming else self._context.n_batch
+            gaps += len(job.tokens) - job.computed
+        budget = streaming + self._chunk if streaming else self._context.n_batch
+        # What would be left is too little for the tiled kernels, so it goes along now.
+        return gaps if budget < gaps < budget + SMALLEST_CHUNK else budget
 
     def _speak(self, runs: Sequence[Run[Reply]], now: float, served_before: float) -> list[tuple[Reply, Delta]]:
         """Stop strings are looked for at every step. Other text can wait until its reader is to be woken."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -191,6 +191,9 @@ class Engine:
                     observer(record)
                 except Exception:
                     logger.exception("An observer of steps failed")
+            if self.stepper.is_idle and self._inbox.empty():
+                with suppress(MemoryError):
+                    self.stepper.scheduler.pool.save_ahead()
         self.busy_since = None
 
     def _step(self, start: float) -> Step | None:

@@ -93,6 +93,8 @@ class World:
             self.decode(run)
         for job in [run.job for run in runs if len(run.job.tokens) == self.ends[run.job]]:
             self.remove(job)
+        if not self.ends:
+            self.pool.save_ahead()
         assert self.cells.used() == self.pool.used <= self.pool.capacity
         assert self.pool.archive.size <= self.pool.archive.capacity
         for slot in self.pool.slots:
@@ -228,3 +230,14 @@ def test_a_repeatable_job_reuses_only_the_chunks_that_a_cold_run_would_compute()
     assert warm.pool.used == job.computed, "other cells would change the order of its own"
     assert job.cached == 128
     assert warm.finish().batches == cold.finish().batches[2:]
+
+
+def test_the_next_prefix_to_go_is_copied_while_nothing_runs():
+    world = World(n_ctx=256, cache_bytes=10_000)
+    for seed in range(3):
+        world.add(text(seed, 100))
+        world.finish()
+    world.cells._read_state = None
+    returning = world.add([*text(0, 100), 1])
+    world.scheduler.admit()
+    assert returning.cached == 100
