@@ -24,7 +24,7 @@ CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)
 LONGEST_WINDOW = 2**17
 LANES = 1024
 FEW_BIASES = 16
-# Up to here llama.cpp's own top-k over the whole row is no slower than a shortlist from NumPy.
+# Up to here llama.cpp's own top-k over a pass's only row is no slower than a shortlist from NumPy.
 SMALL_VOCABULARY = 160_000
 MIROSTAT_SAMPLE = 100
 
@@ -137,7 +137,9 @@ class Sampler(Owner):
             with context._lock, self._lock:
                 if context._outputs is outputs and context.model.vocab is self._vocab:
                     return self._sample_from(context, outputs[-1] if index == -1 else index)
-        logits = np.asarray(logits, np.float32)
+        return self._sample_row(np.asarray(logits, np.float32))
+
+    def _sample_row(self, logits: NDArray[np.float32]) -> int:
         if logits.shape != (self._vocab.size,):
             raise RequestError(f"Expected a row of {self._vocab.size} logits, not shape {logits.shape}.", "logits")
         if self._added_bias is not None:
@@ -171,9 +173,9 @@ class Sampler(Owner):
         return int(token)
 
     def _sample_from(self, context: Context, index: int) -> int:
-        """As `sample` of that row. With cold caches, one call into C often beats NumPy's several."""
-        if not (self._is_direct and index in context._outputs):
-            return self.sample(context.logits(index, copy=False))
+        """As `sample` of that row. With cold caches one call into C beats NumPy's several, but not once they repeat."""
+        if not (self._is_direct and context._outputs == [index]):
+            return self._sample_row(context.logits(index, copy=False))
         token = raw.llama_sampler_sample(self._handle, context._handle, index)
         # In a row with no order, such as one of NaN, the first candidates stay first.
         if token < self._reach:
