@@ -9,7 +9,7 @@ from typing import Any
 
 from llamasrv import native
 from llamasrv.errors import RequestError
-from llamasrv.models import resolve_adapter
+from llamasrv.models.names import resolve_adapter
 from llamasrv.native._adapter import Adapter, load_adapter
 from llamasrv.native._options import split_commas
 

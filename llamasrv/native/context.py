@@ -172,7 +172,7 @@ class Context(Owner):
             if not pointer:
                 raise RequestError(f"The last batch has no logits at index {index}.", "index")
             memory = self._row_type.from_address(ctypes.addressof(pointer.contents))
-            memory.origin = self, index, self._outputs, handle  # The handle keeps the memory alive.
+            memory.origin = self, self._outputs, handle  # The handle keeps the memory alive.
             row = np.frombuffer(memory, np.float32)
             return row.copy() if copy else row
 

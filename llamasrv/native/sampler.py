@@ -133,10 +133,10 @@ class Sampler(Owner):
         """Draw a token and remember it. A logit of -inf forbids its token; `logits` is left as it was."""
         _alive = self._handle
         if self._is_direct and (origin := getattr(getattr(logits, "base", None), "origin", None)):
-            context, index, outputs, _ = origin
+            context, outputs, _ = origin
             with context._lock, self._lock:
-                if context._outputs is outputs and context.model.vocab is self._vocab:
-                    return self._sample_from(context, outputs[-1] if index == -1 else index)
+                if context._outputs is outputs and len(outputs) == 1 and context.model.vocab is self._vocab:
+                    return self._sample_from(context, outputs[0])
         return self._sample_row(np.asarray(logits, np.float32))
 
     def _sample_row(self, logits: NDArray[np.float32]) -> int:

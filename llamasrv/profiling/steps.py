@@ -30,7 +30,7 @@ from llamasrv.profiling.options import COMMAS, refuse, split
 from llamasrv.profiling.provenance import describe, provenance
 
 # These belong to the engine, which takes no part, or follow from the depths and batch sizes.
-UNUSED = ("n_ctx", "n_parallel", "draft", "cache_ram", "chat_template")
+UNUSED = ("n_ctx", "n_parallel", "draft", "cache_ram", "stream_interval", "chat_template")
 WARM_UP = 2
 # Larger than any CPU's cache.
 BANDWIDTH_BYTES = 2**30

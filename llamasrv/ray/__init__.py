@@ -8,7 +8,9 @@ from typing import Any
 try:
     from ray import serve
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("Replicas need Ray Serve: pip install 'llamasrv[ray]'", name=error.name) from error
+    raise ModuleNotFoundError(
+        "Replicas need llamasrv[ray]. In a clone: pip install '.[ray]'", name=error.name
+    ) from error
 
 from llamasrv.errors import RequestError
 from llamasrv.ray._front import Front

@@ -93,7 +93,6 @@ def test_wrong_files_are_named(tiny, model_path, tmp_path):
     wrong = {
         tiny(): "to be 'adapter'",
         write_tiny_adapter(tmp_path / "mamba.gguf", tiny("recurrent")): "arch mismatch",
-        write_tiny_adapter(tmp_path / "larger.gguf", model_path): "wrong base model",
         tmp_path / "cut.gguf": "corrupted or incomplete",
         tmp_path / "peft": "convert_lora_to_gguf",
         tmp_path / "absent.gguf": "There is no",
@@ -101,6 +100,8 @@ def test_wrong_files_are_named(tiny, model_path, tmp_path):
     for path, reason in wrong.items():
         with pytest.raises(ModelError, match=reason):
             LLM(tiny(), lora=path, **SMALL)
+    with pytest.raises(ModelError, match="wrong base model"):
+        LLM(model_path, lora=good, **SMALL)
     for given, reason in [(f"{good},{good}", "a name of its own"), (f"a={good}:nan", "within")]:
         with pytest.raises(RequestError, match=reason):
             LLM(tiny(), lora=given, **SMALL)

@@ -93,3 +93,21 @@ def test_a_models_recommended_settings_are_read():
     given = {"temp": "0.600000", "top_k": "20", "mirostat": "2", "top_p": "7", "sequence": "top_k;temp"}
     metadata = {f"general.sampling.{key}": value for key, value in given.items()}
     assert recommended_sampling(metadata) == {"temperature": 0.6, "top_k": 20, "mirostat": 2}
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_view_gives_the_token_that_its_copy_does(model, rows):
+    with model.context(n_ctx=32) as context:
+        batch = native.Batch(context)
+        indices = batch.add(model.vocab.encode("Once upon a time"), seq=0, position=0, outputs=rows)
+        context.decode(batch)
+        views, copies = (
+            [
+                native.Sampler(model.vocab, seed=n).sample(context.logits(i, copy=copy))
+                for i in indices
+                for n in range(9)
+            ]
+            for copy in (False, True)
+        )
+    assert views == copies
+    assert len(set(views)) > 1

@@ -35,7 +35,7 @@ def test_only_this_module_needs_ray_and_it_says_how_to_get_it():
     code = "import sys; sys.modules['ray'] = None; import llamasrv.cli.serve; print('fine'); import llamasrv.ray"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "fine\n"
-    assert done.stderr.endswith("pip install 'llamasrv[ray]'\n")
+    assert done.stderr.endswith("pip install '.[ray]'\n")
 
 
 def test_the_command_lines_text_reaches_ray_and_the_server(ray):
