@@ -25,9 +25,13 @@ DEPTHS = (256, 1024, 4096, 16384)
 TRIALS = ((1, False), (4, False), (1, False), (4, True), (16, False), (1, False), (2, True), (8, False), (2, False))
 TRIAL_SECONDS = 0.2
 LEVEL_RATE = 0.3
-SLOWEST_SHAPE_RATE = 0.05
+# A size's cost is the mean of about this many of its latest passes.
+REMEMBERED_PASSES = 20
+# One pass is off by a tenth, and the cheapest-looking size gets chosen. So its neighbours count as this many passes.
+NEIGHBOURS_WEIGHT = 3
+NEARNESS = np.exp(-2 * np.log(SIZES[:, None] / SIZES[None, :]) ** 2)
 # A size looks this much cheaper until it has been tried, or one unlucky measurement would rule it out for good.
-OPTIMISM = 0.1
+OPTIMISM = 0.04
 
 # Before any measurement, in units of one token. Tiles are four tokens wide, and leftovers cost an extra sweep.
 GPU = 1 + 0.04 * (SIZES - 1)
@@ -60,30 +64,35 @@ class Prices(NamedTuple):
 
 
 class _Shape:
-    """A prior, corrected at the sizes that have been tried and, by interpolation, between them."""
+    """A prior, corrected by the passes of each size and of the sizes near it."""
 
     def __init__(self, prior: Curve) -> None:
         self._prior = prior
-        self._errors = np.zeros(len(prior))  # The logarithm of the true cost over the prior.
+        self._seen = np.zeros(len(prior))  # The logarithm of each size's measured cost over the prior.
+        self._errors = np.zeros(len(prior))  # The same, smoothed.
         self._tries = np.zeros(len(prior))
-        self._tries[1] = math.inf  # The unit.
         self.costs: list[float] = prior.tolist()
 
     def curve(self, optimism: float = 0) -> Curve:
         curve: Curve = self._prior * np.exp(self._errors - optimism / (1 + self._tries))
+        curve[:2] = 1  # The unit.
         return curve
 
-    def tries(self, size: int) -> float:
-        return float(self._tries[size])
-
-    def correct(self, size: int, surprise: float) -> None:
+    def correct(self, size: int, surprise: float) -> bool:
+        """Returns whether the curve was redrawn. Once a size has settled, it moves too little for that each time."""
         self._tries[size] += 1
-        tries = self._tries[size]
+        tries = int(self._tries[size])
         bound = 1.0 if tries == 1 else 0.3  # A pass that the operating system interrupted says little.
-        self._errors[size] += max(-bound, min(bound, surprise)) * max(1 / tries, SLOWEST_SHAPE_RATE)
-        tried = np.nonzero(self._tries)[0]
-        self._errors = np.interp(np.arange(len(self._prior)), tried, self._errors[tried])
+        measured = self._errors[size] + max(-bound, min(bound, surprise))
+        self._seen[size] += (measured - self._seen[size]) / min(tries, REMEMBERED_PASSES)
+        if tries >= 8 and tries % 8:
+            return False
+        weights = np.minimum(self._tries, REMEMBERED_PASSES)
+        # Not a matrix product, which would wake NumPy's BLAS threads.
+        around = (NEARNESS * (weights * self._seen)).sum(axis=1) / ((NEARNESS * weights).sum(axis=1) + 1e-3)
+        self._errors = (weights * self._seen + NEIGHBOURS_WEIGHT * around) / (weights + NEIGHBOURS_WEIGHT)
         self.costs = self.curve().tolist()
+        return True
 
 
 class Costs:
@@ -112,11 +121,9 @@ class Costs:
             self.level = seconds / shape.costs[size]
             return
         # Only a change of size tells the shape from the level.
-        if self._last != last and size > 1:
-            shape.correct(size, math.log(seconds / (self.level * shape.costs[size])))
-            # Once the shape has settled, it moves too little to be worth a new price list each time.
-            if shape.tries(size) < 8 or shape.tries(size) % 8 == 0:
-                self._prices.pop(band, None)
+        surprise = math.log(seconds / (self.level * shape.costs[size]))
+        if self._last != last and size > 1 and shape.correct(size, surprise):
+            self._prices.pop(band, None)
         self.level += LEVEL_RATE * (min(seconds / shape.costs[size], 1.6 * self.level) - self.level)
 
     def calibrate(self, trial: Callable[[int, bool], float], largest: int) -> None:

@@ -26,7 +26,8 @@ HISTORY_SCOPES = 16
 FILLER = 0.2
 LONGEST_REST = 4
 # Kinds of guess by the length of their match: each bucket's least length, and its chance before any evidence.
-BUCKETS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.65, 6: 0.78, 10: 0.87, 18: 0.93}
+# They are the rates seen in greedy edits and summaries.
+BUCKETS = {1: 0.35, 2: 0.55, 3: 0.72, 4: 0.82, 6: 0.9, 10: 0.94, 18: 0.97}
 BUCKET_OF = [max((least for least in BUCKETS if least <= length), default=1) for length in range(LONGEST_MATCH + 1)]
 
 
@@ -45,7 +46,9 @@ class Kind(NamedTuple):
         is_greedy, has_grammar = self.style
         if has_grammar and self.is_from_history:
             return 0.97 if self.was_forced else min(0.5, BUCKETS[self.bucket])
-        return BUCKETS[self.bucket] * (0.75 if self.is_contested else 1) * (1 if is_greedy else 0.9)
+        chance = BUCKETS[self.bucket]
+        odds = chance / (1 - chance) * (0.25 if self.is_contested else 1) * (1 if is_greedy else 0.4)
+        return odds / (1 + odds)
 
 
 def _style(job: Reply) -> tuple[bool, bool]:
@@ -66,7 +69,7 @@ class _Following:
     known: int
     """How many of the job's tokens have been looked at."""
     rests_until: int = 0
-    odds: Odds = field(default_factory=lambda: Odds(prior_weight=6, memory=32))
+    odds: Odds = field(default_factory=lambda: Odds(prior_weight=32, memory=64))
     guesses: list[tuple[int, Kind]] = field(default_factory=list)
 
 
@@ -82,7 +85,8 @@ class _Lookup:
     def __init__(self, endings: frozenset[int]) -> None:
         self._endings = endings
         self._jobs: dict[Reply, _Following] = {}
-        self._odds = Odds(prior_weight=12, memory=512)
+        # Heavy priors: near certainty, one miss or one lucky run must not halve or double the drafts' length.
+        self._odds = Odds(prior_weight=48, memory=512)
 
     def _offer(self, job: Reply, state: _Following, places: list[Place], longest: int, least: float) -> Offer | None:
         chances, chance, state.guesses = [], 1.0, []
