@@ -26,7 +26,7 @@ import psutil
 Json = dict[str, Any]
 
 # Small, so that prefixes are evicted, archived and dropped all the time, and so that warm-up ends.
-SERVER_FLAGS = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--n-ctx", "2048", "--cache-ram", "16"]
+SERVER_FLAGS = ["--n-ctx", "2048", "--cache-ram", "16"]
 MOST_GROWTH = 0.02
 LOST_AFTER = 600
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -217,10 +217,12 @@ async def soak(url: str, server: psutil.Process, seconds: float, clients: int) -
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--clients", type=int, default=64, help="A fifth of them leave every request early.")
     parser.add_argument("--log", type=Path, help="Keep the server's log in this file.")
     arguments, flags = parser.parse_known_args()
+    flags += ["--model", arguments.model]
     with tempfile.TemporaryDirectory() as folder, own_server(flags, arguments.log or Path(folder, "log")) as started:
         server, url = started
         rows = asyncio.run(soak(url, psutil.Process(server.pid), arguments.minutes * 60, arguments.clients))

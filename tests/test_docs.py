@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.images.drawing import noise
+from tests.tiny_models import write_tiny_adapter, write_tiny_model, write_tiny_projector
+
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "vendor/README.md"]
 
@@ -24,11 +27,27 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def run_snippets(name, replacements, folder=None):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL))
+    for old, new in replacements.items():
+        code = code.replace(old, new)
+    assert "import" in code
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=folder)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["README.md", "docs/python.md", "docs/low-level.md", "docs/structured-output.md"])
 def test_snippets_run(name, url):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL))
-    code = code.replace("SmolLM2-360M", "SmolLM2-135M").replace("http://127.0.0.1:8000", url)
-    assert "import" in code
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_snippets(name, {"SmolLM2-360M": "SmolLM2-135M", "http://127.0.0.1:8000": url})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["docs/adapters.md", "docs/images.md"])
+def test_snippets_that_need_files_run(name, tmp_path):
+    model = write_tiny_model(tmp_path / "model.gguf", "tiles")
+    write_tiny_projector(tmp_path / "mmproj.gguf")
+    noise(0).save(tmp_path / "photo.jpg")
+    for adapter in ("sql", "poet"):
+        write_tiny_adapter(tmp_path / f"{adapter}.gguf", model)
+    run_snippets(name, {"ggml-org/SmolVLM-256M-Instruct-GGUF": ".:model.gguf"}, tmp_path)
