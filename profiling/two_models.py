@@ -1,4 +1,7 @@
-"""Measure what two models cost each other, in one server and in two. All servers take turns within each round."""
+"""Measure what two models cost each other, in one server and in two.
+
+The cases take turns within each round. The last one oversubscribes the cores, and can take minutes.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ def tokens_per_second(targets: Sequence[tuple[Client, str]], tokens: int) -> flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="It is loaded under two names.")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=64, help="In each reply.")
     arguments = parser.parse_args()
     path = resolve(arguments.model)
