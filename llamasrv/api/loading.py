@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 from llamasrv import native
 from llamasrv.api.drafters import load_speculation
@@ -28,8 +29,9 @@ class EmbeddingModelError(ModelError):
 
 
 def load_model(name: str | os.PathLike[str], options: LLMOptions) -> native.Model:
-    """Fills in `n_gpu_layers`."""
+    """Fills in `n_threads` and `n_gpu_layers`."""
     native.raw.library.load()  # A broken library should not come to light only after a long download.
+    options["n_threads"] = options["n_threads"] or machine.default_threads()
     path = resolve(name)
     if options["n_gpu_layers"] is None:
         options["n_gpu_layers"] = memory.layers_that_fit(path, options["n_ctx"], options)
@@ -49,17 +51,15 @@ def _refusal(model: native.Model, name: str) -> ModelError | None:
 
 
 def load_projector(name: str | os.PathLike[str], model: native.Model, options: LLMOptions) -> Projector | None:
-    given = None if options["mmproj"] is None else os.fspath(options["mmproj"])
-    if not (path := find_projector(name, model.path, given)):
+    if not (path := find_projector(name, model.path, options["mmproj"])):
         if options["image_hosts"]:
             raise RequestError(f"image_hosts is given, but {name} has no projector for images.", "image_hosts")
         return None
-    n_threads = options["n_threads"] or machine.default_threads()
-    projector = Projector(model, path, n_threads=n_threads, flash_attn=options["flash_attn"])
+    projector = Projector(model, path, n_threads=cast(int, options["n_threads"]), flash_attn=options["flash_attn"])
     if projector.sees:
         return projector
     projector.close()
-    if given:
+    if options["mmproj"]:
         raise ModelError(f"{path} is a projector for sound, and llamasrv takes only images. Leave it out.")
     return None
 
@@ -71,7 +71,6 @@ def start_engine(model: native.Model, options: LLMOptions, before_running: Calla
     # Each sequence of these kinds has memory of its own, however short it is.
     usual = 4 if model.is_recurrent or model.n_swa else 32
     n_seq = options["n_parallel"] = min(options["n_parallel"] or usual, options["n_batch"], n_ctx)
-    options["n_threads"] = options["n_threads"] or machine.default_threads()
     if (cache_ram := options["cache_ram"]) is None:
         cache_ram = options["cache_ram"] = min(4096, machine.available_memory() // 8 // MIB)
     context = model.context(**only(ComputeOptions, options), n_seq=n_seq, n_outputs=max(64, 2 * n_seq))

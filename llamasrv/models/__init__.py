@@ -1,6 +1,6 @@
 """A model's name becomes the path of a GGUF file: local files, the Hugging Face Hub, and conversion."""
 
-from llamasrv.models.cache import cache_dir
+from llamasrv._cache import cache_dir
 from llamasrv.models.names import DEFAULT_MODEL, resolve
 
 __all__ = ["DEFAULT_MODEL", "cache_dir", "resolve"]

@@ -6,8 +6,9 @@ import hashlib
 from pathlib import Path
 
 from llamasrv import native
+from llamasrv._cache import build_once
 from llamasrv.errors import RequestError
-from llamasrv.models.cache import build_once, models_dir
+from llamasrv.models.cache import models_dir
 from llamasrv.native.quantizer import drop_layers
 
 

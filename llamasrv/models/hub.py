@@ -9,8 +9,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
+from llamasrv._cache import announce
 from llamasrv.errors import ModelError
-from llamasrv.models.cache import announce
 from llamasrv.models.sources import Folder, Source
 
 _LISTING_TIMEOUT_S = 30

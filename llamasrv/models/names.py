@@ -7,9 +7,10 @@ import os
 import re
 from pathlib import Path
 
+from llamasrv._cache import build_once
 from llamasrv.errors import ModelError
 from llamasrv.models import files
-from llamasrv.models.cache import build_once, models_dir
+from llamasrv.models.cache import models_dir
 from llamasrv.models.sources import Folder, Source
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

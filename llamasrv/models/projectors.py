@@ -6,9 +6,10 @@ import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from llamasrv._cache import build_once
 from llamasrv.errors import ModelError
 from llamasrv.models import files
-from llamasrv.models.cache import build_once, models_dir
+from llamasrv.models.cache import models_dir
 from llamasrv.models.names import digest, hub_home, is_repository, local_path, split_choice
 from llamasrv.models.sources import Folder, Source
 
@@ -16,15 +17,15 @@ from llamasrv.models.sources import Folder, Source
 PREFERRED = ("F16", "BF16", "F32", "Q8_0")
 
 
-def find_projector(name: str | os.PathLike[str], model: Path, given: str | None) -> Path | None:
+def find_projector(name: str | os.PathLike[str], model: Path, given: str | Path | None) -> Path | None:
     """`given`, which is a file, a folder, a repository or `none`; or else the one that came with the model `name`."""
     if given is None:
         location, _ = split_choice(os.fspath(name))
         is_converted = model.is_relative_to(models_dir())
         return None if is_converted or local_path(location).is_file() else _within(location, None)
-    if given.lower() == "none":
+    if str(given).lower() == "none":
         return None
-    location, choice = split_choice(given)
+    location, choice = split_choice(str(given))
     if local_path(location).is_file():
         return files.checked(local_path(location))
     if (local_path(location).is_dir() or is_repository(location)) and (found := _within(location, choice)):

@@ -136,7 +136,7 @@ class Sampler(Owner):
             context, outputs, _ = origin
             with context._lock, self._lock:
                 if context._outputs is outputs and len(outputs) == 1 and context.model.vocab is self._vocab:
-                    return self._sample_from(context, outputs[0])
+                    return self._sample_in_c(context, outputs[0])
         return self._sample_row(np.asarray(logits, np.float32))
 
     def _sample_row(self, logits: NDArray[np.float32]) -> int:
@@ -173,9 +173,13 @@ class Sampler(Owner):
         return int(token)
 
     def _sample_from(self, context: Context, index: int) -> int:
-        """As `sample` of that row. With cold caches one call into C beats NumPy's several, but not once they repeat."""
-        if not (self._is_direct and context._outputs == [index]):
-            return self._sample_row(context.logits(index, copy=False))
+        """As `sample` of that row."""
+        if self._is_direct and context._outputs == [index]:
+            return self._sample_in_c(context, index)
+        return self._sample_row(context.logits(index, copy=False))
+
+    def _sample_in_c(self, context: Context, index: int) -> int:
+        """For a pass's only row. With cold caches one call beats NumPy's several, but not once they repeat."""
         token = raw.llama_sampler_sample(self._handle, context._handle, index)
         # In a row with no order, such as one of NaN, the first candidates stay first.
         if token < self._reach:

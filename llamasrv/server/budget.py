@@ -111,8 +111,7 @@ class Budget:
         fitted = LLMOptions(n_ctx=settings["n_ctx"], cache_ram=settings["cache_ram"])
         if fitted["cache_ram"] is None:
             fitted["cache_ram"] = min(4096, int(self._total.ram) // 8 // loading.MIB) // self._sharers
-        given = settings["mmproj"]
-        projector = find_projector(settings["model"], path, None if given is None else str(given))
+        projector = find_projector(settings["model"], path, settings["mmproj"])
         if not projector and "image_hosts" not in model.own:
             fitted["image_hosts"] = []  # They were given for the models that see.
         others = map(local_path, [*model.adapter_files, *split_commas(settings["draft"])])

@@ -13,8 +13,9 @@ from pydantic import BaseModel
 from rich.console import Console
 from rich.progress import Progress
 
+from llamasrv._cache import announce, build_once
 from llamasrv.errors import ModelError
-from llamasrv.models.cache import CONVERTER_VERSION, announce, build_once
+from llamasrv.models.cache import CONVERTER_VERSION
 from llamasrv.models.convert.bert import Bert
 from llamasrv.models.convert.checkpoint import Metadata, Tensor, UnsupportedError, Weights, read_settings
 from llamasrv.models.convert.llama import Llama
