@@ -30,7 +30,8 @@ RUN CMAKE_ARGS="${CPU_FLAGS} ${BACKEND_FLAGS:-}" /opt/llamasrv/bin/pip install -
     "llama-cpp-python==$(python3 -c 'import tomllib; print(tomllib.load(open("pin.toml", "rb"))["version"])')"
 COPY pyproject.toml requirements.lock README.md LICENSE ./
 COPY llamasrv llamasrv
-RUN /opt/llamasrv/bin/pip install --no-cache-dir --constraint requirements.lock .
+RUN /opt/llamasrv/bin/pip install --no-cache-dir --constraint requirements.lock . \
+    && /opt/llamasrv/bin/python -I -c "from llamasrv.native._kernels import preinstall; preinstall()"
 
 # hadolint ignore=DL3006
 FROM ${BACKEND}-runtime

@@ -16,9 +16,8 @@ from itertools import islice
 
 from llamasrv import native
 from llamasrv.models import resolve
-from llamasrv.native._loop import Loop
+from llamasrv.native._loop import PROGRAM, Loop
 from llamasrv.profiling import documents
-from llamasrv.profiling.gate import compiled_loop
 from llamasrv.profiling.gate.rungs import SPIN_DOWN
 from llamasrv.profiling.intervals import paired, spelled
 from llamasrv.profiling.steps import step_times
@@ -34,8 +33,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
     # Mapped, as llama-bench has it.
-    with native.Model(resolve(arguments.model), mmap=True) as model, model.context(n_ctx=256, n_seq=1) as context:
-        loop, sampler = Loop(compiled_loop(), context), native.Sampler(model.vocab, temperature=0)
+    with native.Model(resolve(arguments.model), mmap=True) as model:
+        context = model.context(n_ctx=256, n_seq=1, own_kernels=False)
+        loop, sampler = Loop(PROGRAM.compiled(), context), native.Sampler(model.vocab, temperature=0)
 
         def bench(tokens: int, repeats: int) -> float:
             sizes = f"-p 0 -n {tokens} -d {DEPTH} -r {repeats} -t {context.n_threads} -o json".split()

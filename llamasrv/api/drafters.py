@@ -40,5 +40,6 @@ def _drafter(name: str, context: native.Context) -> Drafter:
     if model.is_recurrent or model._is_encoder:
         raise ModelError(f"Cannot draft from {name!r}: a draft model must generate text and be able to rewind.")
     n_ctx = min(context.n_ctx, memory.fitted_context(model, None, "f16", "f16", n_gpu_layers))
-    small = model.context(n_ctx=n_ctx, n_seq=min(DRAFT_SEQUENCES, n_ctx), n_outputs=1, n_threads=context.n_threads)
+    n_seq, own_kernels = min(DRAFT_SEQUENCES, n_ctx), context.options["own_kernels"]
+    small = model.context(n_ctx=n_ctx, n_seq=n_seq, n_outputs=1, n_threads=context.n_threads, own_kernels=own_kernels)
     return ModelDrafter(small, target.vocab)

@@ -52,6 +52,7 @@ class Embedder(Closing):
         n_ctx: int | None = None,
         n_batch: int | None = None,
         n_threads: int | None = None,
+        own_kernels: bool = True,
         **options: Unpack[ModelOptions],
     ) -> None:
         if n_batch is not None and not (isinstance(n_batch, int) and n_batch > 0):
@@ -61,7 +62,7 @@ class Embedder(Closing):
         self.model = native.Model(self.path, **options)
         try:
             self.pooling = _pooling(self.model, pooling)
-            self._context = _context(self.model, self.pooling, n_ctx, n_threads)
+            self._context = _context(self.model, self.pooling, n_ctx, n_threads=n_threads, own_kernels=own_kernels)
         except BaseException:
             self.model.close()
             raise
@@ -266,11 +267,11 @@ def _pooling(model: native.Model, asked: Pooling | None) -> Pooling:
     )
 
 
-def _context(model: native.Model, pooling: Pooling, n_ctx: int | None, n_threads: int | None) -> native.Context:
+def _context(model: native.Model, pooling: Pooling, n_ctx: int | None, **compute: Any) -> native.Context:
     # Past its trained length, a BERT would read beyond its table of positions.
     if n_ctx is not None and not (isinstance(n_ctx, int) and 2 <= n_ctx <= model.n_ctx_train):
         raise RequestError(f"n_ctx must be from 2 to {model.n_ctx_train} for this model, not {n_ctx!r}.", "n_ctx")
     n_ctx = n_ctx or min(model.n_ctx_train, DEFAULT_CONTEXT)
     # llama.cpp cuts a recurrent model's batch into runs of equal length, and would pool only the last of them.
     n_seq = 1 if model.is_recurrent else min(_PACK_SEQUENCES, n_ctx)
-    return model.context(embeddings=True, pooling=pooling, n_ctx=n_ctx, n_batch=n_ctx, n_seq=n_seq, n_threads=n_threads)
+    return model.context(embeddings=True, pooling=pooling, n_ctx=n_ctx, n_batch=n_ctx, n_seq=n_seq, **compute)

@@ -33,13 +33,24 @@ NEARNESS = np.exp(-2 * np.log(SIZES[:, None] / SIZES[None, :]) ** 2)
 # A size looks this much cheaper until it has been tried, or one unlucky measurement would rule it out for good.
 OPTIMISM = 0.04
 
-# Before any measurement, in units of one token. Tiles are four tokens wide, and leftovers cost an extra sweep.
-GPU = 1 + 0.04 * (SIZES - 1)
-TILED = np.where(SIZES == 1, 1, 1 + 0.24 * SIZES + 0.25 * (SIZES % 4 > 0))
-ROWWISE = 1 + 0.45 * (SIZES - 1)
-# The worst seen of each, for jobs that must not depend on measurements and should lose nowhere by drafting.
-WORST_TILED = np.where(SIZES == 1, 1, 3 + 0.33 * SIZES + 0.5 * (SIZES % 4 > 0))
-WORST_ROWWISE = 1 + 0.6 * (SIZES - 1)
+
+class Kernel(NamedTuple):
+    """Its costs by size, in units of one token."""
+
+    prior: Curve
+    worst: Curve
+    """For jobs that must not depend on measurements, and should lose nowhere by drafting."""
+
+
+GPU = Kernel(1 + 0.04 * (SIZES - 1), 1 + 0.08 * (SIZES - 1))
+# A few tokens hide behind the wait for the weights.
+OWN = Kernel(np.hypot(1, 0.16 * (SIZES - 1)) + 0.03 * (SIZES - 1), 1 + 0.25 * (SIZES - 1))
+# ggml's tiles are four tokens wide, and leftovers cost an extra sweep.
+TILED = Kernel(
+    np.where(SIZES == 1, 1, 1 + 0.24 * SIZES + 0.25 * (SIZES % 4 > 0)),
+    np.where(SIZES == 1, 1, 3 + 0.33 * SIZES + 0.5 * (SIZES % 4 > 0)),
+)
+ROWWISE = Kernel(1 + 0.45 * (SIZES - 1), 1 + 0.6 * (SIZES - 1))
 
 
 class Prices(NamedTuple):
@@ -96,11 +107,11 @@ class _Shape:
 
 
 class Costs:
-    def __init__(self, *, on_gpu: bool, has_rowwise: bool) -> None:
-        self.cautious = Prices.of(2 * GPU - 1 if on_gpu else WORST_TILED, WORST_ROWWISE if has_rowwise else None)
+    def __init__(self, usual: Kernel, rowwise: Kernel | None = None) -> None:
+        self.cautious = Prices.of(usual.worst, rowwise.worst if rowwise else None)
         self.level = 0.0
         """Seconds for a cost of 1."""
-        self._shapes = {0: [_Shape(GPU if on_gpu else TILED), *[_Shape(ROWWISE)][:has_rowwise]]}
+        self._shapes = {0: [_Shape(kernel.prior) for kernel in (usual, rowwise) if kernel]}
         self._prices: dict[int, Prices] = {}
         self._last = (0, 0, False)
 
@@ -121,9 +132,10 @@ class Costs:
             self.level = seconds / shape.costs[size]
             return
         # Only a change of size tells the shape from the level.
-        surprise = math.log(seconds / (self.level * shape.costs[size]))
-        if self._last != last and size > 1 and shape.correct(size, surprise):
-            self._prices.pop(band, None)
+        if self._last != last and size > 1:
+            surprise = math.log(seconds / (self.level * shape.costs[size]))
+            if shape.correct(size, surprise):
+                self._prices.pop(band, None)
         self.level += LEVEL_RATE * (min(seconds / shape.costs[size], 1.6 * self.level) - self.level)
 
     def calibrate(self, trial: Callable[[int, bool], float], largest: int) -> None:

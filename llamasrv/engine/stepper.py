@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from time import perf_counter
 
-from llamasrv.engine.costs import Costs
+from llamasrv.engine.costs import GPU, OWN, ROWWISE, TILED, Costs
 from llamasrv.engine.drafts import Speculation
 from llamasrv.engine.job import Run
 from llamasrv.engine.mailbox import Delta
@@ -17,7 +17,7 @@ from llamasrv.engine.scheduler import Scheduler
 from llamasrv.errors import CacheFullError, DecodeError, LlamasrvError
 from llamasrv.native import Batch, Context
 from llamasrv.native._adapter import Adapter, use_adapter
-from llamasrv.native._kernels import rowwise_switch
+from llamasrv.native._rowwise import rowwise_switch
 
 logger = logging.getLogger("llamasrv.engine")
 
@@ -37,8 +37,9 @@ class Stepper:
         self.scheduler = Scheduler[Reply](pool, context.n_batch, context.n_outputs)
         self.speculation = speculation
         self.on_gpu = on_gpu
-        self._use_rowwise = None if on_gpu else rowwise_switch(context)
-        self.costs = Costs(on_gpu=on_gpu, has_rowwise=self._use_rowwise is not None)
+        kernel = GPU if on_gpu else OWN if context._has_own_products else TILED
+        self._use_rowwise = rowwise_switch(context) if kernel is TILED else None
+        self.costs = Costs(kernel, ROWWISE if self._use_rowwise else None)
         self._context = context
         self._batch = Batch(context)
         self._chunk = SMALLEST_CHUNK
@@ -119,7 +120,7 @@ class Stepper:
         streaming = gaps = 0
         for job in self.scheduler.running:
             streaming += job.tally.first_token is not None
-            gaps += len(job.tokens) - job.computed
+            gaps += job.gap
         budget = streaming + self._chunk if streaming else self._context.n_batch
         # What would be left is too little for the tiled kernels, so it goes along now.
         return gaps if budget < gaps < budget + SMALLEST_CHUNK else budget

@@ -1,38 +1,55 @@
-"""Chooses between ggml's two CPU kernels for a batch of several tokens.
-
-The usual one works in tiles of four weight rows by four tokens. Reading four short rows at once defeats the
-prefetcher of some processors, where two tokens then cost three times as much as one. The other, which ggml calls
-its reference, is what a single token always gets: it streams each row once and multiplies it by every token.
-"""
+"""Our own CPU kernels, in `kernels/`, which take over from ggml's wherever they apply."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+import logging
+import platform
+from functools import cache
+from pathlib import Path
+from typing import Any
 
-from llamasrv.native import raw
-from llamasrv.native._threads import cpu_function
-from llamasrv.native.context import Context
+from llamasrv.errors import LibraryError, LlamasrvError
+from llamasrv.native import machine, raw
+from llamasrv.native._compiler import Program
 
-# `llama_context::get_sched() const`. The switch is in ggml's C API, but llama.h gives no way to a context's backends.
-GET_SCHEDULER = "_ZNK13llama_context9get_schedEv"
+logger = logging.getLogger("llamasrv.native")
+
+FOLDER = Path(__file__).with_name("kernels")
+# Linux's name for each instruction set in use, and the compiler's.
+NEEDED = {"avx512f": "avx512f", "avx512bw": "avx512bw", "avx512_vnni": "avx512vnni", "f16c": "f16c", "fma": "fma"}
+PROGRAM = Program(FOLDER / "takeover.c", sorted(FOLDER.glob("*.[ch]")), [f"-m{name}" for name in NEEDED.values()])
 
 
-def rowwise_switch(context: Context) -> Callable[[bool], None] | None:
-    """None where the library hides that C++ symbol, as on Windows."""
-    library = ctypes.CDLL(str(raw.library.load()))
-    if not hasattr(library, GET_SCHEDULER):
+def why_unsuited() -> str | None:
+    """What rules them out on this machine, and no compiler would change."""
+    if not machine.cpu_flags() >= NEEDED.keys():
+        return "They need Linux and a processor with AVX-512 VNNI."
+    if raw.ggml_backend_dev_by_type(raw.GGML_BACKEND_DEVICE_TYPE_ACCEL):
+        return "This build of llama.cpp gives its products to an accelerator, such as BLAS."
+    return None
+
+
+def preinstall() -> None:
+    """For an image that will have no compiler, and may run on another processor than the one that builds it."""
+    if platform.machine() == "x86_64":
+        PROGRAM.install()
+
+
+def load() -> Any:
+    """The function for llama.cpp's `cb_eval`."""
+    path = PROGRAM.compiled()
+    try:
+        return raw.ggml_backend_sched_eval_callback(("take_over", ctypes.CDLL(str(path))))
+    except OSError as error:
+        raise LibraryError(f"Cannot load llamasrv's kernels: {error}. Delete {path} to rebuild it.") from None
+
+
+@cache
+def callback() -> Any:
+    """As `load`, but None where ggml's kernels have to do."""
+    try:
+        return None if why_unsuited() else load()
+    except LlamasrvError as error:
+        logger.warning("Running on llama.cpp's kernels, which are slower here than llamasrv's. %s", error)
         return None
-    scheduler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)((GET_SCHEDULER, library))(context._handle)
-    # ggml requires the last backend to be the CPU. It lives as long as the context, though schedulers come and go.
-    backend = raw.ggml_backend_sched_get_backend(scheduler, raw.ggml_backend_sched_get_n_backends(scheduler) - 1)
-    set_use_ref = cpu_function(b"ggml_backend_cpu_set_use_ref", None, ctypes.c_void_p, ctypes.c_bool)
-    current = False
-
-    def use_rowwise(rowwise: bool) -> None:
-        nonlocal current
-        if rowwise != current:
-            _alive = context._handle
-            set_use_ref(backend, current := rowwise)
-
-    return use_rowwise

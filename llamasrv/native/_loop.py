@@ -1,44 +1,21 @@
-"""Compiles and calls `loop.c`, the native loop that llamasrv is measured against."""
+"""Calls `loop.c`, the native loop that llamasrv is measured against."""
 
 from __future__ import annotations
 
 import ctypes
-import hashlib
-import os
-import platform
-import shlex
-import subprocess
 from collections.abc import Sequence
 from ctypes import c_double, c_float, c_int32, c_void_p
 from pathlib import Path
 
 from llamasrv.errors import DecodeError, LibraryError
 from llamasrv.native import _threads, raw
+from llamasrv.native._compiler import Program
 from llamasrv.native.context import Context
 from llamasrv.native.sampler import Sampler
 
-SOURCE = Path(__file__).with_name("loop.c")
+PROGRAM = Program(Path(__file__).with_name("loop.c"))
 # In the order of `struct functions`.
 FUNCTIONS = ("batch_get_one", "decode", "get_logits_ith", "sampler_sample", "token_to_piece")
-FIX = "Install one (apt install gcc, or xcode-select --install), or name yours in the variable CC."
-
-
-def file_name() -> str:
-    """Differs whenever the compiled file would."""
-    key = SOURCE.read_bytes() + f"{raw.library.commit} {platform.system()} {platform.machine()}".encode()
-    return f"loop-{hashlib.sha256(key).hexdigest()[:16]}.so"
-
-
-def compile_to(target: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
-    flags = ["-O2", "-w", "-shared", "-fPIC", "-I", str(raw.library.include_folder())]
-    try:
-        subprocess.run([*compiler, *flags, SOURCE, "-o", target], check=True, capture_output=True, errors="replace")
-    except OSError as error:
-        raise LibraryError(f"The native loop needs a C compiler ({compiler[0]}: {error.strerror}). {FIX}") from None
-    except subprocess.CalledProcessError as error:
-        reason = f"{compiler[0]} failed: {error.stderr.strip()[-1000:]}"
-        raise LibraryError(f"The native loop needs a working C compiler ({reason}). {FIX}") from None
 
 
 class Loop:

@@ -30,6 +30,7 @@ class Node(NamedTuple):
     buffer: str
     """Where that input lies, such as CPU_REPACK or CUDA0. ggml picks the kernel by it."""
     is_on_cpu: bool
+    has_own_kernel: bool
     m: int
     n: int
     k: int | None
@@ -43,7 +44,7 @@ def _buffer_function(name: str, result: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, ctypes.c_void_p)((f"ggml_backend_buffer_{name}", library))
 
 
-def _describe(tensor: Any) -> Node:
+def _describe(tensor: Any, has_own_kernel: bool) -> Node:
     first = tensor.src[0].contents if tensor.src[0] else tensor
     typed, (m, *rest), k = first, tensor.ne, None
     n = rest[0] * rest[1] * rest[2]
@@ -62,6 +63,7 @@ def _describe(tensor: Any) -> Node:
         first.name.decode(errors="replace"),
         _buffer_function("name", ctypes.c_char_p)(first.buffer).decode() if first.buffer else "",
         not tensor.buffer or _buffer_function("is_host", ctypes.c_bool)(tensor.buffer),
+        has_own_kernel,
         m,
         n,
         k,
@@ -80,6 +82,7 @@ class ObservedContext(Context):
         self.nodes: list[Node] = []
         self.seconds: list[float] = []
         self._asked = 0.0
+        self._as_built: Any = None
         self._callback = raw.ggml_backend_sched_eval_callback(self._observe)
         super().__init__(model, **options)
 
@@ -94,12 +97,16 @@ class ObservedContext(Context):
         """llama.cpp asks before each node, and reports after those wanted. False to a report would cut the graph."""
         if not is_asking:
             self.seconds.append(perf_counter() - self._asked)
+            # A graph is used again, and must then still say what each node is.
+            tensor[0] = self._as_built
             return True
-        node = tensor.contents
+        node = self._as_built = type(tensor.contents).from_buffer_copy(tensor.contents)
         # A graph may hold branches of which only one is computed.
         if node.op in VIEWS or not node.flags & FLAG_COMPUTE:
             return False
+        if self._take_over:
+            self._take_over(tensor, is_asking, None)
         if self.describing:
-            self.nodes.append(_describe(node))
+            self.nodes.append(_describe(node, has_own_kernel=tensor.contents.op != node.op))
         self._asked = perf_counter()
         return True

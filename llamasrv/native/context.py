@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv.errors import CacheFullError, DecodeError, ModelError, RequestError
-from llamasrv.native import _log, _threads, machine, raw
+from llamasrv.native import _kernels, _log, _threads, machine, raw
 from llamasrv.native._options import STRICT_KEYS, checked
 from llamasrv.native._owner import Handle, Owner
 from llamasrv.native.batch import Batch
@@ -44,6 +44,9 @@ class ComputeOptions(TypedDict, total=False):
     n_batch: Annotated[int, Field(default=512, ge=1, le=2**17, description="The most tokens in one forward pass.")]
     flash_attn: Annotated[
         bool | None, Field(default=None, description="Flash attention. Default: wherever the backend has it.")
+    ]
+    own_kernels: Annotated[
+        bool, Field(default=True, description="Use llamasrv's faster CPU kernels where they apply, not llama.cpp's.")
     ]
     type_k: Annotated[CacheType, Field(default="f16", description="Data type of the cached keys.")]
     type_v: Annotated[CacheType, Field(default="f16", description="Data type of the cached values.")]
@@ -93,6 +96,10 @@ class Context(Owner):
         if raw.llama_model_has_encoder(model._handle) and raw.llama_model_has_decoder(model._handle):
             raise ModelError(f"{model.architecture} is an encoder-decoder model, which llamasrv cannot run.")
         params = _params(model, self.options)
+        # With any other device, the callback could not tell which nodes the CPU is going to compute.
+        self._take_over = _kernels.callback() if self.options["own_kernels"] and not model._placement.devices else None
+        if self._take_over:
+            params.cb_eval = ctypes.cast(self._take_over, ctypes.c_void_p)
         self._adjust(params)
         with _log.captured_errors() as errors:
             address = raw.llama_init_from_model(model._handle, params)
@@ -112,11 +119,17 @@ class Context(Owner):
         self._limits = (self.n_batch, self.n_outputs, self.n_seq)
         self._memory = raw.llama_get_memory(address)
         self._is_asynchronous = bool(model._placement.devices)
-        self._sharers = 0
+        self._share = self.n_threads
         self._outputs: list[int] = []
         self._row_type: Any = ctypes.c_float * model.vocab.size
         self._slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
         self._slot_batch = Batch(self)
+
+    @property
+    def _has_own_products(self) -> bool:
+        """Whether our kernel multiplies most of the weights. With AMX, ggml rearranges them for a kernel of its own."""
+        is_q8 = self.model.metadata.get("general.file_type") == str(raw.LLAMA_FTYPE_MOSTLY_Q8_0)
+        return bool(self._take_over) and is_q8 and "AMX_INT8" not in machine.build_features()
 
     def _adjust(self, params: Any) -> None:
         """Lets a subclass change llama.cpp's parameters before the context is made."""
@@ -145,9 +158,9 @@ class Context(Owner):
         _threads.claim_team()
         with self._lock, _log.captured_errors() as errors:
             self._outputs = []
-            if len(_threads.working) != self._sharers:
-                self._sharers = len(_threads.working)
-                raw.llama_set_n_threads(handle, *[_threads.share_of_cores(self.n_threads)] * 2)
+            if (share := _threads.share_of_cores(self.n_threads)) != self._share:
+                self._share = share
+                raw.llama_set_n_threads(handle, share, share)
             status = raw.llama_decode(handle, batch)
             if status == 0:
                 if self._is_asynchronous:

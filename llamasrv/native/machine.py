@@ -14,6 +14,7 @@ from llamasrv.native import raw
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+CPU_INFO = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,17 @@ def preferred(found: list[Gpu]) -> list[Gpu]:
         if not one.is_integrated:
             cards.setdefault(one.bus_id or one.device, one)
     return list(cards.values()) or [one for one in found if one.backend == found[0].backend]
+
+
+def cpu_fact(*names: str) -> str:
+    """From Linux's description of the processor. Empty on other systems."""
+    lines = CPU_INFO.read_text().splitlines() if CPU_INFO.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(names)), "")
+
+
+def cpu_flags() -> set[str]:
+    """The processor's instruction sets, by Linux's names."""
+    return set(cpu_fact("flags", "Features").split())
 
 
 def build_features() -> list[str]:

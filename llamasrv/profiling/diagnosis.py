@@ -17,7 +17,7 @@ from pydantic import Field, with_config
 from llamasrv import native
 from llamasrv.errors import LibraryError, LlamasrvError, ModelError, RequestError
 from llamasrv.models import memory, resolve
-from llamasrv.native import machine, raw
+from llamasrv.native import _kernels, machine, raw
 from llamasrv.native._devices import Placement
 from llamasrv.native._files import file_bytes
 from llamasrv.native._library import PACKAGE
@@ -26,7 +26,7 @@ from llamasrv.native.context import ComputeOptions
 from llamasrv.native.model import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
-from llamasrv.profiling.provenance import CPU_INFO, provenance
+from llamasrv.profiling.provenance import provenance
 
 # Linux's name for each instruction set that ggml has kernels for, and ggml's own.
 ESSENTIAL = {"avx": "AVX", "avx2": "AVX2", "fma": "FMA", "f16c": "F16C", "asimd": "NEON", "asimddp": "DOTPROD"}
@@ -69,10 +69,11 @@ def doctor(
         raise RequestError(f"There is no process {options['pid']}.", "pid")
     findings, origin = [library := _library(), _threads(n_threads)], None
     if library.status == "problem":
-        findings += [Finding(check, "skipped", "Needs the library.") for check in ("instructions", "gpu", "memory")]
+        checks = "instructions", "kernels", "gpu", "memory"
+        findings += [Finding(check, "skipped", "Needs the library.") for check in checks]
     else:
         path = None if model is None else resolve(model)
-        findings += [_instructions(), _gpu(options["n_gpu_layers"])]
+        findings += [_instructions(), _own_kernels(options["own_kernels"]), _gpu(options["n_gpu_layers"])]
         try:
             placement = Placement(options)
         except LlamasrvError as error:
@@ -130,10 +131,8 @@ def _threads(n_threads: int) -> Finding:
 
 def _instructions() -> Finding:
     built = machine.build_features()
-    if not CPU_INFO.exists():
+    if not (flags := machine.cpu_flags()):
         return Finding("instructions", "skipped", f"Only Linux lists the CPU's. The build has {' '.join(built)}.")
-    lines = (line for line in CPU_INFO.read_text().splitlines() if line.startswith(("flags", "Features")))
-    flags = next(lines, "").split()
     lacking = [name for flag, name in (ESSENTIAL | HELPFUL).items() if flag in flags and name not in built]
     if not lacking:
         return Finding("instructions", "ok", f"The build has {' '.join(built)}.")
@@ -142,6 +141,19 @@ def _instructions() -> Finding:
         return Finding("instructions", "note", f"{detail} Prompts may be faster with them.", fix)
     cause = "Whatever runs on the CPU is much slower without them. Prebuilt CUDA wheels are made this way."
     return Finding("instructions", "problem", f"{detail} {cause}", f"{fix} (keep a GPU's option, as -DGGML_CUDA=ON)")
+
+
+def _own_kernels(wanted: bool) -> Finding:
+    if reason := _kernels.why_unsuited():
+        return Finding("kernels", "skipped", f"llamasrv's own kernels do not apply here. {reason}")
+    if not wanted:
+        fix = "Set neither --own-kernels nor LLAMASRV_OWN_KERNELS."
+        return Finding("kernels", "note", "llamasrv's own kernels are switched off, and would be faster here.", fix)
+    try:
+        _kernels.load()
+    except LlamasrvError as error:
+        return _problem("kernels", error)
+    return Finding("kernels", "ok", "On the CPU, llamasrv's own take over Q8_0 weights and float16 attention.")
 
 
 def _gpu(n_gpu_layers: int | None) -> Finding:

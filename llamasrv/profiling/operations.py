@@ -112,12 +112,13 @@ def _row(node: Node, ms: float, phase: str, origin: Document) -> Document:
     backend = "cpu" if node.is_on_cpu else origin["backend"].lower()
     # Weights in one of the CPU's special buffers have kernels of their own.
     special = node.buffer.removeprefix("CPU_").lower() if node.is_on_cpu else ""
+    source = f"ggml-{backend}" + (f"/{special}" if special in ("repack", "amx", "kleidiai") else "")
     return {
         "framework": "llama.cpp",
         "version": f"{origin['llama_cpp_version']}+{origin['llama_cpp_commit']}",
         "device": origin["cpu"] if node.is_on_cpu else origin["device"],
         "op_name": node.op,
-        "kernel_source": f"ggml-{backend}" + (f"/{special}" if special in ("repack", "amx", "kleidiai") else ""),
+        "kernel_source": "llamasrv" if node.has_own_kernel else source,
         "m": node.m,
         "n": node.n,
         "k": node.k,

@@ -13,8 +13,6 @@ from llamasrv import __version__
 from llamasrv.native import machine, raw
 from llamasrv.native._devices import Placement
 
-CPU_INFO = Path("/proc/cpuinfo")
-
 
 def provenance(model: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     """`model` is the GGUF file, and `settings` the options in force, such as `llm.options`."""
@@ -40,9 +38,7 @@ def provenance(model: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def cpu_name() -> str:
-    lines = CPU_INFO.read_text().splitlines() if CPU_INFO.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
+    return machine.cpu_fact("model name") or platform.processor() or platform.machine()
 
 
 def describe(origin: Mapping[str, Any]) -> str:

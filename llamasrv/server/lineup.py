@@ -21,7 +21,7 @@ from llamasrv.server.settings import ModelEntry, ServerOptions, given_part
 MOST_NAME_CHARACTERS = 256
 # Seconds that one of several models stays loaded without a request.
 USUAL_IDLE_TIMEOUT = 600
-EMBEDDER_OPTIONS = ("pooling", "n_ctx", "n_threads", *ModelOptions.__annotations__)
+EMBEDDER_OPTIONS = ("pooling", "n_ctx", "n_threads", "own_kernels", *ModelOptions.__annotations__)
 _FOR_ONE_MODEL = ("alias", "lora", "default_lora", "mmproj", "chat_template", "pooling")
 
 

@@ -40,10 +40,12 @@ def banner(served: Served, listener: socket.socket, options: ServerOptions) -> s
     ]
     runner, every_setting = served.models[0].runner, [model.listed.settings for model in served.models]
     settings = runner.options if isinstance(runner, LLM) else every_setting[0]
-    gpus = machine.gpus() if any(one["n_gpu_layers"] != 0 for one in [settings, *every_setting[1:]]) else []
-    gpus = runner.model._gpus if runner else gpus
+    may_offload = any(one["n_gpu_layers"] != 0 for one in every_setting)
+    gpus = runner.model._gpus if runner else machine.gpus() if may_offload else []
     backend = ", ".join(f"{gpu.backend} ({gpu.name})" for gpu in gpus) or "CPU"
-    lines.append(("backend", f"{backend}, llama.cpp {raw.library.commit}"))
+    has_ours = isinstance(runner, LLM) and runner._engine.stepper._context._has_own_products
+    kernels = ", with llamasrv's kernels" if has_ours else ""
+    lines.append(("backend", f"{backend}, llama.cpp {raw.library.commit}{kernels}"))
     if runner:
         sharing = f", shared by up to {settings['n_parallel']} requests" if isinstance(runner, LLM) else ""
         lines.append(("threads", str(settings["n_threads"] or machine.default_threads())))

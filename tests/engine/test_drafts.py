@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamasrv import LLM, Regex, native
-from llamasrv.engine.costs import LARGEST, Costs
+from llamasrv.engine.costs import LARGEST, ROWWISE, TILED, Costs
 from llamasrv.engine.drafts import lookup
 from llamasrv.engine.drafts.corpus import Corpus
 from llamasrv.engine.drafts.lengths import best_alone, best_together
@@ -53,7 +53,7 @@ def test_the_count_follows_a_cost_that_is_not_monotonic():
 
 @given(st.floats(0.05, 0.99), st.floats(0.05, 0.99), st.integers(1, 8))
 def test_a_lone_job_never_drafts_below_the_break_even(first, later, size):
-    prices = Costs(on_gpu=False, has_rowwise=True).at(0)
+    prices = Costs(TILED, ROWWISE).at(0)
     chances = [first * later**depth for depth in range(20)]
     assert first >= prices.break_even_alone[size] or not best_alone(chances, [0] * 20, size, prices.costs)
 
@@ -70,7 +70,7 @@ def test_costs_and_the_better_kernel_are_learned_through_drift_and_outliers():
     def truth(size, rowwise):
         return 1 if size == 1 else 0.4 + 0.6 * size if rowwise else 3 + 0.3 * size
 
-    noise, costs, level = random.Random(0), Costs(on_gpu=False, has_rowwise=True), 0.01
+    noise, costs, level = random.Random(0), Costs(TILED, ROWWISE), 0.01
     for _ in range(3000):
         size, level = noise.choice([1, 1, 2, 4, 16]), level * math.exp(noise.gauss(0, 0.02))
         rowwise = size in costs.at(0).rowwise

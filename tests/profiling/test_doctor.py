@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from llamasrv.cli import main
-from llamasrv.native import machine, raw
+from llamasrv.native import _kernels, machine, raw
 from llamasrv.profiling import diagnosis, doctor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these causes are made with Linux's means")
@@ -91,6 +91,18 @@ def test_a_build_without_this_cpus_vector_instructions(tmp_path):
     assert (status, found["status"]) == (1, "problem")
     assert "AVX2" in found["detail"] or "NEON" in found["detail"]
     assert "-DGGML_NATIVE=ON" in found["fix"]
+
+
+def test_what_keeps_our_kernels_from_running(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "cpu_flags", lambda: {"avx2"})
+    assert "AVX-512" in finding(doctor(), "kernels")["detail"]
+    monkeypatch.setattr(_kernels, "why_unsuited", lambda: None)
+    assert "--own-kernels" in finding(doctor(own_kernels=False), "kernels")["fix"]
+    monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    found = finding(doctor(), "kernels")
+    assert found["status"] == "problem"
+    assert "apt install gcc" in found["detail"] + found["fix"]
 
 
 def test_a_mismatched_library(tmp_path):

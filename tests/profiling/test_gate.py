@@ -8,9 +8,9 @@ import pytest
 
 from llamasrv import cli, native, profiling
 from llamasrv.errors import RequestError
-from llamasrv.native._loop import Loop
+from llamasrv.native._loop import PROGRAM, Loop
 from llamasrv.profiling import documents
-from llamasrv.profiling.gate import compiled_loop, summary
+from llamasrv.profiling.gate import summary
 from llamasrv.profiling.gate.baselines import Baseline
 from llamasrv.profiling.gate.rungs import Rung
 from llamasrv.profiling.gate.worker import Order
@@ -35,7 +35,7 @@ def test_the_c_loop_draws_what_the_python_loop_draws(model):
         with context.slot() as slot:
             expected = [sampler.sample(slot.eval(prompt))]
             expected += [sampler.sample(slot.eval(expected[-1:]))]
-        loop = Loop(compiled_loop(), context)
+        loop = Loop(PROGRAM.compiled(), context)
         tokens, seconds = loop.generate(prompt, 2, sampler, 0, 0)
         assert tokens == expected
         assert 0 < seconds[0] < seconds[1]
@@ -110,9 +110,10 @@ def test_no_compiler_exits_with_2_and_the_fix(model_path, tmp_path, monkeypatch,
     assert "apt install gcc" in capsys.readouterr().err
 
 
-def test_drafts_are_refused(model_path):
+@pytest.mark.parametrize("shortcut", [{"draft": "ngram"}, {"own_kernels": True}])
+def test_shortcuts_are_refused(model_path, shortcut):
     with pytest.raises(RequestError, match="hide overhead"):
-        profiling.compare(model_path, draft="ngram")
+        profiling.compare(model_path, **shortcut)
 
 
 def test_a_rung_that_skips_work_is_not_timed():

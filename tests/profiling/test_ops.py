@@ -5,6 +5,7 @@ import pytest
 
 from llamasrv.cli import main
 from llamasrv.errors import RequestError
+from llamasrv.native import _kernels
 from llamasrv.native._observer import ObservedContext
 from llamasrv.profiling import ops
 
@@ -33,7 +34,11 @@ def test_the_csv_has_each_product_with_the_shape_of_its_weights(model, model_pat
     assert shapes("decode", operand="token_embd", op_name="GET_ROWS") == [("GET_ROWS", "576", "1", "", "q8_0")]
     assert {shape[3:] for shape in shapes("decode", op_name="FLASH_ATTN_EXT")} == {("64", "q8_0")}
     assert not {"VIEW", "RESHAPE", "PERMUTE"} & {row["op_name"] for row in rows}
-    assert all(row["framework"] == "llama.cpp" and row["kernel_source"].startswith("ggml-") for row in rows)
+    for row in rows:
+        is_product = row["op_name"] == "MUL_MAT" and row["operand"].endswith(".weight")
+        is_ours = is_product and not (_kernels.why_unsuited() or "amx" in row["kernel_source"])
+        assert row["framework"] == "llama.cpp"
+        assert row["kernel_source"].startswith("llamasrv" if is_ours else "ggml-")
     assert all(row["version"] and row["device"] and float(row["latency_ms"]) > 0 for row in rows)
 
 

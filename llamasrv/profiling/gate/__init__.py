@@ -13,8 +13,7 @@ from typing_extensions import TypedDict
 from llamasrv import native
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
-from llamasrv.models import DEFAULT_MODEL, cache_dir, resolve
-from llamasrv.models.cache import build_once
+from llamasrv.models import DEFAULT_MODEL, resolve
 from llamasrv.native import _loop
 from llamasrv.native._options import STRICT_KEYS
 from llamasrv.profiling import documents
@@ -74,7 +73,7 @@ def compare(
     llm_options = _without_shortcuts(llm_options, gate)
     check_rivals(gate["against"])
     baseline = Baseline(gate["baseline"]) if gate["baseline"] else None
-    loop, path = compiled_loop(), resolve(model)
+    loop, path = _loop.PROGRAM.compiled(), resolve(model)
     start = monotonic()
     workload = {"depth": gate["depth"], "prompt_tokens": gate["prompt_tokens"], "decode_tokens": gate["decode_tokens"]}
     with native.Model(path, vocab_only=True) as words:
@@ -108,19 +107,17 @@ def compare(
     return document
 
 
-def compiled_loop() -> Path:
-    target = cache_dir() / "native" / _loop.file_name()
-    return target if target.exists() else build_once(target, _loop.compile_to)
-
-
 def _without_shortcuts(options: LLMOptions, gate: GateOptions) -> LLMOptions:
     if options.get("draft", "none") != "none":
         raise RequestError("The gate runs without drafts, which would hide overhead. Leave draft out.", "draft")
+    if options.get("own_kernels"):
+        message = "The gate runs on llama.cpp's kernels, as ours would hide overhead. Leave own_kernels out."
+        raise RequestError(message, "own_kernels")
     needed = max(1 + gate["prompt_tokens"], gate["depth"] + gate["decode_tokens"] + UNTIMED) + 1
     n_ctx = options.get("n_ctx") or max(USUAL_CONTEXT, needed)
     if n_ctx < needed:
         raise RequestError(f"The blocks need a context of {needed} tokens: raise n_ctx, or shorten them.", "n_ctx")
-    return {"cache_ram": 0, **options, "n_ctx": n_ctx, "draft": "none"}
+    return {"cache_ram": 0, **options, "n_ctx": n_ctx, "draft": "none", "own_kernels": False}
 
 
 def _sample(ladder: Ladder, blocks: Blocks, evidence: Evidence, gate: GateOptions, start: float) -> None:
