@@ -8,6 +8,7 @@
 enum {
     SPAN = 128,  // Columns of the mask that all queries of a tile finish before any goes on, so the cells stay cached.
     TILE = 64,
+    TOGETHER = 4,  // Queries that share a read of each key and value.
     PIECE = 4 * LANES,  // Heads are a whole number of these wide.
 };
 
@@ -45,7 +46,8 @@ static inline __m512 exponential(__m512 x) {
 // Lane i of the result is the sum of the lanes of parts[i].
 static inline __m512 sum_each(__m512 parts[LANES]) {
     UNROLLED for (int i = 0; i < 8; i++)
-        parts[i] = _mm512_unpacklo_ps(parts[2 * i], parts[2 * i + 1]) + _mm512_unpackhi_ps(parts[2 * i], parts[2 * i + 1]);
+        parts[i] = _mm512_unpacklo_ps(parts[2 * i], parts[2 * i + 1]) +
+                   _mm512_unpackhi_ps(parts[2 * i], parts[2 * i + 1]);
     UNROLLED for (int i = 0; i < 4; i++)
         parts[i] = _mm512_shuffle_ps(parts[2 * i], parts[2 * i + 1], _MM_SHUFFLE(1, 0, 1, 0)) +
                    _mm512_shuffle_ps(parts[2 * i], parts[2 * i + 1], _MM_SHUFFLE(3, 2, 3, 2));
@@ -73,49 +75,92 @@ static void find_visible(const struct query *query, int64_t start, int64_t end, 
     visible->count = count;
 }
 
-static inline __m512 dot_products(const struct query *query, const int32_t *cells, const struct ggml_tensor *keys) {
-    __m512 parts[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) parts[i] = _mm512_setzero_ps();
-    for (int64_t piece = 0; piece < keys->ne[0]; piece += PIECE)
-        UNROLLED for (int i = 0; i < LANES; i++)
-            UNROLLED for (int at = 0; at < PIECE; at += LANES)
-                parts[i] += _mm512_loadu_ps(query->vector + piece + at) * widen(query->keys + cells[i] * keys->nb[1], piece + at);
-    return sum_each(parts);
+// The dot products of `count` queries with the visible keys. Each key is read and widened once for all of them.
+SPECIALIZED void score(const struct query *queries, int count, const struct visible *visible,
+                       const struct ggml_tensor *keys, float scores[][SPAN]) {
+    const int each = count == 3 ? 4 : LANES / count;
+    for (int first = 0; first < visible->count; first += each) {
+        __m512 parts[LANES] = {0};
+        for (int64_t piece = 0; piece < keys->ne[0]; piece += PIECE)
+            UNROLLED for (int i = 0; i < each; i++)
+                UNROLLED for (int at = 0; at < PIECE; at += LANES) {
+                    __m512 key = widen(queries->keys + visible->cells[first + i] * keys->nb[1], piece + at);
+                    UNROLLED for (int q = 0; q < count; q++)
+                        parts[q * each + i] += _mm512_loadu_ps(queries[q].vector + piece + at) * key;
+                }
+        __m512 sums = sum_each(parts);
+        UNROLLED for (int q = 0; q < count; q++)
+            memcpy(scores[q] + first, (float *)&sums + q * each, each * sizeof(float));
+    }
 }
 
-static void absorb(struct query *query, const struct visible *visible, const struct ggml_tensor *node, float scale) {
-    const struct ggml_tensor *keys = node->src[1], *values = node->src[2];
-    float weights[SPAN];
+// Turns dot products into weights. Returns the factor by which the query's earlier weights shrink.
+static inline float weigh(struct query *query, const struct visible *visible, float scale, float *scores) {
     __m512 highest = _mm512_set1_ps(query->highest), total = _mm512_setzero_ps();
     for (int i = 0; i < visible->count; i += LANES) {
-        __m512 scores = dot_products(query, visible->cells + i, keys) * scale + _mm512_loadu_ps(visible->biases + i);
-        _mm512_storeu_ps(weights + i, scores);
-        highest = _mm512_max_ps(highest, scores);
+        __mmask16 is_real = (1 << least(LANES, visible->count - i)) - 1;
+        __m512 biased = _mm512_maskz_loadu_ps(is_real, scores + i) * scale + _mm512_loadu_ps(visible->biases + i);
+        _mm512_storeu_ps(scores + i, biased);
+        highest = _mm512_max_ps(highest, biased);
     }
-    float peak = _mm512_reduce_max_ps(highest);
+    float peak = _mm512_reduce_max_ps(highest), fading = exponential(_mm512_set1_ps(query->highest - peak))[0];
     for (int i = 0; i < visible->count; i += LANES) {
-        __m512 powers = exponential(_mm512_loadu_ps(weights + i) - peak);
-        _mm512_storeu_ps(weights + i, powers);
+        __m512 powers = exponential(_mm512_loadu_ps(scores + i) - peak);
+        _mm512_storeu_ps(scores + i, powers);
         total += powers;
     }
-    __m512 fading = exponential(_mm512_set1_ps(query->highest - peak));
-    query->total = query->total * fading[0] + _mm512_reduce_add_ps(total);
+    query->total = query->total * fading + _mm512_reduce_add_ps(total);
     query->highest = peak;
+    return fading;
+}
+
+SPECIALIZED void absorb(struct query *queries, int count, const struct visible *visible,
+                        const struct ggml_tensor *node, float scale) {
+    const struct ggml_tensor *values = node->src[2];
+    float weights[TOGETHER][SPAN], fading[TOGETHER];
+    score(queries, count, visible, node->src[1], weights);
+    UNROLLED for (int q = 0; q < count; q++) fading[q] = weigh(&queries[q], visible, scale, weights[q]);
 
     for (int64_t piece = 0; piece < values->ne[0]; piece += PIECE) {
-        __m512 sums[4];
-        UNROLLED for (int j = 0; j < 4; j++) sums[j] = _mm512_loadu_ps(query->result + piece + j * LANES) * fading;
-        for (int i = 0; i < visible->count; i++) {
-            const char *value = query->values + visible->cells[i] * values->nb[1];
-            UNROLLED for (int j = 0; j < 4; j++) sums[j] += widen(value, piece + j * LANES) * weights[i];
-        }
-        UNROLLED for (int j = 0; j < 4; j++) _mm512_storeu_ps(query->result + piece + j * LANES, sums[j]);
+        __m512 sums[TOGETHER][4];
+        UNROLLED for (int q = 0; q < count; q++)
+            UNROLLED for (int j = 0; j < 4; j++)
+                sums[q][j] = _mm512_loadu_ps(queries[q].result + piece + j * LANES) * fading[q];
+        for (int i = 0; i < visible->count; i++)
+            UNROLLED for (int j = 0; j < 4; j++) {
+                __m512 value = widen(queries->values + visible->cells[i] * values->nb[1], piece + j * LANES);
+                UNROLLED for (int q = 0; q < count; q++) sums[q][j] += value * weights[q][i];
+            }
+        UNROLLED for (int q = 0; q < count; q++)
+            UNROLLED for (int j = 0; j < 4; j++) _mm512_storeu_ps(queries[q].result + piece + j * LANES, sums[q][j]);
+    }
+}
+
+static inline bool see_alike(const struct query *one, const struct query *other, int64_t start, int64_t end) {
+    if (one->keys != other->keys || one->cell_of_column != other->cell_of_column) return false;
+    return one->mask == other->mask || !memcmp(one->mask + start, other->mask + start, (end - start) * sizeof(half_t));
+}
+
+static void attend_to_span(struct query *tile, int64_t size, int64_t start, int64_t end,
+                           const struct ggml_tensor *node, float scale) {
+    struct visible visible;
+    for (int64_t first = 0, last; first < size; first = last) {
+        for (last = first + 1; last < size && see_alike(&tile[last - 1], &tile[last], start, end);) last++;
+        find_visible(&tile[first], start, end, &visible);
+        for (int64_t i = first; i < last && visible.count; i += TOGETHER)
+            switch (last - i) {
+                case 1: absorb(tile + i, 1, &visible, node, scale); break;
+                case 2: absorb(tile + i, 2, &visible, node, scale); break;
+                case 3: absorb(tile + i, 3, &visible, node, scale); break;
+                default: absorb(tile + i, TOGETHER, &visible, node, scale);
+            }
     }
 }
 
 // Numbered so that neighbours share their keys: by slice, then head of the cache, then token, then head.
 static struct query query_at(const struct ggml_tensor *node, int64_t index) {
-    const struct ggml_tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3], *cells = node->src[5];
+    const struct ggml_tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
+    const struct ggml_tensor *cells = node->src[5];
     int64_t sharing = q->ne[2] / k->ne[2], token = index / sharing % q->ne[1];
     int64_t cache_head = index / (sharing * q->ne[1]) % k->ne[2], head = cache_head * sharing + index % sharing;
     int64_t slice = index / (q->ne[1] * q->ne[2]);
@@ -151,18 +196,14 @@ static bool can_attend(const struct ggml_tensor *node) {
 static void attend(struct ggml_tensor *node, int thread, int threads, void *scale_bits) {
     float scale;
     memcpy(&scale, &scale_bits, sizeof scale);
-    int64_t all = node->ne[1] * node->ne[2] * node->ne[3], end = all * (thread + 1) / threads, columns = columns_of(node);
+    int64_t all = node->ne[1] * node->ne[2] * node->ne[3], end = all * (thread + 1) / threads;
+    int64_t columns = columns_of(node);
     struct query tile[TILE];
-    struct visible visible;
     for (int64_t start = all * thread / threads; start < end; start += TILE) {
         int64_t count = least(TILE, end - start);
         for (int64_t i = 0; i < count; i++) tile[i] = query_at(node, start + i);
         for (int64_t column = 0; column < columns; column += SPAN)
-            for (int64_t i = 0; i < count; i++) {
-                if (i == 0 || tile[i].mask != tile[i - 1].mask || tile[i].cell_of_column != tile[i - 1].cell_of_column)
-                    find_visible(&tile[i], column, least(columns, column + SPAN), &visible);
-                if (visible.count) absorb(&tile[i], &visible, node, scale);
-            }
+            attend_to_span(tile, count, column, least(columns, column + SPAN), node, scale);
         for (int64_t i = 0; i < count; i++)
             for (int64_t at = 0; tile[i].total && at < node->ne[0]; at += LANES)
                 _mm512_storeu_ps(tile[i].result + at, _mm512_loadu_ps(tile[i].result + at) / tile[i].total);
