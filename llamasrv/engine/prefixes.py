@@ -14,6 +14,8 @@ from llamasrv.engine.layout import TEXT, Layout
 WORTHLESS_TAIL = 8
 # Copying a sequence to or from RAM costs about as much as computing this many of its tokens on a small model.
 WORTH_A_COPY = 48
+# A copy holds shared cells too, and computing one token costs about as much as copying this many out and in again.
+COPIES_A_TOKEN = 6
 CHECKPOINTS_A_SLOT = 8
 
 
@@ -204,7 +206,9 @@ class Pool:
 
     def save(self, slot: Slot) -> None:
         """Copy a prefix to RAM, if enough of it is about to be lost."""
-        if slot.own_cells >= WORTH_A_COPY and self.archive.capacity:
+        # Memory that cannot rewind may be unable to go on from the cells that stay.
+        least = max(WORTH_A_COPY, slot.length // COPIES_A_TOKEN if self.rewinds else 0)
+        if slot.own_cells >= least and self.archive.capacity:
             tokens = slot.tokens[: slot.length]
             size = self._memory._state_size(slot.seq) + sum(state.nbytes for state in slot.checkpoints.values())
             if self.archive.make_room(tokens, slot.scope, size, self.rewinds):

@@ -241,3 +241,14 @@ def test_the_next_prefix_to_go_is_copied_while_nothing_runs():
     returning = world.add([*text(0, 100), 1])
     world.scheduler.admit()
     assert returning.cached == 100
+
+
+def test_a_long_shared_prefix_is_not_copied_for_the_sake_of_a_short_tail():
+    def archived(tail):
+        world = World(n_ctx=4000, n_seq=2, cache_bytes=100_000)
+        for seed in range(1, 5):
+            world.add([*text(0, 1000), *text(seed, tail)])
+            world.finish()
+        return len(world.pool.archive.within(None))
+
+    assert (archived(60), archived(400)) == (0, 2)
