@@ -29,7 +29,7 @@ from llamasrv.profiling.servers import Client, MeasurementError, Process, servin
 
 BUILD = Path(__file__).parents[1] / "vendor" / "build_baseline.py"
 NGRAM = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--spec-ngram-simple-size-m", "7"]
-BUILT_IN = ("llama-server", "control", "llama-server ngram", "llamasrv")
+BUILT_IN = ("llama-server", "control", "llama-server ngram", "llamasrv kernels off", "llamasrv")
 TASKS = {task.name: task for task in tasks.load()}
 UNITS = {name: f"{task.unit}/s" for name, task in TASKS.items()}
 UNITS |= {"start-up": "s", "memory": "MiB", "turns": "ms", "embeddings": "texts/s"}
@@ -46,8 +46,9 @@ class Server(NamedTuple):
 
 
 def built_in(name: str, binary: Callable[[], str], threads: str | None) -> Server:
-    if name == "llamasrv":
+    if name.startswith("llamasrv"):
         command = [sys.executable, "-m", "llamasrv.server", "--model", "{model}", "--port", "{port}"]
+        command += ["--own-kernels", "false"] if name == "llamasrv kernels off" else []
         return Server(name, command + (["--n-threads", threads] if threads else []), ["--n-ctx"], [])
     command = [binary(), "--model", "{model}", "--port", "{port}", *(["--threads", threads] if threads else [])]
     if name == "llama-server ngram":
@@ -163,7 +164,7 @@ def main() -> None:
         "--server",
         action="append",
         metavar="NAME[=COMMAND]",
-        help=f"Repeat it: any of {', '.join(BUILT_IN)}, or a command with {{model}} and {{port}}. If none, those four.",
+        help=f"Repeat it: any of {', '.join(BUILT_IN)}, or a command with {{model}} and {{port}}. If none, all those.",
     )
     parser.add_argument("--llama-server", type=Path, help="A binary to use instead of building the pinned one.")
     parser.add_argument("--threads", help="For the built-in servers, instead of their own defaults.")

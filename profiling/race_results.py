@@ -13,7 +13,12 @@ from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 
 LOWER_IS_BETTER = ("ms", "s", "MiB")
-COLOURS = {"control": "#b8bcc4", "llama-server ngram": "#e0a040", "llamasrv": "#2468c8"}
+COLOURS = {
+    "control": "#b8bcc4",
+    "llama-server ngram": "#e0a040",
+    "llamasrv kernels off": "#8fb4e8",
+    "llamasrv": "#2468c8",
+}
 
 
 def ratios(race: Document, event: str, name: str) -> list[float]:

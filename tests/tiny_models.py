@@ -69,12 +69,19 @@ def ssm(inner, state, rank):
     return {"ssm.conv_kernel": 4, "ssm.inner_size": inner, "ssm.state_size": state, "ssm.time_step_rank": rank}
 
 
+SLIDING = {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2}
 QWEN35 = {"ssm.group_count": HEADS, "full_attention_interval": 2, "rope.dimension_sections": [6, 5, 5, 0]}
 # name: architecture, further metadata, the tensors of a layer
 KINDS = {
     "attention": ("llama", {}, lambda _: DENSE),
     "moe": ("llama", {"expert_count": EXPERTS, "expert_used_count": 2}, moe_layer),
-    "window": ("gemma3", {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2}, gemma_layer),
+    "window": ("gemma3", SLIDING, gemma_layer),
+    # One head of 64, which our own attention kernel takes.
+    "wide": (
+        "gemma3",
+        SLIDING | {"attention.head_count": 1, "attention.head_count_kv": 1},
+        lambda index: gemma_layer(index) | dict.fromkeys(HEAD_NORMS, (WIDTH,)),
+    ),
     "recurrent": (
         "mamba",
         {"attention.head_count": 0, "attention.head_count_kv": 0} | ssm(INNER, STATE, 4),

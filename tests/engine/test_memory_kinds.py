@@ -14,7 +14,7 @@ TOLERANCE = 0.01
 REPLY = {"max_tokens": 24, "temperature": 0, "logprobs": 0, "ignore_eos": True}
 
 
-@pytest.fixture(params=["attention", "moe", "window", "recurrent", "lfm2", "qwen35"])
+@pytest.fixture(params=["attention", "moe", "window", "wide", "recurrent", "lfm2", "qwen35"])
 def path(request, tiny):
     return tiny(request.param)
 

@@ -190,6 +190,30 @@ def test_a_real_model_differs_from_ggmls_kernels_no_more_than_they_do_among_them
     assert divergence(ours) < min(2 * divergence(theirs), 0.01)
 
 
+@pytest.mark.parametrize("kind", ["attention", "moe", "wide", "recurrent", "lfm2", "qwen35", "mrope"])
+def test_each_architecture_gives_ggmls_logits(tiny, tmp_path, kind):
+    def rows(**options):
+        with model.context(n_ctx=256, n_threads=1, **options) as context, context.slot() as slot:
+            return np.array([slot.eval(list(range(3, 3 + count))) for count in (70, 1, 1, 5)])
+
+    native.quantize(tiny(kind), tmp_path / "q8.gguf", "Q8_0")
+    with native.Model(tmp_path / "q8.gguf") as model:
+        ours, theirs = rows(), rows(own_kernels=False)
+    assert np.abs(ours - theirs).mean() < 0.05 * theirs.std()
+
+
+def test_a_sequences_logits_are_the_same_however_it_is_cut_into_passes(model):
+    def last_row(sizes):
+        with model.context(n_ctx=256) as context, context.slot() as slot:
+            return [slot.eval(tokens[len(slot) :][:size]) for size in sizes][-1]
+
+    tokens = model.vocab.encode(TEXT * 2)
+    with model.context(n_ctx=8) as context:
+        if not context._has_own_products:
+            pytest.skip("ggml multiplies these weights")
+    assert np.array_equal(last_row([140]), last_row([70, 50, 1, 2, 3, 13, 1]))
+
+
 def test_an_embedder_can_do_without_them(model_path):
     def embedded(**options):
         with Embedder(model_path, pooling="mean", n_ctx=128, **options) as embedder:
