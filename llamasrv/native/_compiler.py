@@ -25,13 +25,14 @@ class Program:
     flags: Sequence[str] = ()
 
     def compiled(self) -> Path:
+        """From beside the source, where an image may have put it, or else from the cache folder."""
         name = self._file_name()
         places = self.source.with_name(name), cache_dir() / "native" / name
         return next(filter(Path.exists, places), None) or build_once(places[-1], self._compile_to)
 
-    def install(self) -> None:
-        """Compile into the package itself, for an image that will have no compiler."""
-        self._compile_to(self.source.with_name(self._file_name()))
+    def compile_into(self, folder: Path) -> Path:
+        self._compile_to(target := folder / self._file_name())
+        return target
 
     def _file_name(self) -> str:
         """Differs whenever the compiled file would."""

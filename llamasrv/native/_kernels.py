@@ -7,9 +7,10 @@ import logging
 import platform
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from llamasrv.errors import LibraryError, LlamasrvError
+from llamasrv.errors import LibraryError, LlamasrvError, ModelError
 from llamasrv.native import machine, raw
 from llamasrv.native._compiler import Program
 
@@ -33,12 +34,19 @@ def why_unsuited() -> str | None:
 def preinstall() -> None:
     """For an image that will have no compiler, and may run on another processor than the one that builds it."""
     if platform.machine() == "x86_64":
-        PROGRAM.install()
+        PROGRAM.compile_into(FOLDER)
 
 
 def load() -> Any:
     """The function for llama.cpp's `cb_eval`."""
-    path = PROGRAM.compiled()
+    try:
+        return _callback_in(PROGRAM.compiled())
+    except ModelError:  # The cache folder cannot be written, as in many containers.
+        with TemporaryDirectory() as folder:
+            return _callback_in(PROGRAM.compile_into(Path(folder)))
+
+
+def _callback_in(path: Path) -> Any:
     try:
         return raw.ggml_backend_sched_eval_callback(("take_over", ctypes.CDLL(str(path))))
     except OSError as error:
@@ -50,6 +58,6 @@ def callback() -> Any:
     """As `load`, but None where ggml's kernels have to do."""
     try:
         return None if why_unsuited() else load()
-    except LlamasrvError as error:
+    except (LlamasrvError, OSError) as error:
         logger.warning("Running on llama.cpp's kernels, which are slower here than llamasrv's. %s", error)
         return None

@@ -224,14 +224,15 @@ def test_an_embedder_can_do_without_them(model_path):
     assert ours @ theirs > 0.999
 
 
-@pytest.mark.parametrize(("variable", "cause"), [("CC", "C compiler"), ("LLAMASRV_CACHE_DIR", "Cannot write")])
-def test_where_they_cannot_be_built_ggmls_serve_and_the_log_says_why(
-    model_path, tmp_path, monkeypatch, caplog, variable, cause
-):
-    (tmp_path / "file").touch()
+def test_without_a_compiler_ggmls_serve_and_the_log_says_why(model_path, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv(variable, str(tmp_path / "file" / "missing"))
+    monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(_kernels, "callback", _kernels.callback.__wrapped__)
     with caplog.at_level(logging.WARNING), LLM(model_path, n_ctx=64) as llm:
         assert llm.complete("1, 2, 3,", max_tokens=2, temperature=0).text == " 4"
-    assert cause in caplog.text
+    assert "C compiler" in caplog.text
+
+
+def test_they_need_no_writable_cache_folder(monkeypatch):
+    monkeypatch.setenv("LLAMASRV_CACHE_DIR", "/proc/none")
+    assert is_taken(product(*operands(0, 16, 32, 1)))
