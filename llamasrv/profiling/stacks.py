@@ -12,7 +12,8 @@ from llamasrv.profiling.shapes import Stack
 KINDS = ("llama.cpp", "Python", "waiting")
 ENGINE = "llamasrv-engine"
 ENGINE_FRAME = re.compile(r"\b_run \(.*engine[/\\]worker\.py\)$")
-LLAMA_FRAME = re.compile(r"\((lib)?(llama|ggml|mtmd)[\w.-]*\.(so[.\d]*|dll|dylib)\)$")
+# Our own kernels, in `takeover`, are part of llama.cpp's forward pass.
+LLAMA_FRAME = re.compile(r"\((lib)?(llama|ggml|mtmd|takeover)[\w.-]*\.(so[.\d]*|dll|dylib)\)$")
 PYTHON_FRAME = re.compile(r"\.py\)$|\(<.*>\)$")
 WAIT_FRAME = re.compile(
     r"_*(PyThread_acquire_lock|lock_PyThread_acquire|PyMutex_Lock|PyParkingLot_Park|PySemaphore_Wait|take_gil"

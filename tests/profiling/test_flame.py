@@ -139,3 +139,7 @@ def test_each_box_lies_on_its_caller_and_beside_its_siblings(counted):
 def test_misuse_is_refused_before_any_sampling(options, message):
     with pytest.raises(RequestError, match=message):
         flame(**options)
+
+
+def test_our_kernels_count_as_the_forward_pass_even_where_the_stack_breaks_off():
+    assert stacks.kind(["decode (a.py)", "multiply (takeover-c1d4fda1926434ae.so)"]) == "llama.cpp"
