@@ -42,7 +42,8 @@ def rpc(folder):
 
 
 def logits(path, **options):
-    with native.Model(path, **options) as model, model.context(n_ctx=256) as context:
+    """On llama.cpp's kernels, which is what workers run."""
+    with native.Model(path, **options) as model, model.context(n_ctx=256, own_kernels=False) as context:
         slot = context.slot()
         return np.array([slot.eval(PROMPT), slot.eval([7]), slot.eval([9])])
 
