@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, product
 from pathlib import Path
 from time import perf_counter
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 from pydantic import Field, with_config
@@ -75,13 +75,12 @@ def step(
     grid, given = split(StepOptions, options)
     refuse(given, UNUSED, "has no bearing on a single step. Leave it out")
     settings = checked(LLMOptions, given)
-    settings["n_threads"] = n_threads = settings["n_threads"] or machine.default_threads()
     if max(grid["batch"]) * max(grid["tokens"]) > settings["n_batch"]:
         raise RequestError(f"batch times tokens must not exceed n_batch, which is {settings['n_batch']}.", "batch")
     points, rows = list(product(grid["depth"], grid["batch"], grid["tokens"])), []
     with loading.load_model(model, settings) as loaded, documents.progress("Timing steps", len(points)) as report:
         origin = provenance(loaded.path, {**only(ModelOptions, settings), **only(ComputeOptions, settings)})
-        bandwidth = memory_bandwidth(n_threads) if origin["backend"] == "CPU" else None
+        bandwidth = memory_bandwidth(cast(int, settings["n_threads"])) if origin["backend"] == "CPU" else None
         for done, point in enumerate(points, 1):
             rows.append(_measure(loaded, settings, *point, grid["repeat"], bandwidth))
             report(done)
