@@ -26,19 +26,20 @@ def context(small):
     return small.context(n_ctx=256, n_batch=32, n_seq=2, n_outputs=4, n_threads=1)
 
 
-def test_logprobs_agree_with_transformers(model):
+# Q8_0's rounding moves a logprob by 0.06 on average and now and then by ten times that. Each kernel rounds its own way.
+@pytest.mark.parametrize(("own_kernels", "tolerance"), [(False, 0.35), (True, 0.6)])
+def test_logprobs_agree_with_transformers(model, own_kernels, tolerance):
     """The right values are from transformers in float32."""
     tokens = model.vocab.encode("def add(a, b):\n    return")
     assert tokens == [1604, 803, 24, 81, 28, 278, 727, 472, 1003]
-    with model.context(n_ctx=256) as context:
+    with model.context(n_ctx=256, own_kernels=own_kernels) as context:
         batch = native.Batch(context)
         rows = batch.add(tokens, seq=0, position=0, outputs=len(tokens))
         context.decode(batch)
         logits = np.array([context.logits(row) for row in rows])
     logprobs = (logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))[range(9), [*tokens[1:], 253]]
     expected = [-7.9275, -2.0835, -2.1294, -0.4396, -0.0359, -0.2373, -0.1259, -0.8863, -0.1784]
-    # Q8_0's rounding moves a logprob by 0.06 on average and now and then by ten times that, with any kernels.
-    assert logprobs.tolist() == pytest.approx(expected, abs=0.6)
+    assert logprobs.tolist() == pytest.approx(expected, abs=tolerance)
     assert np.abs(logprobs - expected).mean() < 0.1
 
 
