@@ -17,15 +17,26 @@ from llamasrv.native._compiler import Program
 logger = logging.getLogger("llamasrv.native")
 
 FOLDER = Path(__file__).with_name("kernels")
-# Linux's name for each instruction set in use, and the compiler's.
-NEEDED = {"avx512f": "avx512f", "avx512bw": "avx512bw", "avx512_vnni": "avx512vnni", "f16c": "f16c", "fma": "fma"}
-PROGRAM = Program(FOLDER / "takeover.c", sorted(FOLDER.glob("*.[ch]")), [f"-m{name}" for name in NEEDED.values()])
+# The instruction sets of each build, by Linux's names. The first build that the processor can run is used.
+BUILDS = {
+    "AVX-512": ("avx512f", "avx512bw", "avx512_vnni", "f16c", "fma"),
+    "AVX2": ("avx2", "f16c", "fma"),
+}
+
+
+def runnable_builds() -> list[str]:
+    return [build for build, needed in BUILDS.items() if machine.cpu_flags().issuperset(needed)]
+
+
+def _program(build: str) -> Program:
+    flags = [f"-m{name.replace('_', '')}" for name in BUILDS[build]]
+    return Program(FOLDER / "takeover.c", sorted(FOLDER.glob("*.[ch]")), flags)
 
 
 def why_unsuited() -> str | None:
     """What rules them out on this machine, and no compiler would change."""
-    if not machine.cpu_flags() >= NEEDED.keys():
-        return "They need Linux and a processor with AVX-512 VNNI."
+    if not runnable_builds():
+        return "They need Linux and an x86-64 processor with AVX2."
     if raw.ggml_backend_dev_by_type(raw.GGML_BACKEND_DEVICE_TYPE_ACCEL):
         return "This build of llama.cpp gives its products to an accelerator, such as BLAS."
     return None
@@ -34,16 +45,17 @@ def why_unsuited() -> str | None:
 def preinstall() -> None:
     """For an image that will have no compiler, and may run on another processor than the one that builds it."""
     if platform.machine() == "x86_64":
-        PROGRAM.compile_into(FOLDER)
+        for build in BUILDS:
+            _program(build).compile_into(FOLDER)
 
 
-def load() -> Any:
+def load(build: str) -> Any:
     """The function for llama.cpp's `cb_eval`."""
     try:
-        return _callback_in(PROGRAM.compiled())
+        return _callback_in(_program(build).compiled())
     except ModelError:  # The cache folder cannot be written, as in many containers.
         with TemporaryDirectory() as folder:
-            return _callback_in(PROGRAM.compile_into(Path(folder)))
+            return _callback_in(_program(build).compile_into(Path(folder)))
 
 
 def _callback_in(path: Path) -> Any:
@@ -57,7 +69,7 @@ def _callback_in(path: Path) -> Any:
 def callback() -> Any:
     """As `load`, but None where ggml's kernels have to do."""
     try:
-        return None if why_unsuited() else load()
+        return None if why_unsuited() else load(runnable_builds()[0])
     except (LlamasrvError, OSError) as error:
         logger.warning("Running on llama.cpp's kernels, which are slower here than llamasrv's. %s", error)
         return None

@@ -149,11 +149,12 @@ def _own_kernels(wanted: bool) -> Finding:
     if not wanted:
         fix = "Set neither --own-kernels nor LLAMASRV_OWN_KERNELS."
         return Finding("kernels", "note", "llamasrv's own kernels are switched off, and would be faster here.", fix)
+    build = _kernels.runnable_builds()[0]
     try:
-        _kernels.load()
+        _kernels.load(build)
     except LlamasrvError as error:
         return _problem("kernels", error)
-    return Finding("kernels", "ok", "On the CPU, llamasrv's own take over Q8_0 weights and float16 attention.")
+    return Finding("kernels", "ok", f"On the CPU, llamasrv's own take over Q8_0 weights and f16 attention, in {build}.")
 
 
 def _gpu(n_gpu_layers: int | None) -> Finding:

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import mmap
+import shutil
 
 import gguf
 import numpy as np
@@ -11,14 +12,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamasrv import LLM, Embedder, native
-from llamasrv.native import _kernels, raw
+from llamasrv.native import _kernels, machine, raw
+from llamasrv.profiling import tasks
 
 pytestmark = pytest.mark.skipif(bool(_kernels.why_unsuited()), reason="this machine cannot run them")
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 TYPES = {"float32": raw.GGML_TYPE_F32, "float16": raw.GGML_TYPE_F16, "int32": raw.GGML_TYPE_I32}
 TEXT = "The harbour froze in January, and the ferry stayed in port until the ice broke up in March. " * 6
+# Where a text repeats, the model is sure of nearly every token, and the one or two others decide a divergence.
+PROSE = " ".join(prompt for task in tasks.load() for prompt in task.prompts)
 seeds, thread_counts = st.integers(0, 2**32), st.integers(1, 7)
+
+
+@pytest.fixture(scope="module", params=_kernels.runnable_builds())
+def kernels(request):
+    return _kernels.load(request.param)
 
 
 class Custom(ctypes.Structure):
@@ -52,13 +61,13 @@ def tensor(array, op=raw.GGML_OP_NONE, sources=()):
     return made
 
 
-def is_taken(node):
-    assert _kernels.load()(node, True, None) is False
+def is_taken(kernels, node):
+    assert kernels(node, True, None) is False
     return node.op == raw.GGML_OP_CUSTOM
 
 
-def computed(node, threads):
-    assert is_taken(node)
+def computed(kernels, node, threads):
+    assert is_taken(kernels, node)
     custom = Custom.from_buffer(node.op_params)
     for thread in reversed(range(threads)):
         custom.kernel(ctypes.addressof(node), thread, threads, custom.argument)
@@ -88,22 +97,30 @@ def rounded(inputs):
 
 @settings(max_examples=60)
 @given(seeds, st.integers(1, 9), st.sampled_from([1, 2, 3, 18, 64, 450]), st.integers(1, 150), thread_counts)
-def test_products_are_right_and_the_same_in_any_batch(seed, panels, blocks, tokens, threads):
+def test_products_are_right_and_the_same_in_any_batch(kernels, seed, panels, blocks, tokens, threads):
     weights, inputs = operands(seed, 16 * panels, 32 * blocks, tokens)
-    result, exact = computed(product(weights, inputs), threads), gguf.dequantize(weights, Q8_0).astype(float)
+    result, exact = computed(kernels, product(weights, inputs), threads), gguf.dequantize(weights, Q8_0).astype(float)
     magnitude = np.einsum("tk,rk->tr", np.abs(inputs), np.abs(exact))
     assert np.all(np.abs(result - np.einsum("tk,rk->tr", rounded(inputs), exact)) <= 1e-6 * magnitude)
-    assert np.array_equal(result[-1:], computed(product(weights, inputs[-1:]), 1))
+    assert np.array_equal(result[-1:], computed(kernels, product(weights, inputs[-1:]), 1))
 
 
-def test_products_that_they_do_not_suit_are_left_to_ggml():
+def test_the_largest_products_do_not_saturate(kernels):
+    weights = gguf.quantize(np.full((16, 32), 127, np.float32), Q8_0)
+    weights[8:, 2:] = 128
+    inputs = np.float32([[127] * 32, [-127] * 32])
+    expected = 32 * np.outer([127, -127], [127] * 8 + [-128] * 8)
+    assert np.array_equal(computed(kernels, product(weights, inputs), 1), expected)
+
+
+def test_products_that_they_do_not_suit_are_left_to_ggml(kernels):
     weights, inputs = operands(0, 32, 64, 2)
     rearranged, strided = product(weights, inputs), product(weights, inputs)
     rearranged.src[0].contents.extra = 8
     strided.src[1].contents.nb[1] *= 2
     others = [(weights[:20], inputs), (weights, inputs.astype(np.float16)), (np.zeros((32, 64), np.float16), inputs)]
     others += [(weights.reshape(2, 16, -1), inputs)]
-    assert not any(map(is_taken, [rearranged, strided, *(product(*pair) for pair in others)]))
+    assert not any(is_taken(kernels, node) for node in [rearranged, strided, *(product(*pair) for pair in others)])
 
 
 def attention(queries, keys, values, mask, cells=None):
@@ -140,7 +157,7 @@ def attention_operands(seed, slices=1, cache_heads=1, sharing=1, tokens=1, width
     columns=st.sampled_from([16, 48, 256, 400]),
     seen=st.sampled_from([0.01, 0.5, 1]),
 )
-def test_attention_is_right(seed, threads, has_cells, **shape):
+def test_attention_is_right(kernels, seed, threads, has_cells, **shape):
     queries, keys, values, mask = attention_operands(seed, **shape)
     order = np.tile(np.arange(shape["columns"], dtype=np.int32), (shape["slices"], 1))
     order = np.random.default_rng(seed).permuted(order, axis=1) if has_cells else order
@@ -151,28 +168,28 @@ def test_attention_is_right(seed, threads, has_cells, **shape):
     # Cells that nobody sees may hold anything.
     unseen = np.setdiff1d(order, order[np.isfinite(mask).any(axis=(1, 2))])
     keys[:, :, unseen] = values[:, :, unseen] = np.nan
-    result = computed(attention(queries, keys, values, mask, order if has_cells else None), threads)
+    result = computed(kernels, attention(queries, keys, values, mask, order if has_cells else None), threads)
     np.testing.assert_allclose(result, np.einsum("shtc,shcw->sthw", weights, by_column[1]), atol=2e-4)
 
 
-def test_attention_that_they_do_not_suit_is_left_to_ggml():
+def test_attention_that_they_do_not_suit_is_left_to_ggml(kernels):
     queries, keys, values, mask = usual = attention_operands(0)
     alibi, softcap, sinks = (attention(*usual) for _ in range(3))
     alibi.op_params[1] = softcap.op_params[2] = np.float32(8).view(np.int32)
     sinks.src[4] = sinks.src[0]
     others = [attention_operands(0, widths=(96, 96)), attention_operands(0, columns=20)]
     others += [(queries, keys.astype(np.float32), values, mask), (queries, keys, values.astype(np.float32), mask)]
-    assert not any(map(is_taken, [alibi, softcap, sinks, *(attention(*parts) for parts in others)]))
+    assert not any(is_taken(kernels, node) for node in [alibi, softcap, sinks, *(attention(*one) for one in others)])
 
 
 def logprobs(model, **options):
-    """After a prompt, after single tokens, and for a ragged batch of two sequences that share cells."""
-    tokens, rows = model.vocab.encode(TEXT), []
+    """Within a prompt, after single tokens, and for a ragged batch of two sequences that share cells."""
+    tokens, rows = model.vocab.encode(PROSE), []
     with model.context(n_ctx=512, **options) as context:
         batch = native.Batch(context)
         for runs in [(0, 0, 90)], [(0, 90, 1)], [(0, 91, 1)], [(0, 92, 5), (1, 92, 2)], [(0, 97, 3), (1, 94, 3)]:
             batch.clear()
-            wanted = [batch.add(tokens[at : at + n], seq=seq, position=at, outputs=min(n, 8)) for seq, at, n in runs]
+            wanted = [batch.add(tokens[at : at + n], seq=seq, position=at, outputs=min(n, 64)) for seq, at, n in runs]
             context.decode(batch)
             rows += [context.logits(index) for indices in wanted for index in indices]
             if context.length(0) == 92:
@@ -233,6 +250,27 @@ def test_without_a_compiler_ggmls_serve_and_the_log_says_why(model_path, tmp_pat
     assert "C compiler" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("flags", "builds"),
+    [
+        ("avx2 f16c fma avx512f avx512bw avx512_vnni", ["AVX-512", "AVX2"]),
+        ("avx2 f16c fma avx512f avx512bw", ["AVX2"]),
+        ("avx f16c fma", []),
+    ],
+)
+def test_a_processor_gets_the_builds_that_it_can_run(monkeypatch, flags, builds):
+    monkeypatch.setattr(machine, "cpu_flags", lambda: set(flags.split()))
+    assert _kernels.runnable_builds() == builds
+
+
+def test_an_image_gets_every_build_and_then_needs_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setattr(_kernels, "FOLDER", shutil.copytree(_kernels.FOLDER, tmp_path / "kernels"))
+    _kernels.preinstall()
+    monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert all(map(_kernels.load, _kernels.BUILDS))
+
+
 def test_they_need_no_writable_cache_folder(monkeypatch):
     monkeypatch.setenv("LLAMASRV_CACHE_DIR", "/proc/none")
-    assert is_taken(product(*operands(0, 16, 32, 1)))
+    assert is_taken(_kernels.load("AVX2"), product(*operands(0, 16, 32, 1)))

@@ -94,8 +94,9 @@ def test_a_build_without_this_cpus_vector_instructions(tmp_path):
 
 
 def test_what_keeps_our_kernels_from_running(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "cpu_flags", lambda: {"avx2"})
-    assert "AVX-512" in finding(doctor(), "kernels")["detail"]
+    monkeypatch.setattr(machine, "cpu_flags", lambda: {"avx", "f16c"})
+    assert "AVX2" in finding(doctor(), "kernels")["detail"]
+    monkeypatch.setattr(machine, "cpu_flags", lambda: {"avx2", "f16c", "fma"})
     monkeypatch.setattr(_kernels, "why_unsuited", lambda: None)
     assert "--own-kernels" in finding(doctor(own_kernels=False), "kernels")["fix"]
     monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path))

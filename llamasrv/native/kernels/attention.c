@@ -1,7 +1,7 @@
-// Attention over a float16 KV cache, with AVX-512.
+// Attention over a float16 KV cache.
 //
-// Each query lists the cells that its mask shows, and takes them 16 at a time. So other sequences' cells cost nearly
-// nothing, and a batch of any shape is as quick for each token as a large one.
+// Each query lists the cells that its mask shows, and takes them a vector at a time. So other sequences' cells cost
+// nearly nothing, and a batch of any shape is as quick for each token as a large one.
 
 #include "kernels.h"
 
@@ -9,7 +9,7 @@ enum {
     SPAN = 128,  // Columns of the mask that all queries of a tile finish before any goes on, so the cells stay cached.
     TILE = 64,
     TOGETHER = 4,  // Queries that share a read of each key and value.
-    PIECE = 4 * LANES,  // Heads are a whole number of these wide.
+    PIECE = 64,  // Heads are a whole number of these wide.
 };
 
 // One head of one token.
@@ -29,66 +29,34 @@ struct visible {
     float biases[SPAN + LANES];
 };
 
-static inline __m512 widen(const char *halves, int64_t index) {
-    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)((const half_t *)halves + index)));
-}
-
-// For x ≤ 0, to about 2e-7: a power of two, times a Taylor series for what is left.
-static inline __m512 exponential(__m512 x) {
-    __mmask16 counts = _mm512_cmp_ps_mask(x, _mm512_set1_ps(-80), _CMP_NLT_UQ);  // Denormals would be slow.
-    __m512 power = _mm512_roundscale_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT), rest = x - power * 0.693147181f;
-    __m512 series = _mm512_set1_ps(1.0f / 720);
-    static const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1, 1};
-    UNROLLED for (int i = 0; i < 6; i++) series = _mm512_fmadd_ps(series, rest, _mm512_set1_ps(terms[i]));
-    return _mm512_maskz_scalef_ps(counts, series, power);
-}
-
-// Lane i of the result is the sum of the lanes of parts[i].
-static inline __m512 sum_each(__m512 parts[LANES]) {
-    UNROLLED for (int i = 0; i < 8; i++)
-        parts[i] = _mm512_unpacklo_ps(parts[2 * i], parts[2 * i + 1]) +
-                   _mm512_unpackhi_ps(parts[2 * i], parts[2 * i + 1]);
-    UNROLLED for (int i = 0; i < 4; i++)
-        parts[i] = _mm512_shuffle_ps(parts[2 * i], parts[2 * i + 1], _MM_SHUFFLE(1, 0, 1, 0)) +
-                   _mm512_shuffle_ps(parts[2 * i], parts[2 * i + 1], _MM_SHUFFLE(3, 2, 3, 2));
-    UNROLLED for (int left = 2; left; left /= 2)
-        UNROLLED for (int i = 0; i < left; i++)
-            parts[i] = _mm512_shuffle_f32x4(parts[2 * i], parts[2 * i + 1], _MM_SHUFFLE(2, 0, 2, 0)) +
-                       _mm512_shuffle_f32x4(parts[2 * i], parts[2 * i + 1], _MM_SHUFFLE(3, 1, 3, 1));
-    return parts[0];
-}
-
 static void find_visible(const struct query *query, int64_t start, int64_t end, struct visible *visible) {
-    const __m512i counting = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
     int count = 0;
     for (int64_t column = start; column < end; column += LANES) {
-        __m512 biases = widen((const char *)query->mask, column);
-        __m512i cells = query->cell_of_column ? _mm512_loadu_si512(query->cell_of_column + column)
-                                              : _mm512_add_epi32(counting, _mm512_set1_epi32(column));
-        __mmask16 seen = _mm512_cmpneq_ps_mask(biases, _mm512_set1_ps(-INFINITY));
-        _mm512_storeu_si512(visible->cells + count, _mm512_maskz_compress_epi32(seen, cells));
-        _mm512_storeu_ps(visible->biases + count, _mm512_maskz_compress_ps(seen, biases));
-        count += __builtin_popcount(seen);
+        floats biases = widen((const char *)query->mask, column);
+        ints cells = COUNTING + (int32_t)column;
+        if (query->cell_of_column) memcpy(&cells, query->cell_of_column + column, sizeof cells);
+        count += keep_seen(biases, cells, visible->biases + count, visible->cells + count);
     }
-    _mm512_storeu_si512(visible->cells + count, _mm512_set1_epi32(visible->cells[0]));
-    _mm512_storeu_ps(visible->biases + count, _mm512_set1_ps(-INFINITY));
+    ints padding = (ints){0} + visible->cells[0];
+    memcpy(visible->cells + count, &padding, sizeof padding);
+    store(visible->biases + count, splat(-INFINITY));
     visible->count = count;
 }
 
 // The dot products of `count` queries with the visible keys. Each key is read and widened once for all of them.
 SPECIALIZED void score(const struct query *queries, int count, const struct visible *visible,
                        const struct ggml_tensor *keys, float scores[][SPAN]) {
-    const int each = count == 3 ? 4 : LANES / count;
+    const int each = LANES / (count == 3 ? 4 : count);
     for (int first = 0; first < visible->count; first += each) {
-        __m512 parts[LANES] = {0};
+        floats parts[LANES] = {0};
         for (int64_t piece = 0; piece < keys->ne[0]; piece += PIECE)
-            UNROLLED for (int i = 0; i < each; i++)
-                UNROLLED for (int at = 0; at < PIECE; at += LANES) {
-                    __m512 key = widen(queries->keys + visible->cells[first + i] * keys->nb[1], piece + at);
+            UNROLLED for (int at = 0; at < PIECE; at += LANES)
+                UNROLLED for (int i = 0; i < each; i++) {
+                    floats key = widen(queries->keys + visible->cells[first + i] * keys->nb[1], piece + at);
                     UNROLLED for (int q = 0; q < count; q++)
-                        parts[q * each + i] += _mm512_loadu_ps(queries[q].vector + piece + at) * key;
+                        parts[q * each + i] += load(queries[q].vector + piece + at) * key;
                 }
-        __m512 sums = sum_each(parts);
+        floats sums = sum_each(parts);
         UNROLLED for (int q = 0; q < count; q++)
             memcpy(scores[q] + first, (float *)&sums + q * each, each * sizeof(float));
     }
@@ -96,20 +64,19 @@ SPECIALIZED void score(const struct query *queries, int count, const struct visi
 
 // Turns dot products into weights. Returns the factor by which the query's earlier weights shrink.
 static inline float weigh(struct query *query, const struct visible *visible, float scale, float *scores) {
-    __m512 highest = _mm512_set1_ps(query->highest), total = _mm512_setzero_ps();
+    floats highest = splat(query->highest), total = splat(0);
     for (int i = 0; i < visible->count; i += LANES) {
-        __mmask16 is_real = (1 << least(LANES, visible->count - i)) - 1;
-        __m512 biased = _mm512_maskz_loadu_ps(is_real, scores + i) * scale + _mm512_loadu_ps(visible->biases + i);
-        _mm512_storeu_ps(scores + i, biased);
-        highest = _mm512_max_ps(highest, biased);
+        floats biased = load_first(scores + i, least(LANES, visible->count - i)) * scale + load(visible->biases + i);
+        store(scores + i, biased);
+        highest = larger(highest, biased);
     }
-    float peak = _mm512_reduce_max_ps(highest), fading = exponential(_mm512_set1_ps(query->highest - peak))[0];
+    float peak = largest_of(highest), fading = exponential(splat(query->highest - peak))[0];
     for (int i = 0; i < visible->count; i += LANES) {
-        __m512 powers = exponential(_mm512_loadu_ps(scores + i) - peak);
-        _mm512_storeu_ps(scores + i, powers);
+        floats powers = exponential(load(scores + i) - peak);
+        store(scores + i, powers);
         total += powers;
     }
-    query->total = query->total * fading + _mm512_reduce_add_ps(total);
+    query->total = query->total * fading + sum_of(total);
     query->highest = peak;
     return fading;
 }
@@ -121,18 +88,19 @@ SPECIALIZED void absorb(struct query *queries, int count, const struct visible *
     score(queries, count, visible, node->src[1], weights);
     UNROLLED for (int q = 0; q < count; q++) fading[q] = weigh(&queries[q], visible, scale, weights[q]);
 
-    for (int64_t piece = 0; piece < values->ne[0]; piece += PIECE) {
-        __m512 sums[TOGETHER][4];
+    const int wide = 4 * count < REGISTERS ? 4 : 2;  // Vectors of each result that stay in registers.
+    for (int64_t piece = 0; piece < values->ne[0]; piece += wide * LANES) {
+        floats sums[TOGETHER][4];
         UNROLLED for (int q = 0; q < count; q++)
-            UNROLLED for (int j = 0; j < 4; j++)
-                sums[q][j] = _mm512_loadu_ps(queries[q].result + piece + j * LANES) * fading[q];
+            UNROLLED for (int j = 0; j < wide; j++)
+                sums[q][j] = load(queries[q].result + piece + j * LANES) * fading[q];
         for (int i = 0; i < visible->count; i++)
-            UNROLLED for (int j = 0; j < 4; j++) {
-                __m512 value = widen(queries->values + visible->cells[i] * values->nb[1], piece + j * LANES);
+            UNROLLED for (int j = 0; j < wide; j++) {
+                floats value = widen(queries->values + visible->cells[i] * values->nb[1], piece + j * LANES);
                 UNROLLED for (int q = 0; q < count; q++) sums[q][j] += value * weights[q][i];
             }
         UNROLLED for (int q = 0; q < count; q++)
-            UNROLLED for (int j = 0; j < 4; j++) _mm512_storeu_ps(queries[q].result + piece + j * LANES, sums[q][j]);
+            UNROLLED for (int j = 0; j < wide; j++) store(queries[q].result + piece + j * LANES, sums[q][j]);
     }
 }
 
@@ -206,6 +174,6 @@ static void attend(struct ggml_tensor *node, int thread, int threads, void *scal
             attend_to_span(tile, count, column, least(columns, column + SPAN), node, scale);
         for (int64_t i = 0; i < count; i++)
             for (int64_t at = 0; tile[i].total && at < node->ne[0]; at += LANES)
-                _mm512_storeu_ps(tile[i].result + at, _mm512_loadu_ps(tile[i].result + at) / tile[i].total);
+                store(tile[i].result + at, load(tile[i].result + at) / tile[i].total);
     }
 }
