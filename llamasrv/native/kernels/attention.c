@@ -50,8 +50,8 @@ SPECIALIZED void score(const struct query *queries, int count, const struct visi
     for (int first = 0; first < visible->count; first += each) {
         floats parts[LANES] = {0};
         for (int64_t piece = 0; piece < keys->ne[0]; piece += PIECE)
-            UNROLLED for (int at = 0; at < PIECE; at += LANES)
-                UNROLLED for (int i = 0; i < each; i++) {
+            UNROLLED for (int i = 0; i < each; i++)
+                UNROLLED for (int at = 0; at < PIECE; at += LANES) {
                     floats key = widen(queries->keys + visible->cells[first + i] * keys->nb[1], piece + at);
                     UNROLLED for (int q = 0; q < count; q++)
                         parts[q * each + i] += load(queries[q].vector + piece + at) * key;
