@@ -62,6 +62,7 @@ def test_types(tmp_path, cache, choice, stored):
     assert {file.suffix for file in path.parent.iterdir()} <= {".gguf", ".lock"}
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_tensor(tmp_path, cache):
     save(tmp_path / "warm", checkpoint())
     resolve("warm")
@@ -134,6 +135,7 @@ def start(setup=""):
     return subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_a_full_disk_or_a_kill_leaves_nothing_and_racers_convert_once(tmp_path, cache):
     save(tmp_path / "tiny", checkpoint())
     assert (

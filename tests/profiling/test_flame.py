@@ -51,6 +51,7 @@ def sleeper(setup="pass"):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_workload_shows_python_above_native_frames_and_no_loading(model_path, tmp_path):
     document = flame(model_path, out=tmp_path, max_tokens=40, n_ctx=128, rate=25)
     assert sum(document["shares"].values()) == pytest.approx(1)

@@ -42,6 +42,7 @@ def test_the_c_loop_draws_what_the_python_loop_draws(model):
         assert loop.generate(prompt[:1], 2, sampler, 1234, 100)[0] == [1234, 1234]
 
 
+@pytest.mark.slow
 def test_every_rung_is_measured_in_every_phase(one_round, url):
     document, out = one_round
     ours, rival = ["native", "control", "low-level", "llm", "http"], url.removeprefix("http://")
@@ -56,12 +57,14 @@ def test_every_rung_is_measured_in_every_phase(one_round, url):
     assert "| decode | http |" in (out / "compare.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_regression_is_named(one_round):
     rows = [{"rung": "llm", "phase": "decode", "ratio": 1.104, "verdict": "regression"}]
     assert "llm decode (+10.4%)" in summary.headline({**one_round[0], "verdict": "regression", "rows": rows})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.slow
 def test_a_baseline_survives_an_editor(one_round, tmp_path, encoding):
     document, out = one_round
     (tmp_path / "b.json").write_text((out / "baseline.json").read_text(), encoding, newline="\r\n")

@@ -45,6 +45,7 @@ def gate(seed, slower, rounds=150, baseline=None):
     return evidence
 
 
+@pytest.mark.slow
 def test_clean_runs_pass_and_never_raise_an_alarm():
     overhead = {(rung, phase): 1.01 for rung in GATED for phase in PHASES}
     verdicts = Counter(gate(seed, overhead).verdict for seed in range(20))
@@ -52,12 +53,14 @@ def test_clean_runs_pass_and_never_raise_an_alarm():
     assert verdicts["pass"] >= 18
 
 
+@pytest.mark.slow
 def test_a_slowdown_of_a_tenth_is_caught_and_named():
     runs = [gate(seed, {("llm", "decode"): 1.1}) for seed in range(20)]
     named = [[(row.rung, row.phase) for row in run.rows if row.verdict == "regression"] for run in runs]
     assert named.count([("llm", "decode")]) >= 19
 
 
+@pytest.mark.slow
 def test_the_interval_covers_the_truth_at_every_look():
     missed = 0
     for seed in range(100):

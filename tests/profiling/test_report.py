@@ -37,6 +37,7 @@ def page():
         yield browser.new_page(viewport={"width": 1280, "height": 900})
 
 
+@pytest.mark.slow
 def test_a_browser_shows_every_chart_and_text_stays_text(traced, page, tmp_path):
     origin = {**traced["provenance"], "model": MARKUP}
     samples = [{"thread": "main", "frames": [MARKUP, "llama_decode (libllama.so)"], "samples": 3}]

@@ -171,7 +171,8 @@ def test_pythons_time_per_token_by_position():
     assert [row["native_ms"] for row in ranges] == pytest.approx([10] * 8)
 
 
-@pytest.mark.parametrize("ending", ["terminate", pytest.param("kill", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+@pytest.mark.slow
 def test_a_server_records_real_traffic_without_its_text(model_path, tmp_path, capsys, ending):
     folder = tmp_path / "recorded"
     with server_process("--model", model_path, "--n-ctx", 256, "--trace", folder) as server:

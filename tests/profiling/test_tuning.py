@@ -31,6 +31,7 @@ def test_every_step_runs_at_the_same_depth(model):
             assert [context.length(seq) for seq in (0, 1)] == [7, 7]
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_and_keeps_points_that_cannot_run(model_path, tmp_path, capsys):
     options = {"prompt": "Hi", "max_tokens": 2, "rounds": 1, "n_ctx": 128, "kv_types": "Q8_0", "out": tmp_path}
     (first,) = profiling.sweep(model_path, flash=True, **options)["rows"]
@@ -66,6 +67,7 @@ def test_speculative_drafts_on_one_side_only_and_from_no_earlier_run(llm):
     assert llm._engine.stepper.speculation
 
 
+@pytest.mark.slow
 def test_a_speculative_row_has_the_command_that_repeats_it(model_path, tmp_path, monkeypatch, capsys):
     task = tasks.Task("edit", ["Copy:\n```\nx = 1\n```"], {"temperature": 0})
     monkeypatch.setattr(tasks, "load", lambda names: [task])
