@@ -1,8 +1,10 @@
-"""Chooses between ggml's two CPU kernels for a batch of several tokens.
+"""Switches between ggml's two CPU matmuls for a batch of several tokens. llamasrv's own kernels are not involved.
 
-The usual one works in tiles of four weight rows by four tokens. Reading four short rows at once defeats the
-prefetcher of some processors, where two tokens then cost three times as much as one. The other, which ggml calls
-its reference, is what a single token always gets: it streams each row once and multiplies it by every token.
+The default is a GEMM in tiles of four weight rows by four tokens. Reading four short rows at once defeats the
+prefetcher of some processors, where two tokens then cost three times as much as one. The row-wise matmul, which ggml
+calls its reference (`use_ref`), is what a single token always gets: it reads each row once and multiplies it by every
+token. It is the faster one for two to four tokens on an EPYC (Zen 5), and the slower one at every size on a Xeon
+(Ice Lake), so the engine times both and chooses for each batch size.
 """
 
 from __future__ import annotations
@@ -11,15 +13,18 @@ import ctypes
 from collections.abc import Callable
 
 from llamasrv.native import raw
-from llamasrv.native._threads import cpu_function
 from llamasrv.native.context import Context
+from llamasrv.native.runtime.threadpool import cpu_function
 
 # `llama_context::get_sched() const`. The switch is in ggml's C API, but llama.h gives no way to a context's backends.
 GET_SCHEDULER = "_ZNK13llama_context9get_schedEv"
 
 
 def rowwise_switch(context: Context) -> Callable[[bool], None] | None:
-    """None where the library hides that C++ symbol, as on Windows."""
+    """Return a function that turns the row-wise matmul on or off for a context.
+
+    Return None if the library does not export `GET_SCHEDULER`, as on Windows.
+    """
     library = ctypes.CDLL(str(raw.library.load()))
     if not hasattr(library, GET_SCHEDULER):
         return None
@@ -32,7 +37,8 @@ def rowwise_switch(context: Context) -> Callable[[bool], None] | None:
     def use_rowwise(rowwise: bool) -> None:
         nonlocal current
         if rowwise != current:
-            _alive = context._handle
-            set_use_ref(backend, current := rowwise)
+            _keep_alive = context._handle  # Raises if the context is closed, and holds off its freeing meanwhile.
+            current = rowwise
+            set_use_ref(backend, rowwise)
 
     return use_rowwise

@@ -1,0 +1,82 @@
+"""Compares one small node of each kind with ggml's result, before the kernels are used for a model."""
+
+from __future__ import annotations
+
+import logging
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from llamasrv.native import raw
+from llamasrv.native.kernels.build import KernelLibrary
+from llamasrv.native.kernels.dispatcher import Dispatcher, NodeKind
+from llamasrv.native.kernels.graph import Graph
+
+logger = logging.getLogger("llamasrv.native")
+
+# Relative to the result's norm. ggml rounds the queries for a q8_0 cache to eight bits, which alone costs 0.005.
+TOLERANCE = 0.02
+# Enough for a tile of each size, and for a short last panel or segment.
+TOKENS, ROWS, WIDTH, CELLS = 7, 40, 512, 300
+# Enough for the AMX kernel, in a build that has it. The node with experts then checks the other.
+DENSE_TOKENS = 47
+HEADS, KV_HEADS, HEAD_SIZE = 4, 2, 64
+EXPERTS, EXPERTS_USED = 3, 2
+
+
+def _matmul_node(graph: Graph, type_: int) -> Any:
+    inputs = graph.random(raw.GGML_TYPE_F32, (WIDTH, DENSE_TOKENS))
+    return graph.node(raw.ggml_mul_mat, graph.random(type_, (WIDTH, ROWS)), inputs)
+
+
+def _expert_matmul_node(graph: Graph, type_: int) -> Any:
+    ids = np.arange(TOKENS * EXPERTS_USED, dtype=np.int32) % EXPERTS
+    return graph.node(
+        raw.ggml_mul_mat_id,
+        graph.random(type_, (WIDTH, ROWS, EXPERTS)),
+        graph.random(raw.GGML_TYPE_F32, (WIDTH, EXPERTS_USED, TOKENS)),
+        graph.tensor(ids, raw.GGML_TYPE_I32, (EXPERTS_USED, TOKENS)),
+    )
+
+
+def _attention_node(graph: Graph, type_: int) -> Any:
+    """Return a node with every feature that the kernel supports: `kv_rows`, a causal mask, a soft cap and sinks."""
+    # The first token sees few cells, so that its sinks matter.
+    mask = np.where(np.arange(CELLS) <= np.linspace(1, CELLS, TOKENS)[:, None], 0, -np.inf).astype(np.float16)
+    node = graph.node(
+        raw.ggml_flash_attn_ext_rows,
+        graph.random(raw.GGML_TYPE_F32, (HEAD_SIZE, TOKENS, HEADS)),
+        graph.random(type_, (HEAD_SIZE, CELLS, KV_HEADS)),
+        graph.random(type_, (HEAD_SIZE, CELLS, KV_HEADS)),
+        graph.tensor(mask, raw.GGML_TYPE_F16, (CELLS, TOKENS)),
+        graph.tensor(np.arange(CELLS, dtype=np.int32)[::-1], raw.GGML_TYPE_I32, (CELLS,)),
+        HEAD_SIZE**-0.5,  # scale
+        0.0,  # max_bias: no ALiBi
+        2.0,  # logit_softcap
+    )
+    raw.ggml_flash_attn_ext_add_sinks(node, graph.random(raw.GGML_TYPE_F32, (HEADS,)))
+    return node
+
+
+TEST_NODE_BUILDERS = {
+    raw.GGML_OP_MUL_MAT: _matmul_node,
+    raw.GGML_OP_MUL_MAT_ID: _expert_matmul_node,
+    raw.GGML_OP_FLASH_ATTN_EXT: _attention_node,
+}
+
+
+@cache
+def agrees_with_ggml(library: KernelLibrary, kind: NodeKind) -> bool:
+    """Return whether the kernels take a test node of this kind and match ggml's result. Log a warning if not."""
+    dispatcher = Dispatcher(library, [kind], n_threads=1)
+    with Graph() as graph:
+        node = TEST_NODE_BUILDERS[kind.op](graph, kind.type)
+        expected = graph.compute(node)
+        is_taken = dispatcher.try_take(node)
+        error = np.sqrt(np.square(graph.compute(node) - expected).sum() / np.square(expected).sum())
+    if is_taken and error < TOLERANCE:
+        return True
+    problem = f"differs from llama.cpp's by {error:.0%}" if is_taken else "declines what this llama.cpp builds"
+    logger.warning("llamasrv's %s kernel %s, so llama.cpp's runs instead. Please report this.", kind, problem)
+    return False

@@ -1,0 +1,111 @@
+"""ggml nodes over NumPy arrays, and ways to compute them with each build of the kernels."""
+
+import ctypes
+import mmap
+import struct
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import gguf
+import numpy as np
+from hypothesis import strategies as st
+
+from llamasrv.native import raw
+from llamasrv.native.kernels import build
+from llamasrv.native.kernels.dispatcher import OP_NAMES, Dispatcher, NodeKind
+
+Type = gguf.GGMLQuantizationType
+DTYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32}
+WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
+MAX_THREADS = 7
+MIN_AMX_TOKENS = 33
+seeds, thread_counts = st.integers(0, 2**32), st.integers(1, MAX_THREADS)
+
+
+def with_guard_page(array):
+    """Return a copy that ends at an inaccessible page, so that an access past its end crashes the test."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def tensor(array, type_=None, *, swapped=False):
+    """Return a `ggml_tensor` over a copy of the array.
+
+    With `type_`, the array has the raw bytes of that type. If `swapped`, its two middle axes are swapped in memory.
+    """
+    array = with_guard_page(array.swapaxes(1, 2)).swapaxes(1, 2) if swapped else with_guard_page(array)
+    result = raw.ggml_tensor(type=DTYPES[array.dtype.name] if type_ is None else type_, data=array.ctypes.data)
+    missing_dims = 4 - array.ndim
+    result.ne[:] = [*array.shape[::-1], *[1] * missing_dims]
+    result.nb[:] = [*array.strides[::-1], *[array.nbytes] * missing_dims]
+    if type_ is not None:
+        size, block_bytes = gguf.GGML_QUANT_SIZES[type_]
+        result.ne[0], result.nb[0] = result.ne[0] // block_bytes * size, block_bytes
+    result.array = array
+    return result
+
+
+def node(op, shape, sources):
+    """Return a node whose result is filled with NaN. A source may be None."""
+    result = tensor(np.full(shape, np.nan, np.float32))
+    result.op, result.sources = op, [source for source in sources if source is not None]
+    for index, source in enumerate(sources):
+        result.src[index] = None if source is None else ctypes.pointer(source)
+    return result
+
+
+class CustomParams(ctypes.Structure):
+    """The `op_params` of a GGML_OP_CUSTOM node."""
+
+    _fields_ = (
+        ("function", ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)),
+        ("tasks", ctypes.c_int),
+        ("argument", ctypes.c_void_p),
+    )
+
+
+def dispatcher_for_all(library):
+    """Return a dispatcher with every kind of node enabled."""
+    kinds = [NodeKind(op, type_) for op in OP_NAMES for type_ in range(raw.GGML_TYPE_COUNT)]
+    return Dispatcher(library, kinds, MAX_THREADS)
+
+
+class InProcess:
+    """Computes nodes as ggml would, with one dispatcher for all. A declined node gives None."""
+
+    def __init__(self, name):
+        self.build = name
+        self.dispatcher = dispatcher_for_all(build.load(name))
+
+    def __call__(self, node, threads=1):
+        if not self.dispatcher.try_take(ctypes.pointer(node)):
+            return None
+        custom, address = CustomParams.from_buffer(node.op_params), ctypes.addressof(node)
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda index: custom.function(address, index, threads, custom.argument), range(threads)))
+        return node.array
+
+
+class InSubprocess:
+    """Computes nodes in a program built from `run_node.c`, which can run under a sanitizer or an emulator."""
+
+    def __init__(self, folder, name, compiler, emulator=()):
+        includes = ["-I", build.SOURCES, "-I", raw.library.include_folder()]
+        source, program = Path(__file__).with_name("run_node.c"), folder / "run_node"
+        flags = ["-O2", "-pthread", *WARNINGS, *build.program(name).flags, *includes]
+        subprocess.run([*compiler, *flags, source, "-o", program], check=True)
+        self.build = name
+        self.command = [*emulator, program]
+
+    def __call__(self, node, threads=1):
+        parts = [struct.pack("q", threads)]
+        for one in (node, *node.sources):
+            parts += [bytes(one), struct.pack("q", one.array.nbytes), ctypes.string_at(one.data, one.array.nbytes)]
+        done = subprocess.run(self.command, input=b"".join(parts), capture_output=True)
+        assert done.returncode in (0, 3), done.stderr.decode()
+        return None if done.returncode else np.frombuffer(done.stdout, np.float32).reshape(node.array.shape)
