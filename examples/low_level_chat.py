@@ -11,14 +11,14 @@ path = resolve(sys.argv[1] if len(sys.argv) > 1 else DEFAULT_MODEL)
 with native.Model(path) as model, model.context() as context:
     vocab, slot = model.vocab, context.slot()
 
-    def markers(text: str) -> list[int]:
+    def special(text: str) -> list[int]:
         return vocab.encode(text, add_special=False, parse_special=True)
 
     print("Type a message; Ctrl-D leaves.", flush=True)
     closing: list[int] = []
     for line in sys.stdin:
-        question = vocab.encode(line.strip(), add_special=False)  # The user's text never becomes a marker.
-        tokens = closing + markers("<|im_start|>user\n") + question + markers("<|im_end|>\n<|im_start|>assistant\n")
+        question = vocab.encode(line.strip(), add_special=False)  # The user's text never becomes a special token.
+        tokens = closing + special("<|im_start|>user\n") + question + special("<|im_end|>\n<|im_start|>assistant\n")
         sampler = native.Sampler(vocab, temperature=0.3)
         characters = codecs.getincrementaldecoder("utf-8")(errors="replace")  # A character may span tokens.
         for _ in range(200):
@@ -28,5 +28,5 @@ with native.Model(path) as model, model.context() as context:
                 break
             tokens = [token]
             print(characters.decode(vocab.piece(token)), end="", flush=True)
-        closing = tokens + markers("<|im_end|>\n")
+        closing = tokens + special("<|im_end|>\n")
         print(f"\n[{len(slot)} tokens in the cache]", flush=True)

@@ -1,4 +1,4 @@
-"""A token loop of your own. Usage: low_level_loop.py [MODEL]"""
+"""A decoding loop on the low-level API. Usage: low_level_loop.py [MODEL]"""
 
 import sys
 
@@ -11,7 +11,7 @@ with native.Model(path) as model, model.context() as context:
     slot, sampler = context.slot(), native.Sampler(model.vocab, temperature=0)
     tokens = model.vocab.encode("The capital of France is")
     for _ in range(16):
-        logits = slot.eval(tokens)  # A NumPy row: change it as you like before drawing.
+        logits = slot.eval(tokens)  # A NumPy row: change it as you like before sampling.
         tokens = [sampler.sample(logits)]
         if tokens[0] in model.vocab.eog:
             break

@@ -9,7 +9,7 @@ from llamasrv.api.llm import LLM
 from llamasrv.api.results import Choice, Event, Result, Timings, ToolCall, Usage
 from llamasrv.api.streams import AsyncStream, Stream
 from llamasrv.chat import Choices, Gbnf, JsonSchema, Regex, ToolCallDelta
-from llamasrv.engine.logprobs import Logprob
+from llamasrv.engine.output.logprobs import Logprob
 
 __version__ = _version("llamasrv")
 

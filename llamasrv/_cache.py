@@ -1,4 +1,4 @@
-"""The cache folder, and how a file gets there whole or not at all."""
+"""Locates the cache folder, and writes files into it atomically."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from llamasrv.errors import ModelError
 
 
 def cache_dir() -> Path:
-    """`LLAMASRV_CACHE_DIR`, or else the platform's cache. The folder may not exist yet."""
+    """Return `LLAMASRV_CACHE_DIR`, or else the platform's cache folder. It may not exist yet."""
     if chosen := os.environ.get("LLAMASRV_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     import platformdirs
@@ -20,12 +20,15 @@ def cache_dir() -> Path:
 
 
 def announce(message: str) -> None:
-    """Say that something slow begins. Progress bars show on terminals only, and a log should not look hung."""
+    """Print that a slow step is starting. Progress bars show only on terminals, and a log should not look hung."""
     print(message, file=sys.stderr, flush=True)
 
 
-def build_once(target: Path, build: Callable[[Path], object]) -> Path:
-    """Unless `target` exists, have `build` write a scratch file that then becomes it. Racing callers build once."""
+def build_once(target: Path, build: Callable[[Path], object], is_built: Callable[[Path], bool] = Path.exists) -> Path:
+    """Create `target` atomically unless it `is_built`: `build` writes a scratch file, which is then renamed.
+
+    A file lock makes concurrent callers build it only once.
+    """
     from filelock import FileLock, Timeout
 
     # One fixed name, which the lock guards, so the next attempt overwrites what a killed process left.
@@ -39,7 +42,7 @@ def build_once(target: Path, build: Callable[[Path], object]) -> Path:
             announce(f"Waiting for another process to finish {target.name}")
             lock.acquire()
         try:
-            if not target.exists():
+            if not is_built(target):
                 build(scratch)
                 with scratch.open("r+b") as file:
                     os.fsync(file.fileno())

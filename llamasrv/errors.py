@@ -15,7 +15,7 @@ __all__ = [
 
 
 class LlamasrvError(Exception):
-    """The base of them all."""
+    """The base class of all llamasrv errors."""
 
 
 class LibraryError(LlamasrvError):
@@ -31,7 +31,7 @@ class ClosedError(LlamasrvError):
 
 
 class DecodeError(LlamasrvError):
-    """A forward pass failed, or a reply could not go on."""
+    """A forward pass failed, or generation could not continue."""
 
 
 class CacheFullError(DecodeError):
@@ -39,7 +39,7 @@ class CacheFullError(DecodeError):
 
 
 class RequestError(LlamasrvError, ValueError):
-    """The caller's input is wrong. `param` names the argument, when one is to blame."""
+    """The caller's input is invalid. `param` names the argument at fault, if there is one."""
 
     code: str | None = None
 
@@ -49,6 +49,6 @@ class RequestError(LlamasrvError, ValueError):
 
 
 class ContextOverflowError(RequestError):
-    """The tokens do not fit the context."""
+    """The tokens exceed the context length."""
 
     code = "context_length_exceeded"

@@ -1,67 +1,67 @@
-"""The tokens of one forward pass."""
+"""The tokens of one forward pass, and llama.cpp's own batch that they are copied into."""
 
 from __future__ import annotations
 
 import ctypes
-from array import array
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv._options import INT32_MAX
 from llamasrv.errors import RequestError
 from llamasrv.native import raw
-from llamasrv.native._options import INT32_MAX
+from llamasrv.native.runtime.handles import Handle
+from llamasrv.native.weights import Weights
 
-if TYPE_CHECKING:
-    from llamasrv.native.context import Context
+# llama_batch_ext_set_pos reads this many positions for an embedding of a model with M-RoPE.
+MAX_POSITIONS = 4
 
 
-def _pointer(values: array[int], kind: Any = ctypes.c_int32) -> Any:
-    return ctypes.cast(values.buffer_info()[0], ctypes.POINTER(kind))
+class Limits(NamedTuple):
+    """The sizes that a context accepts in one batch."""
+
+    n_batch: int
+    n_outputs: int
+    n_seq: int
+
+
+class _Context(Protocol):
+    """The part of `Context` that a batch reads."""
+
+    model: Weights
+    _limits: Limits
 
 
 class Batch:
-    """Runs of tokens from any of a context's sequences. Fill it, decode it, clear it and fill it again."""
+    """Tokens from any of a context's sequences. Fill it, decode it, clear it and fill it again."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: _Context) -> None:
         # The context's limits are copied, because a context keeps a batch and a cycle would delay freeing it.
         self._vocab = context.model.vocab
         self._limits = context._limits
-        size = context.n_batch
-        # Not NumPy: a forward pass leaves the processor's caches cold, and then each of its calls takes 20 µs.
-        self._tokens, self._positions, self._sequences, self._ones = (array("i", [1]) * size for _ in range(4))
-        self._wanted = array("b", bytes(size))
-        first = self._sequences.buffer_info()[0]
-        self._sequence_pointers = (ctypes.c_void_p * size)(*range(first, first + 4 * size, 4))
-        # llama_batch is deprecated, but its successor has no bulk setter and costs three foreign calls a token.
-        self._struct = raw.llama_batch(
-            token=_pointer(self._tokens),
-            pos=_pointer(self._positions),
-            n_seq_id=_pointer(self._ones),
-            seq_id=ctypes.cast(self._sequence_pointers, ctypes.POINTER(ctypes.POINTER(ctypes.c_int32))),
-            logits=_pointer(self._wanted, ctypes.c_int8),
-        )
-        self._size = 0
-        self._outputs: list[int] = []
+        self.clear()
 
     def __len__(self) -> int:
         return self._size
 
     def clear(self) -> None:
+        """Remove all tokens."""
+        self._chunks: list[tuple[list[int], int, int]] = []
+        """The tokens, sequence and first position of each call of `add`."""
+        self._outputs: list[int] = []
         self._size = 0
-        self._outputs = []
 
     def add(self, tokens: Iterable[int], *, seq: int, position: int, outputs: int = 1) -> range:
         """Append `tokens` to sequence `seq`, which so far holds `position` tokens.
 
         The last `outputs` of them get logits. Returns their indices, for `Context.logits`.
         """
-        return self._add(self._vocab.check(tokens), seq, position, outputs)
-
-    def _add(self, tokens: Sequence[int], seq: int, position: int, outputs: int) -> range:
-        """For tokens that are known to be in the vocabulary."""
+        tokens = self._vocab.check(tokens)
         n_batch, n_outputs, n_seq = self._limits
-        count, index = len(tokens), self._size
-        end = index + count
+        count = len(tokens)
+        end = self._size + count
         if not 0 <= seq < n_seq:
             raise RequestError(f"Sequence {seq} is out of range: this context has n_seq={n_seq}.", "seq")
         if not 0 <= position <= INT32_MAX - count:
@@ -71,17 +71,47 @@ class Batch:
         if not 0 <= outputs <= count or outputs > n_outputs - len(self._outputs):
             limit = f"the run has {count} tokens and a batch at most n_outputs={n_outputs}"
             raise RequestError(f"Cannot give {outputs} more outputs: {limit}.", "outputs")
-        for token in tokens:
-            self._tokens[index] = token
-            self._positions[index] = position
-            self._sequences[index] = seq
-            self._wanted[index] = index >= end - outputs
-            index += 1
-            position += 1
-        self._size = end
         indices = range(end - outputs, end)
+        self._chunks.append((tokens, seq, position))
+        # A new list, because the context keeps the old one as the outputs of its last forward pass.
         self._outputs = [*self._outputs, *indices]
+        self._size = end
         return indices
 
-    def __reduce__(self) -> Any:
-        raise TypeError("A Batch points into its own memory, so it cannot be copied or pickled.")
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Batch belongs to one context, so it cannot be copied or pickled.")
+
+
+class NativeBatch:
+    """A context's `llama_batch_ext`. It is filled under the context's lock, so no thread can change it meanwhile."""
+
+    def __init__(self, context: Handle) -> None:
+        self._handle = Handle(raw.llama_batch_ext_init(context), raw.llama_batch_ext_free)
+        self._as_parameter_ = self._handle._as_parameter_
+        self._position = (ctypes.c_int32 * MAX_POSITIONS)()
+        self.size = 0
+
+    def set_tokens(self, batch: Batch) -> None:
+        """Replace the contents with the tokens of `batch`."""
+        pointer, position = self._as_parameter_, self._position
+        add_token, set_position = raw.llama_batch_ext_add_token, raw.llama_batch_ext_set_pos
+        raw.llama_batch_ext_clear(pointer)
+        for tokens, seq, first in batch._chunks:
+            for offset, token in enumerate(tokens):
+                position[0] = first + offset
+                set_position(pointer, add_token(pointer, seq, token), position)
+        for index in batch._outputs:
+            raw.llama_batch_ext_set_output_logits(pointer, index, True)
+        self.size = batch._size
+
+    def set_embeddings(self, seq: int, rows: NDArray[np.float32], positions: NDArray[np.int32]) -> None:
+        """Replace the contents with input embeddings. `positions` has a column for each of the `rows`."""
+        pointer = self._as_parameter_
+        raw.llama_batch_ext_clear(pointer)
+        for row, row_positions in zip(np.ascontiguousarray(rows), positions.T.tolist(), strict=True):
+            embedding = raw.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, row.size)
+            if (index := raw.llama_batch_ext_add_embd(pointer, seq, embedding)) < 0:
+                raise RequestError(f"llama.cpp refused an input embedding of {row.size} values.", "batch")
+            self._position[: len(row_positions)] = row_positions
+            raw.llama_batch_ext_set_pos(pointer, index, self._position)
+        self.size = len(rows)

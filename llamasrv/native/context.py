@@ -5,22 +5,22 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Unpack
+from typing import Annotated, Any, Literal, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, with_config
-from typing_extensions import TypedDict
 
+from llamasrv._options import STRICT_KEYS, checked
 from llamasrv.errors import CacheFullError, DecodeError, ModelError, RequestError
-from llamasrv.native import _kernels, _log, _threads, machine, raw
-from llamasrv.native._options import STRICT_KEYS, checked
-from llamasrv.native._owner import Handle, Owner
-from llamasrv.native.batch import Batch
+from llamasrv.native import raw, rope
+from llamasrv.native.batch import Batch, Limits, NativeBatch
+from llamasrv.native.devices import machine
+from llamasrv.native.kernels import selection
+from llamasrv.native.runtime import logs, threadpool
+from llamasrv.native.runtime.handles import Handle, Owner
 from llamasrv.native.slot import Slot
-
-if TYPE_CHECKING:
-    from llamasrv.native.model import Model
+from llamasrv.native.weights import Weights
 
 Floats = NDArray[np.float32]
 CacheType = Annotated[
@@ -32,53 +32,60 @@ _BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 
 @with_config(STRICT_KEYS)
-class ComputeOptions(TypedDict, total=False):
+class ComputeOptions(rope.RopeOptions, total=False):
     """The options that a `Context` and an `LLM` have in common."""
 
     n_ctx: Annotated[
-        int | None, Field(default=None, ge=2, le=2**26, description="Tokens in the KV pool, which all requests share.")
+        int | None,
+        Field(
+            default=None,
+            ge=2,
+            le=rope.MAX_CONTEXT,
+            description="Context length: the tokens in the KV cache, which all requests share.",
+        ),
     ]
     n_threads: Annotated[
-        int | None, Field(default=None, ge=1, le=512, description="Default: the physical cores that may be used.")
+        int | None, Field(default=None, ge=1, le=512, description="CPU threads. Default: the physical cores available.")
     ]
-    n_batch: Annotated[int, Field(default=512, ge=1, le=2**17, description="The most tokens in one forward pass.")]
+    n_batch: Annotated[
+        int, Field(default=512, ge=1, le=2**17, description="Batch size: the most tokens in one forward pass.")
+    ]
     flash_attn: Annotated[
         bool | None, Field(default=None, description="Flash attention. Default: wherever the backend has it.")
     ]
     own_kernels: Annotated[
         bool, Field(default=True, description="Use llamasrv's faster CPU kernels where they apply, not llama.cpp's.")
     ]
-    type_k: Annotated[CacheType, Field(default="f16", description="Data type of the cached keys.")]
-    type_v: Annotated[CacheType, Field(default="f16", description="Data type of the cached values.")]
-    rope_freq_base: Annotated[float | None, Field(default=None, gt=0, description="Default: the model's.")]
-    rope_freq_scale: Annotated[float | None, Field(default=None, gt=0, description="Default: the model's.")]
+    type_k: Annotated[CacheType, Field(default="f16", description="KV cache data type for keys.")]
+    type_v: Annotated[CacheType, Field(default="f16", description="KV cache data type for values.")]
 
 
 @with_config(STRICT_KEYS)
 class ContextOptions(ComputeOptions, total=False):
     n_seq: Annotated[int, Field(default=4, ge=1, le=256, description="Sequences that the cache can tell apart.")]
-    n_outputs: Annotated[int, Field(default=64, ge=1, le=2**17, description="The most rows of logits from one pass.")]
+    n_outputs: Annotated[int, Field(default=64, ge=1, le=2**17, description="The most rows of logits in one batch.")]
     embeddings: Annotated[bool, Field(default=False, description="Compute embeddings instead of logits.")]
     pooling: Annotated[Literal["mean", "cls", "last", "rank"] | None, Field(default=None)]
 
 
-def _params(model: Model, options: ContextOptions) -> Any:
+def context_params(options: ContextOptions, n_ctx_train: int, is_encoder: bool) -> Any:
+    """Return llama.cpp's parameters for checked `options`."""
     params = raw.llama_context_default_params()
-    params.n_ctx = options["n_ctx"] or min(model.n_ctx_train or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-    # Equal sizes: pooling and non-causal attention need a whole input in one pass, and the caller does the chunking.
+    params.n_ctx = options["n_ctx"] or min(n_ctx_train or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    # Equal sizes: pooling and non-causal attention need a whole input in one batch, and the caller does the chunking.
     params.n_batch = params.n_ubatch = min(options["n_batch"], params.n_ctx)
     params.n_seq_max = options["n_seq"]
     if params.n_seq_max > params.n_batch:
         raise RequestError(f"n_seq={params.n_seq_max} exceeds the batch size, {params.n_batch}.", "n_seq")
-    every_token = options["embeddings"] or model._is_encoder
+    outputs_every_token = options["embeddings"] or is_encoder
     params.n_outputs_max = min(params.n_batch, max(options["n_outputs"], params.n_seq_max))
-    params.n_outputs_max = params.n_batch if every_token else params.n_outputs_max
+    params.n_outputs_max = params.n_batch if outputs_every_token else params.n_outputs_max
     params.n_threads = params.n_threads_batch = options["n_threads"] or machine.default_threads()
+    # On a CPU, turning it off is level when decoding and up to a quarter slower on prompts.
     params.flash_attn_type = raw.LLAMA_FLASH_ATTN_TYPE_AUTO if options["flash_attn"] is None else options["flash_attn"]
     params.type_k = getattr(raw, f"GGML_TYPE_{options['type_k'].upper()}")
     params.type_v = getattr(raw, f"GGML_TYPE_{options['type_v'].upper()}")
-    params.rope_freq_base = options["rope_freq_base"] or 0
-    params.rope_freq_scale = options["rope_freq_scale"] or 0
+    rope.apply(options, params)
     params.embeddings = options["embeddings"]
     params.pooling_type = getattr(raw, f"LLAMA_POOLING_TYPE_{(options['pooling'] or 'unspecified').upper()}")
     params.kv_unified = True
@@ -87,49 +94,53 @@ def _params(model: Model, options: ContextOptions) -> Any:
 
 
 class Context(Owner):
-    """One pool of `n_ctx` tokens, shared by `n_seq` sequences. Calls from several threads take turns."""
+    """A KV cache of `n_ctx` tokens, shared by `n_seq` sequences. Calls from several threads are serialized."""
 
-    def __init__(self, model: Model, **options: Unpack[ContextOptions]) -> None:
+    def __init__(self, model: Weights, **options: Unpack[ContextOptions]) -> None:
         self.options = checked(ContextOptions, options)
         if model._vocab_only:
             raise ModelError("A model loaded with vocab_only=True has no weights to decode with.")
         if raw.llama_model_has_encoder(model._handle) and raw.llama_model_has_decoder(model._handle):
             raise ModelError(f"{model.architecture} is an encoder-decoder model, which llamasrv cannot run.")
-        params = _params(model, self.options)
-        # With any other device, the callback could not tell which nodes the CPU is going to compute.
-        self._take_over = _kernels.callback() if self.options["own_kernels"] and not model._placement.devices else None
-        if self._take_over:
-            params.cb_eval = ctypes.cast(self._take_over, ctypes.c_void_p)
+        params = context_params(self.options, model.n_ctx_train, model._is_encoder)
+        rope.warn_of_unused(self.options, model.metadata)
+        has_kernels = self.options["own_kernels"] and model._bytes_by_type
+        self._dispatcher = selection.new_dispatcher(model._bytes_by_type, params.n_threads) if has_kernels else None
+        if self._dispatcher:
+            self._dispatcher.install(params)
         self._adjust(params)
-        with _log.captured_errors() as errors:
+        with logs.captured_errors() as errors:
             address = raw.llama_init_from_model(model._handle, params)
         if not address:
-            raise ModelError(f"Cannot create a context of {params.n_ctx} tokens: {_log.reason(errors)}")
+            raise ModelError(f"Cannot create a context of {params.n_ctx} tokens: {logs.reason(errors)}")
         self._lock = threading.RLock()
-        pool = _threads.new_pool(params.n_threads)
-        raw.llama_attach_threadpool(address, pool, pool)
-        super().__init__(address, raw.llama_free, model, pool)
+        threads = threadpool.new_pool(params.n_threads)
+        raw.llama_attach_threadpool(address, threads, threads)
+        super().__init__(
+            address, raw.llama_free, model, threads, *([self._dispatcher.handle] if self._dispatcher else [])
+        )
         self.model = model
-        # llama.cpp rounds the pool up; holding to the size asked for keeps limits predictable.
+        # llama.cpp rounds the KV cache up; holding to the size asked for keeps limits predictable.
         self.n_ctx: int = min(params.n_ctx, raw.llama_n_ctx(address))
         self.n_batch = raw.llama_n_batch(address)
         self.n_seq = raw.llama_n_seq_max(address)
         self.n_outputs: int = params.n_outputs_max
         self.n_threads: int = params.n_threads
-        self._limits = (self.n_batch, self.n_outputs, self.n_seq)
+        self._limits = Limits(self.n_batch, self.n_outputs, self.n_seq)
         self._memory = raw.llama_get_memory(address)
         self._is_asynchronous = bool(model._placement.devices)
-        self._share = self.n_threads
+        self._threads_in_use = self.n_threads
         self._outputs: list[int] = []
         self._row_type: Any = ctypes.c_float * model.vocab.size
         self._slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
         self._slot_batch = Batch(self)
+        self._native_batch = NativeBatch(self._handle)
 
     @property
-    def _has_own_products(self) -> bool:
-        """Whether our kernel multiplies most of the weights. With AMX, ggml rearranges them for a kernel of its own."""
-        is_q8 = self.model.metadata.get("general.file_type") == str(raw.LLAMA_FTYPE_MOSTLY_Q8_0)
-        return bool(self._take_over) and is_q8 and "AMX_INT8" not in machine.build_features()
+    def _has_own_matmul(self) -> bool:
+        """Whether our kernels multiply most of the weights."""
+        model = self.model
+        return bool(self._dispatcher) and not model._is_repacked and selection.covers_most(model._bytes_by_type)
 
     def _adjust(self, params: Any) -> None:
         """Lets a subclass change llama.cpp's parameters before the context is made."""
@@ -150,28 +161,31 @@ class Context(Owner):
             raise RequestError("This batch was made for another context.", "batch")
         if not batch._size:
             raise RequestError("The batch is empty.", "batch")
-        batch._struct.n_tokens = batch._size
-        self._run(batch._struct, batch._outputs)
+        _alive = self._handle
+        with self._lock:
+            self._native_batch.set_tokens(batch)
+            self._process(batch._outputs)
 
-    def _run(self, batch: Any, outputs: list[int]) -> None:
-        handle = self._handle
-        _threads.claim_team()
-        with self._lock, _log.captured_errors() as errors:
+    def _process(self, outputs: list[int]) -> None:
+        """Run the forward pass of `_native_batch`. The caller holds the lock."""
+        handle, batch = self._handle, self._native_batch
+        threadpool.claim_openmp_team()
+        with logs.captured_errors() as errors:
             self._outputs = []
-            if (share := _threads.share_of_cores(self.n_threads)) != self._share:
-                self._share = share
-                raw.llama_set_n_threads(handle, share, share)
-            status = raw.llama_decode(handle, batch)
+            if (n_threads := threadpool.share_of_cores(self.n_threads)) != self._threads_in_use:
+                self._threads_in_use = n_threads
+                raw.llama_set_n_threads(handle, n_threads, n_threads)
+            status = raw.llama_process(handle, raw.LLAMA_PROCESS_TYPE_DECODE, batch)
             if status == 0:
                 if self._is_asynchronous:
                     raw.llama_synchronize(handle)
                 self._outputs = outputs
             elif status == 1:
-                raise CacheFullError(f"The KV cache of {self.n_ctx} tokens has no room for {batch.n_tokens} more.")
+                raise CacheFullError(f"The KV cache of {self.n_ctx} tokens has no room for {batch.size} more.")
             elif status == -1:
-                raise RequestError(f"llama.cpp refused the batch: {_log.reason(errors)}", "batch")
+                raise RequestError(f"llama.cpp refused the batch: {logs.reason(errors)}", "batch")
             else:
-                raise DecodeError(f"The forward pass failed with status {status}: {_log.reason(errors)}")
+                raise DecodeError(f"The forward pass failed with status {status}: {logs.reason(errors)}")
 
     def logits(self, index: int = -1, *, copy: bool = True) -> Floats:
         """The logits after token `index` of the last batch; -1 is its last output.
@@ -201,13 +215,16 @@ class Context(Owner):
             return np.ctypeslib.as_array(pointer, (size,)).copy()
 
     def length(self, seq: int) -> int:
-        """The position at which sequence `seq` goes on."""
+        """Return the position of the next token of sequence `seq`."""
         _alive = self._checked(seq)
         with self._lock:
             return raw.llama_memory_seq_pos_max(self._memory, seq) + 1
 
     def can_truncate(self, seq: int, length: int) -> bool:
-        """Recurrent state cannot be rewound, and a sliding window forgets what an earlier position would need."""
+        """Return whether `truncate` would keep `length` tokens.
+
+        Recurrent state cannot be rolled back, and a sliding window forgets what an earlier position would need.
+        """
         if length == 0 or length >= self.length(seq):
             return True
         with self._lock:
@@ -228,7 +245,7 @@ class Context(Owner):
             return 0
 
     def copy(self, source: int, target: int) -> None:
-        """Make `target` equal to `source`. They share their cells, so this takes no room in the pool."""
+        """Make `target` equal to `source`. They share their cells, so this takes no room in the KV cache."""
         _alive = self._checked(source), self._checked(target)
         with self._lock:
             if source != target:
@@ -246,13 +263,14 @@ class Context(Owner):
     def _state_size(self, seq: int, *, partial: bool = False) -> int:
         handle = self._checked(seq)
         with self._lock:
-            return raw.llama_state_seq_get_size_ext(handle, seq, partial * raw.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+            flags = raw.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+            return raw.llama_state_seq_get_size_ext(handle, seq, flags)
 
     def _read_state(self, seq: int, *, partial: bool = False) -> NDArray[np.uint8]:
-        """With `partial`, only what cannot be rewound: the recurrent state, or the sliding window."""
+        """Copy a sequence out; with `partial`, only its recurrent state or its sliding window."""
         with self._lock:
             data = np.empty(self._state_size(seq, partial=partial), np.uint8)
-            flags = partial * raw.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+            flags = raw.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
             raw.llama_state_seq_get_data_ext(self._handle, data.ctypes.data_as(_BYTES), data.size, seq, flags)
             return data
 
@@ -262,7 +280,7 @@ class Context(Owner):
         A partial state takes the sequence back to `rewind_to`, the length that it had when the state was read.
         """
         handle = self._checked(seq)
-        with self._lock, _log.captured_errors():
+        with self._lock, logs.captured_errors():
             if rewind_to is None:
                 self.truncate(seq, 0)
             flags = 0 if rewind_to is None else raw.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
@@ -273,6 +291,7 @@ class Context(Owner):
             return False
 
     def _checked(self, seq: int) -> Handle:
+        """Validate `seq`, and return the handle, which keeps the context alive while the caller holds it."""
         if not 0 <= seq < self.n_seq:
             raise RequestError(f"Sequence {seq} is out of range: this context has n_seq={self.n_seq}.", "seq")
         return self._handle

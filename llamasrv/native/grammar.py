@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamasrv.errors import RequestError
-from llamasrv.native import _log, raw
-from llamasrv.native._owner import Owner
+from llamasrv.native import raw
+from llamasrv.native.runtime import logs
+from llamasrv.native.runtime.handles import Owner
 from llamasrv.native.sampler import CANDIDATE
 from llamasrv.native.vocab import Vocab
 
 
 class Grammar(Owner):
-    """A place in a grammar. It is not public: the text must first pass `llamasrv.engine.grammars.gbnf_check`."""
+    """A parser state in a grammar. It is not public: the text must first pass `llamasrv.constraints.gbnf_check`."""
 
     def __init__(self, vocab: Vocab, address: int, partial_character: bytes = b"") -> None:
         super().__init__(address, raw.llama_sampler_free, vocab)
@@ -26,18 +27,18 @@ class Grammar(Owner):
 
     @classmethod
     def parse(cls, vocab: Vocab, text: str) -> Grammar:
-        """The start of the rule `root`."""
-        with _log.captured_errors() as errors:
+        """Compile GBNF, and return the state at the start of the rule `root`."""
+        with logs.captured_errors() as errors:
             address = raw.llama_sampler_init_grammar(vocab._handle, text.encode(), b"root")
         if not address:
-            raise RequestError(f"llama.cpp refuses the grammar: {_log.reason(errors)}", "grammar")
+            raise RequestError(f"llama.cpp refuses the grammar: {logs.reason(errors)}", "grammar")
         return cls(vocab, address)
 
     def copy(self) -> Grammar:
         return Grammar(self._vocab, raw.llama_sampler_clone(self._handle), self._partial_character)
 
     def permits(self, tokens: NDArray[np.integer[Any]]) -> NDArray[np.bool_]:
-        """Which of `tokens` may come next."""
+        """Return a mask of the `tokens` that may come next."""
         if tokens.size:
             self._vocab.check((tokens.min(), tokens.max()))
         candidates = np.zeros(tokens.size, CANDIDATE)
@@ -47,7 +48,7 @@ class Grammar(Owner):
         return np.asarray(np.isfinite(candidates["logit"]))
 
     def accept(self, token: int) -> bool:
-        """Advance past `token`, unless it may not come next."""
+        """Advance past `token`. Returns False, and changes nothing, if it may not come next."""
         if not self.permits(np.array([token]))[0]:
             return False
         data = self._partial_character + self._vocab.piece(token)

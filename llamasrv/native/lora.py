@@ -1,4 +1,4 @@
-"""LoRA adapters, which llama.cpp applies to a whole pass."""
+"""LoRA adapters, which llama.cpp applies to a whole batch."""
 
 from __future__ import annotations
 
@@ -8,29 +8,33 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamasrv.errors import ModelError
-from llamasrv.native import _log, raw
+from llamasrv.native import raw
 from llamasrv.native.context import Context
 from llamasrv.native.model import Model
+from llamasrv.native.runtime import logs
 
 
 class Adapter(NamedTuple):
+    """A loaded adapter and the scale to apply it at."""
+
     address: int
     """The model owns it, and frees it with itself."""
     scale: float
 
 
 def load_adapter(model: Model, path: Path, scale: float) -> Adapter:
-    with _log.captured_errors() as errors:
+    """Load a GGUF LoRA adapter for `model`."""
+    with logs.captured_errors() as errors:
         address = raw.llama_adapter_lora_init(model._handle, os.fsencode(path))
     if not address:
-        raise ModelError(f"Cannot use {path} as a LoRA adapter of {model.path.name}: {_log.reason(errors)}")
+        raise ModelError(f"Cannot use {path} as a LoRA adapter of {model.path.name}: {logs.reason(errors)}")
     if raw.llama_adapter_get_alora_n_invocation_tokens(address):
         raise ModelError(f"{path} is an activated LoRA, which starts within a prompt. llamasrv cannot run those.")
     return Adapter(address, scale)
 
 
 def use_adapter(context: Context, adapter: Adapter | None) -> None:
-    """For the passes that follow."""
+    """Apply `adapter`, or none, to the forward passes that follow."""
     address, scale = adapter or (None, 0.0)
     with context._lock:
         raw.llama_set_adapters_lora(context._handle, ctypes.c_void_p(address), bool(adapter), ctypes.c_float(scale))

@@ -1,4 +1,4 @@
-"""A model's image encoder: pixels become tiles, and a tile becomes rows that fill cells as tokens do."""
+"""The multimodal projector (mmproj), through libmtmd: splits images into tiles, and encodes tiles into embeddings."""
 
 from __future__ import annotations
 
@@ -12,25 +12,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamasrv.errors import DecodeError, ModelError, RequestError
-from llamasrv.native import _log, raw
-from llamasrv.native import _mtmd as mtmd
-from llamasrv.native._owner import Handle, Owner
+from llamasrv.native import raw
+from llamasrv.native import raw_mtmd as mtmd
 from llamasrv.native.context import Context, Floats
 from llamasrv.native.model import Model
+from llamasrv.native.runtime import logs
+from llamasrv.native.runtime.handles import Handle, Owner
 
 # DeepSeek-V4 aligns an image to blocks of this many cells, so the text before it counts modulo this.
 _ALIGNMENT = 4
 
 
 class Bitmap(NamedTuple):
-    after: int
+    """An image of a prompt."""
+
+    text_before: int
     """The tokens of text since the image before it."""
     size: tuple[int, int]
     pixels: bytes | None = None
-    """Rows of RGB. Without them the image is cut up all the same, at once, but cannot be encoded."""
+    """Rows of RGB. Without them the image can still be tokenized, which is fast, but not encoded."""
 
 
 class Tile:
+    """One of mtmd's image chunks. It fills `cells` cells of the KV cache, and takes up `advance` positions."""
+
     def __init__(self, chunks: Handle, address: int) -> None:
         self._chunks = chunks
         self._as_parameter_ = ctypes.c_void_p(address)
@@ -39,7 +44,7 @@ class Tile:
 
 
 class Projector(Owner):
-    """Any thread may `cut`. Only the one that decodes may do the rest."""
+    """An `mtmd_context`. Any thread may `tokenize`, but only one at a time may `encode`."""
 
     def __init__(self, model: Model, path: Path, *, n_threads: int, flash_attn: bool | None) -> None:
         params = mtmd.mtmd_context_params_default()
@@ -47,30 +52,30 @@ class Projector(Owner):
         params.device = next((gpu.address for gpu in model._gpus if gpu.backend != "RPC"), None)
         params.n_threads, params.use_gpu, params.print_timings = n_threads, bool(params.device), False
         params.flash_attn_type = raw.LLAMA_FLASH_ATTN_TYPE_AUTO if flash_attn is None else flash_attn
-        with _log.captured_errors() as errors:
+        with logs.captured_errors() as errors:
             address = mtmd.mtmd_init_from_file(os.fsencode(path), model._handle, params)
         if not address:
-            raise ModelError(f"Cannot use {path} as the projector of {model.path.name}: {_log.reason(errors)}")
+            raise ModelError(f"Cannot use {path} as the projector of {model.path.name}: {logs.reason(errors)}")
         super().__init__(address, mtmd.mtmd_free, model)
-        self.sees = mtmd.mtmd_support_vision(address)
-        """Some projectors only hear."""
+        self.supports_vision = mtmd.mtmd_support_vision(address)
+        """Some projectors are for audio only."""
         self.is_causal = not mtmd.mtmd_decode_use_non_causal(address, None)
-        """If not, each cell of a tile attends to all the others, so they need to be in one pass."""
-        self._has_sections = mtmd.mtmd_decode_use_mrope(address)
-        self._width = raw.llama_model_n_embd_inp(model._handle)
+        """If not, each cell of a tile attends to all the others, so they need to be in one batch."""
+        self._uses_mrope = mtmd.mtmd_decode_use_mrope(address)
+        self._n_embd = raw.llama_model_n_embd_inp(model._handle)
         self._separator = model.vocab.eos or min(model.vocab.eog)
         self._separator_text = model.vocab.piece(self._separator)
-        if self.sees and raw.LLAMA_TOKEN_NULL in self.cut([Bitmap(0, (2048, 2048))])[0]:
+        if self.supports_vision and raw.LLAMA_TOKEN_NULL in self.tokenize([Bitmap(0, (2048, 2048))])[0]:
             raise ModelError(f"{path} is for another model: {model.path.name} lacks the tokens that go around images.")
 
-    def cut(self, bitmaps: Sequence[Bitmap]) -> list[list[int | Tile]]:
-        """For each image of a prompt, its tiles and the tokens that the model wants around them.
+    def tokenize(self, bitmaps: Sequence[Bitmap]) -> list[list[int | Tile]]:
+        """Return, for each image of a prompt, its tiles and the tokens that the model wants around them.
 
-        They go together because some models number their images.
+        All go in one call because some models number their images.
         """
         parts = []
-        for after, size, pixels in bitmaps:
-            text = self._separator_text * ((after - 1) % _ALIGNMENT + 1)
+        for text_before, size, pixels in bitmaps:
+            text = self._separator_text * ((text_before - 1) % _ALIGNMENT + 1)
             separator = mtmd.mtmd_input_text(text, len(text), False, True)
             data = ctypes.cast(pixels or 0, ctypes.POINTER(ctypes.c_ubyte))  # type: ignore[arg-type]
             bitmap = Handle(mtmd.mtmd_bitmap_init(*size, data), mtmd.mtmd_bitmap_free)
@@ -81,9 +86,9 @@ class Projector(Owner):
             parts[-1].owner = bitmap
         pointers = (ctypes.POINTER(mtmd.mtmd_input_part) * len(parts))(*map(ctypes.pointer, parts))
         chunks = Handle(mtmd.mtmd_input_chunks_init(), mtmd.mtmd_input_chunks_free)
-        with _log.captured_errors() as errors:
+        with logs.captured_errors() as errors:
             if mtmd.mtmd_tokenize_from_parts(self._handle, chunks, pointers, len(parts), False):
-                raise RequestError(f"The model cannot take these images: {_log.reason(errors)}", "messages")
+                raise RequestError(f"The model cannot take these images: {logs.reason(errors)}", "messages")
         images: list[list[int | Tile]] = []
         for piece in _pieces(chunks):
             if piece != self._separator:
@@ -93,39 +98,32 @@ class Projector(Owner):
         return images
 
     def encode(self, tile: Tile) -> Floats:
-        """A row for each of its cells."""
+        """Run the vision encoder, and return an embedding for each of the tile's cells."""
         handle = self._handle
-        with _log.captured_errors() as errors:
+        with logs.captured_errors() as errors:
             if mtmd.mtmd_encode_chunk(handle, tile):
-                raise DecodeError(f"The image could not be encoded: {_log.reason(errors)}")
-        return np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(handle), (tile.cells, self._width)).copy()
+                raise DecodeError(f"The image could not be encoded: {logs.reason(errors)}")
+        return np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(handle), (tile.cells, self._n_embd)).copy()
 
     def positions(self, tile: Tile, first: int) -> NDArray[np.int32]:
-        """A column for each of its cells, with one row, or for M-RoPE four."""
-        if not self._has_sections:
+        """Return the positions of a tile that starts at `first`: a column a cell, with one row or for M-RoPE four."""
+        if not self._uses_mrope:
             return np.arange(first, first + tile.cells, dtype=np.int32)[None]
         image = mtmd.mtmd_input_chunk_get_tokens_image(tile)
-        places = (mtmd.mtmd_image_tokens_get_decoder_pos(image, first, cell) for cell in range(tile.cells))
-        return np.array([(place.t, place.y, place.x, place.z) for place in places], np.int32).T
+        positions = (mtmd.mtmd_image_tokens_get_decoder_pos(image, first, cell) for cell in range(tile.cells))
+        return np.array([(at.t, at.y, at.x, at.z) for at in positions], np.int32).T
 
-    def decode(self, context: Context, seq: int, rows: Floats, positions: NDArray[np.int32]) -> None:
-        """Append encoded cells to a sequence, in one pass."""
-        count = len(rows)
-        if not (0 < count <= context.n_batch and rows.shape[1] == self._width and positions.shape[1] == count):
+    def decode(self, context: Context, seq: int, embeddings: Floats, positions: NDArray[np.int32]) -> None:
+        """Append embeddings to a sequence, in one batch."""
+        count = len(embeddings)
+        if not (0 < count <= context.n_batch and embeddings.shape[1] == self._n_embd and positions.shape[1] == count):
             raise RequestError(f"{count} cells of an image do not fit a batch of {context.n_batch}.", "n_batch")
-        handle, int32 = context._checked(seq), ctypes.POINTER(ctypes.c_int32)
-        batch = raw.llama_batch(
-            n_tokens=count,
-            embd=np.ascontiguousarray(rows).ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
-            pos=(ctypes.c_int32 * positions.size)(*positions.ravel().tolist()),
-            n_seq_id=(ctypes.c_int32 * count)(*[1] * count),
-            seq_id=(int32 * count)(*[ctypes.pointer(ctypes.c_int32(seq))] * count),
-            logits=(ctypes.c_int8 * count)(),
-        )
+        handle = context._checked(seq)
         with context._lock:
             raw.llama_set_causal_attn(handle, self.is_causal)
             try:
-                context._run(batch, [])
+                context._native_batch.set_embeddings(seq, embeddings, positions)
+                context._process([])
             finally:
                 raw.llama_set_causal_attn(handle, True)
 

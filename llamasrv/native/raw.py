@@ -11,7 +11,7 @@ Pointers to opaque types and to callbacks are plain addresses; wrap a callback i
 import ctypes as c
 from typing import Any
 
-from llamasrv.native._library import Library
+from llamasrv.native.runtime.library import Library
 
 library = Library(
     globals(), package_version="0.3.38", version="1.0.0", commit="f5e6915c2"
@@ -193,6 +193,14 @@ ggml_tensor._fields_ = [
     ("padding", c.c_char * 8),
 ]
 
+class ggml_init_params(c.Structure): ...
+
+ggml_init_params._fields_ = [
+    ("mem_size", c.c_size_t),
+    ("mem_buffer", c.c_void_p),
+    ("no_alloc", c.c_bool),
+]
+
 class ggml_threadpool_params(c.Structure): ...
 
 GGML_SCHED_PRIO_LOW = -1
@@ -209,6 +217,11 @@ ggml_threadpool_params._fields_ = [
     ("strict_cpu", c.c_bool),
     ("paused", c.c_bool),
 ]
+
+GGML_STATUS_ALLOC_FAILED = -2
+GGML_STATUS_FAILED = -1
+GGML_STATUS_SUCCESS = 0
+GGML_STATUS_ABORTED = 1
 
 GGML_BACKEND_DEVICE_TYPE_CPU = 0
 GGML_BACKEND_DEVICE_TYPE_GPU = 1
@@ -710,20 +723,80 @@ def ggml_commit() -> Any: ...
 @library.function(c.c_size_t, c.POINTER(ggml_tensor))
 def ggml_nbytes(tensor: Any, /) -> int: ...
 
+@library.function(c.c_size_t, c.c_int, c.c_int64)
+def ggml_row_size(type: int, ne: int, /) -> int: ...
+
 @library.function(c.c_char_p, c.c_int)
 def ggml_type_name(type: int, /) -> Any: ...
 
 @library.function(c.c_char_p, c.POINTER(ggml_tensor))
 def ggml_op_desc(t: Any, /) -> Any: ...
 
+@library.function(c.c_size_t)
+def ggml_tensor_overhead() -> int: ...
+
+@library.function(c.c_void_p, ggml_init_params)
+def ggml_init(params: Any, /) -> Any: ...
+
+@library.function(None, c.c_void_p)
+def ggml_free(ctx: Any, /) -> None: ...
+
+@library.function(c.POINTER(ggml_tensor), c.c_void_p, c.c_int, c.c_int, c.POINTER(c.c_int64))
+def ggml_new_tensor(ctx: Any, type: int, n_dims: int, ne: Any, /) -> Any: ...
+
 @library.function(c.c_char_p, c.POINTER(ggml_tensor))
 def ggml_get_name(tensor: Any, /) -> Any: ...
+
+@library.function(c.POINTER(ggml_tensor), c.c_void_p, c.POINTER(ggml_tensor), c.POINTER(ggml_tensor))
+def ggml_mul_mat(ctx: Any, a: Any, b: Any, /) -> Any: ...
+
+@library.function(c.POINTER(ggml_tensor), c.c_void_p, c.POINTER(ggml_tensor), c.POINTER(ggml_tensor), c.POINTER(ggml_tensor))
+def ggml_mul_mat_id(ctx: Any, as_: Any, b: Any, ids: Any, /) -> Any: ...
+
+@library.function(c.POINTER(ggml_tensor), c.c_void_p, c.POINTER(ggml_tensor), c.POINTER(ggml_tensor), c.POINTER(ggml_tensor), c.POINTER(ggml_tensor), c.POINTER(ggml_tensor), c.c_float, c.c_float, c.c_float)
+def ggml_flash_attn_ext_rows(ctx: Any, q: Any, k: Any, v: Any, mask: Any, kv_rows: Any, scale: float, max_bias: float, logit_softcap: float, /) -> Any: ...
+
+@library.function(None, c.POINTER(ggml_tensor), c.POINTER(ggml_tensor))
+def ggml_flash_attn_ext_add_sinks(a: Any, sinks: Any, /) -> None: ...
+
+@library.function(None, c.c_void_p, c.POINTER(ggml_tensor))
+def ggml_build_forward_expand(cgraph: Any, tensor: Any, /) -> None: ...
+
+@library.function(c.c_void_p, c.c_void_p, c.c_size_t, c.c_bool)
+def ggml_new_graph_custom(ctx: Any, size: int, grads: bool, /) -> Any: ...
+
+@library.function(c.c_size_t, c.c_size_t, c.c_bool)
+def ggml_graph_overhead_custom(size: int, grads: bool, /) -> int: ...
+
+@library.function(c.c_size_t, c.c_int, c.POINTER(c.c_float), c.c_void_p, c.c_int64, c.c_int64, c.c_int64, c.POINTER(c.c_float))
+def ggml_quantize_chunk(type: int, src: Any, dst: Any, start: int, nrows: int, n_per_row: int, imatrix: Any, /) -> int: ...
 
 @library.function(ggml_threadpool_params, c.c_int)
 def ggml_threadpool_params_default(n_threads: int, /) -> Any: ...
 
+@library.function(c.c_void_p, c.c_void_p, c.c_void_p)
+def ggml_backend_alloc_ctx_tensors_from_buft(ctx: Any, buft: Any, /) -> Any: ...
+
+@library.function(c.c_char_p, c.c_void_p)
+def ggml_backend_buft_name(buft: Any, /) -> Any: ...
+
+@library.function(c.c_void_p, c.c_void_p, c.c_size_t)
+def ggml_backend_buft_alloc_buffer(buft: Any, size: int, /) -> Any: ...
+
+@library.function(None, c.c_void_p)
+def ggml_backend_buffer_free(buffer: Any, /) -> None: ...
+
 @library.function(None, c.c_void_p)
 def ggml_backend_free(backend: Any, /) -> None: ...
+
+@library.function(None, c.POINTER(ggml_tensor), c.c_void_p, c.c_size_t, c.c_size_t)
+def ggml_backend_tensor_set(tensor: Any, data: Any, offset: int, size: int, /) -> None: ...
+
+@library.function(None, c.POINTER(ggml_tensor), c.c_void_p, c.c_size_t, c.c_size_t)
+def ggml_backend_tensor_get(tensor: Any, data: Any, offset: int, size: int, /) -> None: ...
+
+@library.function(c.c_int, c.c_void_p, c.c_void_p)
+def ggml_backend_graph_compute(backend: Any, cgraph: Any, /) -> int: ...
 
 @library.function(c.c_char_p, c.c_void_p)
 def ggml_backend_dev_name(device: Any, /) -> Any: ...
@@ -748,6 +821,9 @@ def ggml_backend_dev_init(device: Any, params: Any, /) -> Any: ...
 
 @library.function(c.c_void_p, c.c_void_p)
 def ggml_backend_dev_buffer_type(device: Any, /) -> Any: ...
+
+@library.function(c.c_bool, c.c_void_p, c.POINTER(ggml_tensor))
+def ggml_backend_dev_supports_op(device: Any, op: Any, /) -> bool: ...
 
 @library.function(c.c_char_p, c.c_void_p)
 def ggml_backend_reg_name(reg: Any, /) -> Any: ...
@@ -793,6 +869,9 @@ def gguf_get_n_tensors(ctx: Any, /) -> int: ...
 
 @library.function(c.c_char_p, c.c_void_p, c.c_int64)
 def gguf_get_tensor_name(ctx: Any, tensor_id: int, /) -> Any: ...
+
+@library.function(c.c_int, c.c_void_p, c.c_int64)
+def gguf_get_tensor_type(ctx: Any, tensor_id: int, /) -> int: ...
 
 @library.function(c.c_size_t, c.c_void_p, c.c_int64)
 def gguf_get_tensor_size(ctx: Any, tensor_id: int, /) -> int: ...

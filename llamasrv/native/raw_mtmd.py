@@ -7,7 +7,7 @@ import ctypes as c
 from typing import Any
 
 from llamasrv.native import raw
-from llamasrv.native._library import Mtmd
+from llamasrv.native.runtime.library import Mtmd
 
 library = Mtmd(globals(), raw.library)
 

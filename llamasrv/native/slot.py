@@ -2,31 +2,63 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from llamasrv.errors import ClosedError, ContextOverflowError, RequestError
-from llamasrv.native import _state
-from llamasrv.native._owner import Closing, process
+from llamasrv.native.batch import Batch
+from llamasrv.native.runtime import state_file
+from llamasrv.native.runtime.handles import Closing, process
+from llamasrv.native.weights import Weights
 
-if TYPE_CHECKING:
-    from llamasrv.native.context import Context, Floats
+Floats = NDArray[np.float32]
 
 
-def _give_back(context: Context, seq: int, born_in: int) -> None:
-    if context._held is not None and born_in == process():
-        context.truncate(seq, 0)
+class _Context(Protocol):
+    """The part of `Context` that a slot drives."""
+
+    model: Weights
+    n_ctx: int
+    n_batch: int
+    _lock: threading.RLock
+    _slots: weakref.WeakValueDictionary[int, Slot]
+    _slot_batch: Batch
+
+    @property
+    def options(self) -> Mapping[str, object]: ...
+    def slot(self) -> Slot: ...
+    def decode(self, batch: Batch) -> None: ...
+    def logits(self, *, copy: bool) -> Floats: ...
+    def truncate(self, seq: int, length: int) -> int: ...
+    def copy(self, source: int, target: int) -> None: ...
+    def _read_state(self, seq: int) -> NDArray[np.uint8]: ...
+    def _write_state(self, seq: int, data: NDArray[np.uint8]) -> bool: ...
+
+
+def _free_sequence(context: _Context, seq: int, creator_process: int) -> None:
+    """Empty a sequence that its slot has given up, unless another slot has taken it since."""
+    if creator_process != process():
+        return
+    # The id is free from the moment that its slot is collected, which is before this has the lock.
+    with context._lock, suppress(ClosedError):
+        if seq not in context._slots:
+            context.truncate(seq, 0)
 
 
 class Slot(Closing):
-    """From `Context.slot()`. It keeps its tokens, so it can recompute whatever the cache cannot give back."""
+    """One sequence, from `Context.slot()`. It keeps its tokens, so it can recompute what the cache cannot restore."""
 
-    def __init__(self, context: Context, seq: int) -> None:
+    def __init__(self, context: _Context, seq: int) -> None:
         self.seq = seq
         self._context = context
         self._tokens: list[int] = []
-        self._release = weakref.finalize(self, _give_back, context, seq, process())
+        self._release = weakref.finalize(self, _free_sequence, context, seq, process())
         self._release.atexit = False
 
     @property
@@ -38,7 +70,7 @@ class Slot(Closing):
 
     def eval(self, tokens: Iterable[int], *, copy: bool = True) -> Floats:
         """Append any number of tokens, and return the logits of the next. See `Context.logits` for `copy`."""
-        context = self._open()
+        context = self._checked_context()
         tokens = context.model.vocab.check(tokens)
         if not tokens:
             raise RequestError("eval needs at least one token.", "tokens")
@@ -47,8 +79,8 @@ class Slot(Closing):
             return context.logits(copy=copy)
 
     def truncate(self, length: int) -> None:
-        """Go back to the first `length` tokens."""
-        context = self._open()
+        """Roll back to the first `length` tokens."""
+        context = self._checked_context()
         with context._lock:
             kept = context.truncate(self.seq, length)
             lost = self._tokens[kept:length]
@@ -56,24 +88,24 @@ class Slot(Closing):
             self._append(lost)
 
     def fork(self) -> Slot:
-        """Another slot with the same tokens, which are neither computed nor stored twice."""
-        context = self._open()
+        """Return another slot with the same tokens, which are neither computed nor stored twice."""
+        context = self._checked_context()
         with context._lock:
-            twin = context.slot()
-            context.copy(self.seq, twin.seq)
-            twin._tokens = self.tokens
-            return twin
+            forked = context.slot()
+            context.copy(self.seq, forked.seq)
+            forked._tokens = self.tokens
+            return forked
 
     def save(self) -> bytes:
-        """The tokens and their KV cache, for `restore`."""
-        context = self._open()
+        """Return the tokens and their KV cache as bytes, for `restore`."""
+        context = self._checked_context()
         with context._lock:
-            return _state.pack(self._tokens, _state.identity(context), context._read_state(self.seq))
+            return state_file.pack(self._tokens, self._identity(), context._read_state(self.seq))
 
     def restore(self, saved: bytes) -> None:
-        """Become what `save` saw. State from another build, file or setting is recomputed from its tokens."""
-        context = self._open()
-        tokens, cache = _state.unpack(saved, _state.identity(context))
+        """Load what `save` returned. State from another build, file or setting is recomputed from its tokens."""
+        context = self._checked_context()
+        tokens, cache = state_file.unpack(saved, self._identity())
         tokens = context.model.vocab.check(tokens)
         self._require_room(len(tokens))
         with context._lock:
@@ -84,15 +116,20 @@ class Slot(Closing):
                 self._append(tokens)
 
     def close(self) -> None:
-        """Give the sequence and its room back to the context."""
-        if self._release.alive:
-            self._release()
+        """Free the sequence and its part of the KV cache."""
+        if pending := self._release.detach():
+            _, free, arguments, _ = pending
             del self._context._slots[self.seq]
+            free(*arguments)
 
-    def _open(self) -> Context:
+    def _checked_context(self) -> _Context:
         if not self._release.alive:
             raise ClosedError("This Slot is closed.")
         return self._context
+
+    def _identity(self) -> str:
+        model = self._context.model
+        return state_file.identity(model._files, {**self._context.options, "override_kv": model._overrides})
 
     def _require_room(self, length: int) -> None:
         if length > self._context.n_ctx:
@@ -105,7 +142,8 @@ class Slot(Closing):
             for start in range(0, len(tokens), context.n_batch):
                 chunk = tokens[start : start + context.n_batch]
                 batch.clear()
-                batch.add(chunk, seq=self.seq, position=before + start, outputs=start + len(chunk) == len(tokens))
+                is_last = start + len(chunk) == len(tokens)
+                batch.add(chunk, seq=self.seq, position=before + start, outputs=1 if is_last else 0)
                 context.decode(batch)
         except BaseException:
             # All or nothing, after Ctrl-C too, so that the tokens and the cache stay in step.

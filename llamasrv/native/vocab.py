@@ -7,11 +7,11 @@ import operator
 from collections.abc import Iterable
 from functools import cached_property, partial
 
+from llamasrv._options import INT32_MAX
 from llamasrv.errors import RequestError
 from llamasrv.native import raw
-from llamasrv.native._long_runs import with_stack_for
-from llamasrv.native._options import INT32_MAX
-from llamasrv.native._owner import Owner
+from llamasrv.native.runtime.handles import Owner
+from llamasrv.native.runtime.tokenizer_stack import with_stack_for
 
 _MARKER = raw.LLAMA_TOKEN_ATTR_CONTROL | raw.LLAMA_TOKEN_ATTR_USER_DEFINED | raw.LLAMA_TOKEN_ATTR_UNKNOWN
 
@@ -51,7 +51,10 @@ class Vocab(Owner):
         return {self.text(t): t for t in range(self.size) if raw.llama_vocab_get_attr(handle, t) & _MARKER}
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> list[int]:
-        """`add_special` adds BOS and EOS if the model wants them; `parse_special` reads `<|im_end|>` as its token."""
+        """Tokenize `text`.
+
+        `add_special` adds BOS and EOS if the model wants them; `parse_special` reads `<|im_end|>` as its token.
+        """
         if not isinstance(text, str):
             raise RequestError(f"Expected text to tokenize, not {type(text).__name__}.")
         self._require_tokenizer()
@@ -74,7 +77,7 @@ class Vocab(Owner):
             size = -count
 
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
-        """The text of `tokens`; with `special`, that of control tokens too."""
+        """Detokenize. With `special`, control tokens are included in the text."""
         tokens = self.check(tokens)
         text = b"".join([self.piece(token, special=special) for token in tokens]).decode(errors="replace")
         # Not llama_detokenize: it also "cleans up" the spaces before punctuation, which loses text.
@@ -106,7 +109,7 @@ class Vocab(Owner):
         return raw.llama_vocab_get_attr(self._handle, token)
 
     def check(self, tokens: Iterable[int]) -> list[int]:
-        """`tokens` as a list of plain integers, all of them in the vocabulary."""
+        """Return `tokens` as a list of plain integers. Raises if any is not in the vocabulary."""
         try:
             ids = list(map(operator.index, tokens))
         except TypeError:

@@ -1,8 +1,9 @@
-"""A crash here takes pytest down with it, which is a failure that nobody can miss."""
+"""Damaged GGUF files raise errors instead of aborting. A failure here may crash pytest itself."""
 
 import math
 import subprocess
 import sys
+import threading
 
 import gguf
 import pytest
@@ -13,15 +14,16 @@ from hypothesis import strategies as st
 from llamasrv import LLM, native
 from llamasrv.errors import LlamasrvError, ModelError
 from llamasrv.models import resolve
-from llamasrv.native import machine
+from llamasrv.native.devices import machine
+from llamasrv.native.runtime.abort_guard import MAX_ABORTS_PER_LOAD
 from tests.models.checkpoints import checkpoint, save
 
 ABSENT_KEYS = ["expert_count", "expert_used_count", "attention.sliding_window", "pooling_type", "nextn_predict_layers"]
 
 
 @pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sound")
+def intact(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("intact")
     save(folder / "checkpoint", checkpoint())
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LLAMASRV_CACHE_DIR", str(folder))
@@ -29,8 +31,8 @@ def sound(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def reader(sound):
-    return gguf.GGUFReader(sound)
+def reader(intact):
+    return gguf.GGUFReader(intact)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,7 @@ def fields(reader):
 
 
 def rewritten(reader, fields, path):
-    path.unlink(missing_ok=True)  # A load that was given up may still have the old file mapped.
+    path.unlink(missing_ok=True)  # An aborted load may still have the old file mapped.
     writer = gguf.GGUFWriter(path, "llama")
     writer.kv_data[0].clear()
     for name, field in fields.items():
@@ -54,7 +56,7 @@ def rewritten(reader, fields, path):
     return path
 
 
-def odd_values(field):
+def unusual_values(field):
     yield from [None, ("x", Type.STRING), ([1, 2], Type.ARRAY, Type.INT32)]
     if not field or field[1] == Type.UINT32:
         yield from ((value, Type.UINT32) for value in (0, 1, 3, 1000, 2**32 - 1))
@@ -64,7 +66,7 @@ def odd_values(field):
         yield from ((values, *field[1:]) for values in (field[0][:1], field[0][:1] * len(field[0]), field[0] * 2))
 
 
-def runs(path):
+def loads_and_runs(path):
     try:
         with native.Model(path) as model, model.context(n_ctx=32, n_threads=1) as context:
             context.slot().eval(model.vocab.encode("héllo\n") or [0])
@@ -73,8 +75,8 @@ def runs(path):
     return True
 
 
-def test_a_file_cut_anywhere_is_refused(sound, reader, tmp_path):
-    data, cut = sound.read_bytes(), tmp_path / "cut.gguf"
+def test_a_file_cut_anywhere_is_refused(intact, reader, tmp_path):
+    data, cut = intact.read_bytes(), tmp_path / "cut.gguf"
 
     @settings(max_examples=150)
     @given(st.integers(0, reader.data_offset) | st.integers(0, len(data) - 1))
@@ -86,15 +88,15 @@ def test_a_file_cut_anywhere_is_refused(sound, reader, tmp_path):
     refused()
 
 
-def test_odd_metadata_runs_or_is_refused(sound, reader, fields, tmp_path):
+def test_odd_metadata_runs_or_is_refused(intact, reader, fields, tmp_path):
     every = fields | {f"llama.{key}": None for key in ABSENT_KEYS} | {"general.alignment": None, "split.count": None}
     outcomes = [
-        runs(rewritten(reader, fields | {name: odd}, tmp_path / "odd.gguf"))
+        loads_and_runs(rewritten(reader, fields | {name: odd}, tmp_path / "odd.gguf"))
         for name, field in every.items()
-        for odd in odd_values(field)
+        for odd in unusual_values(field)
     ]
     assert outcomes.count(False) > 50
-    assert runs(sound)
+    assert loads_and_runs(intact)
 
 
 @pytest.mark.parametrize(
@@ -106,9 +108,19 @@ def test_odd_metadata_runs_or_is_refused(sound, reader, fields, tmp_path):
         ("tokenizer.ggml.model", ("llama", Type.STRING), "lacks the byte tokens"),
     ],
 )
-def test_what_would_abort_is_named(reader, fields, tmp_path, name, field, cause):
+def test_the_error_names_what_llama_cpp_would_abort_on(reader, fields, tmp_path, name, field, cause):
     with pytest.raises(ModelError, match=f"{cause}.*download or convert it again"):
         LLM(rewritten(reader, fields | {name: field}, tmp_path / "odd.gguf"))
+
+
+def test_retrying_a_load_that_aborts_leaks_no_more_threads_and_a_mended_file_loads(reader, fields, tmp_path):
+    path = rewritten(reader, fields | {"llama.block_count": (0, Type.UINT32)}, tmp_path / "odd.gguf")
+    before = set(threading.enumerate())
+    for _ in range(10):
+        with pytest.raises(ModelError, match="n_layer_all > 0"):
+            native.Model(path)
+    assert len(set(threading.enumerate()) - before) == MAX_ABORTS_PER_LOAD
+    assert loads_and_runs(rewritten(reader, fields, path))
 
 
 def test_the_process_exits_cleanly_after_a_failed_assertion(reader, fields, tmp_path):

@@ -12,7 +12,7 @@ import generate
 import pytest
 from source import PIN
 
-from llamasrv.native import _mtmd, raw
+from llamasrv.native import raw, raw_mtmd
 
 
 def test_the_committed_files_are_what_the_generator_writes():
@@ -28,7 +28,7 @@ def test_every_function_of_the_header_is_declared():
 
 
 def test_layouts_and_constants_agree_with_the_compiler(tmp_path):
-    declared = vars(_mtmd) | vars(raw)
+    declared = vars(raw_mtmd) | vars(raw)
     facts = {name: value for name, value in declared.items() if name.startswith(("LLAMA_", "GGML_", "MTMD_"))}
     for name, kind in declared.items():
         if isinstance(kind, type) and issubclass(kind, ctypes.Structure) and not name.startswith("_"):

@@ -12,7 +12,7 @@ import pytest
 
 from llamasrv import native
 from llamasrv.errors import CacheFullError, ClosedError, ContextOverflowError, ModelError, RequestError
-from llamasrv.native import machine
+from llamasrv.native.devices import machine
 
 
 @pytest.fixture

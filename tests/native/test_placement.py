@@ -1,15 +1,17 @@
-"""What needs no workers. The rest is in tests/rpc."""
+"""Placement tests that need no RPC workers. The others are in tests/rpc."""
 
 import re
 
 import pytest
 
 from llamasrv import LLM, Embedder, native
+from llamasrv._options import checked
 from llamasrv.errors import LibraryError, RequestError
-from llamasrv.native import _rpc, machine, raw
-from llamasrv.native._options import checked
-from llamasrv.native.machine import Gpu
-from llamasrv.native.placement import PlacementOptions
+from llamasrv.native import raw
+from llamasrv.native.devices import machine
+from llamasrv.native.devices import rpc as _rpc
+from llamasrv.native.devices.machine import Gpu
+from llamasrv.native.devices.options import PlacementOptions
 
 
 @pytest.mark.parametrize("kind", [native.Model, LLM, Embedder])
@@ -20,7 +22,7 @@ def test_a_build_without_rpc_says_how_to_get_one(tiny, kind):
         kind(tiny(), rpc="127.0.0.1:50052")
 
 
-def test_the_greeting_is_that_of_the_pinned_protocol(upstream):
+def test_the_rpc_protocol_version_is_that_of_the_pinned_llama_cpp(upstream):
     header = (upstream / "ggml/include/ggml-rpc.h").read_text()
     assert tuple(map(int, re.findall(r"RPC_PROTO_M..OR_VERSION +(\d+)", header))) == _rpc.PROTOCOL
 

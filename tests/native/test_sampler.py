@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamasrv import native
+from llamasrv._options import checked
 from llamasrv.errors import DecodeError
 from llamasrv.native import raw
-from llamasrv.native._options import checked
-from llamasrv.native.sampler import CANDIDATE, _stages, likeliest
-from llamasrv.native.sampling import SamplingOptions, recommended_sampling
+from llamasrv.native.sampler import CANDIDATE, BatchSampler, _dry_stage, _stages, top_token_ids
+from llamasrv.native.sampling import BANNED_BIAS, SamplingOptions, recommended_sampling
 
 
 def rows(seed, size):
@@ -25,7 +25,7 @@ def rows(seed, size):
 def test_the_shortlist_holds_the_likeliest(seed, size, count, masked):
     random = np.random.default_rng(seed)
     logits = np.where(random.random(size) < masked, -np.inf, random.normal(size=size).round(1)).astype(np.float32)
-    found = np.sort(logits[likeliest(logits, count)])[::-1]
+    found = np.sort(logits[top_token_ids(logits, count)])[::-1]
     expected = np.sort(logits[np.isfinite(logits)])[::-1][: count or None]
     assert np.isfinite(found).all()
     assert found[: len(expected)].tolist() == expected.tolist()
@@ -37,6 +37,7 @@ choices = {
     "top_p": [0.5, 1],
     "min_p": [0, 0.2],
     "typical_p": [0.8],
+    "top_n_sigma": [0, 0.5, 2],
     "repeat_penalty": [0.5, 3],
     "frequency_penalty": [-2, 2],
     "repeat_last_n": [0, 4, -1],
@@ -49,10 +50,12 @@ choices = {
 
 @settings(max_examples=40)
 @given(st.fixed_dictionaries({}, optional={k: st.sampled_from(v) for k, v in choices.items()}), st.integers(0, 9))
-def test_the_shortcuts_draw_what_llama_cpp_draws_from_the_whole_vocabulary(model, options, seed):
+def test_the_shortcuts_sample_what_llama_cpp_samples_from_the_whole_vocabulary(model, options, seed):
     vocab, options = model.vocab, {**options, "seed": seed}
     ours, chain = native.Sampler(vocab, **options), raw.llama_sampler_chain_init(raw.llama_sampler_chain_params())
-    for stage in _stages(vocab, checked(SamplingOptions, options)):
+    fresh = BatchSampler(vocab, **options | {"seed": None}).fresh(seed)
+    options = checked(SamplingOptions, options)
+    for stage in _stages(vocab, options, _dry_stage(vocab, options)):
         raw.llama_sampler_chain_add(chain, stage)
     for logits in rows(seed, vocab.size):
         every = np.zeros(vocab.size, CANDIDATE)
@@ -60,8 +63,18 @@ def test_the_shortcuts_draw_what_llama_cpp_draws_from_the_whole_vocabulary(model
         array = raw.llama_token_data_array(every.ctypes.data_as(ctypes.POINTER(raw.llama_token_data)), vocab.size, -1)
         raw.llama_sampler_apply(chain, array)
         raw.llama_sampler_accept(chain, expected := array.data[array.selected].id)
-        assert ours.sample(logits) == expected
+        assert ours.sample(logits) == fresh.sample(logits) == expected
     raw.llama_sampler_free(chain)
+
+
+@pytest.mark.parametrize("n_banned", [0, 1, 20])
+def test_top_n_sigma_keeps_the_logits_near_the_highest_whatever_is_banned(model, n_banned):
+    row = np.resize(np.float32([-1, 1]), model.vocab.size)  # A standard deviation of 1.
+    row[100:103] = 6, 5.5, 4
+    banned = dict.fromkeys(range(n_banned), BANNED_BIAS)
+    sampler = native.Sampler(model.vocab, top_n_sigma=1, temperature=50, top_p=1, min_p=0, seed=0, logit_bias=banned)
+    assert {sampler.sample(row) for _ in range(20)} == {100, 101}
+    assert sampler.sample(np.where(np.arange(row.size) == 0, row, -np.inf)) == 0
 
 
 def test_no_seed_is_fresh_and_zero_is_a_seed(model):
@@ -70,7 +83,7 @@ def test_no_seed_is_fresh_and_zero_is_a_seed(model):
         return [sampler.sample(row) for row in rows(0, model.vocab.size)]
 
     assert draws() != draws()
-    for seed in (0, -1, 2**32 - 1, 2**63):
+    for seed in (0, -2, 2 * (2**32 - 1), 2**63):
         assert draws(seed=seed) == draws(seed=seed)
 
 

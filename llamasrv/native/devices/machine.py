@@ -1,4 +1,4 @@
-"""What this process may use of the machine, and what the loaded llama.cpp can use."""
+"""Detects the cores, memory and GPUs that this process can use, within a container's limits."""
 
 from __future__ import annotations
 
@@ -19,19 +19,22 @@ CPU_INFO = Path("/proc/cpuinfo")
 
 @dataclass(frozen=True)
 class Gpu:
+    """A ggml device that layers can be offloaded to: a GPU, or a device of an RPC worker."""
+
     backend: str
     name: str
     free_bytes: int
     total_bytes: int
     device: str = ""
-    """What options call it, such as `CUDA0`."""
+    """Its name in options such as `device`, for example `CUDA0`."""
     address: int = 0
+    """Its `ggml_backend_dev_t` pointer."""
     bus_id: str | None = None
     is_integrated: bool = False
 
 
 def _cgroup_folders() -> list[Path]:
-    """This process's control groups and their ancestors, each of which may set a limit. Linux only."""
+    """Return this process's control groups and their ancestors, each of which may set a limit. Linux only."""
     if not OWN_CGROUPS.exists():
         return []
     folders = []
@@ -42,26 +45,31 @@ def _cgroup_folders() -> list[Path]:
     return folders
 
 
-def _numbers(folder: Path, *names: str) -> list[int]:
-    """The positive numbers in those of the files that exist. No limit is written as `max` or -1."""
+def _read_numbers(folder: Path, *names: str) -> list[int]:
+    """Return the numbers in those of the files that exist, skipping `max` and -1, which mean no limit."""
     words = [word for name in names if (folder / name).exists() for word in (folder / name).read_text().split()]
     return [int(word) for word in words if word.isdigit()]
 
 
 def cpu_quota() -> float | None:
-    """The cores' worth of time that a container allows, if it sets a limit."""
-    limits = [_numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for folder in _cgroup_folders()]
+    """Return a container's CPU limit in cores, or None if it has none."""
+    # Each is a quota and a period, from cgroup v2's one file or v1's two.
+    limits = [_read_numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for folder in _cgroup_folders()]
     return min((limit[0] / limit[1] for limit in limits if len(limit) == 2), default=None)
 
 
 def usable_cores() -> int:
-    """The least of physical cores, affinity and quota: one spinning thread too many stalls all the others."""
+    """Return the least of the physical cores, the CPU affinity and the CPU quota.
+
+    ggml's threads spin at barriers, so a single thread more than this stalls them all.
+    """
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     limits = [psutil.cpu_count(logical=False), affinity, cpu_quota()]
     return max(1, int(min((limit for limit in limits if limit), default=1)))
 
 
 def default_threads() -> int:
+    """Return the default of `n_threads`: LLAMASRV_N_THREADS if it is set, or else the usable cores."""
     setting = os.environ.get("LLAMASRV_N_THREADS", "").strip()
     if setting and not (setting.isdecimal() and 0 < int(setting) <= 512):
         raise RequestError(f"LLAMASRV_N_THREADS must be a number from 1 to 512, not {setting!r}.", "n_threads")
@@ -69,55 +77,61 @@ def default_threads() -> int:
 
 
 def available_memory() -> int:
-    """Bytes that could be allocated without swapping or meeting a container's limit."""
-    own = psutil.Process().memory_info().rss
-    limits = [n - own for folder in _cgroup_folders() for n in _numbers(folder, "memory.max", "memory.limit_in_bytes")]
-    return int(max(0, min([psutil.virtual_memory().available, *limits])))
+    """Return the bytes that could be allocated without swapping or reaching a container's limit."""
+    used = psutil.Process().memory_info().rss
+    available = psutil.virtual_memory().available
+    for folder in _cgroup_folders():
+        for limit in _read_numbers(folder, "memory.max", "memory.limit_in_bytes"):
+            available = min(available, limit - used)
+    return int(max(0, available))
 
 
 def gpu(address: int) -> Gpu:
-    """One of ggml's devices, as it is now."""
-    facts = raw.ggml_backend_dev_props()
-    raw.ggml_backend_dev_get_props(address, facts)
+    """Describe one of ggml's devices, with its current free memory."""
+    props = raw.ggml_backend_dev_props()
+    raw.ggml_backend_dev_get_props(address, props)
     return Gpu(
         backend=raw.ggml_backend_reg_name(raw.ggml_backend_dev_backend_reg(address)).decode(),
-        name=facts.description.decode(),
-        free_bytes=facts.memory_free,
-        total_bytes=facts.memory_total,
-        device=facts.name.decode(),
+        name=props.description.decode(),
+        free_bytes=props.memory_free,
+        total_bytes=props.memory_total,
+        device=props.name.decode(),
         address=address,
-        bus_id=facts.device_id and facts.device_id.decode(),
-        is_integrated=facts.type == raw.GGML_BACKEND_DEVICE_TYPE_IGPU,
+        bus_id=props.device_id and props.device_id.decode(),
+        is_integrated=props.type == raw.GGML_BACKEND_DEVICE_TYPE_IGPU,
     )
 
 
 def gpus() -> list[Gpu]:
-    """This machine's devices that this build of llama.cpp can offload layers to. RPC workers are never among them."""
+    """Return the local devices that this build of llama.cpp can offload layers to. RPC workers are not included."""
     kinds = raw.GGML_BACKEND_DEVICE_TYPE_GPU, raw.GGML_BACKEND_DEVICE_TYPE_IGPU
     addresses = map(raw.ggml_backend_dev_get, range(raw.ggml_backend_dev_count()))
     return [gpu(address) for address in addresses if raw.ggml_backend_dev_type(address) in kinds]
 
 
 def preferred(found: list[Gpu]) -> list[Gpu]:
-    """llama.cpp's own choice: each card once, though several backends see it; or else the integrated GPUs."""
+    """Return the GPUs that llama.cpp would use by default.
+
+    Those are the discrete ones, each once even if several backends see it, or else the first backend's integrated ones.
+    """
     cards: dict[str, Gpu] = {}
-    for one in found:
-        if not one.is_integrated:
-            cards.setdefault(one.bus_id or one.device, one)
-    return list(cards.values()) or [one for one in found if one.backend == found[0].backend]
+    for card in found:
+        if not card.is_integrated:
+            cards.setdefault(card.bus_id or card.device, card)
+    return list(cards.values()) or [device for device in found if device.backend == found[0].backend]
 
 
-def cpu_fact(*names: str) -> str:
-    """From Linux's description of the processor. Empty on other systems."""
+def cpuinfo_field(*names: str) -> str:
+    """Return the first field of /proc/cpuinfo that has one of these names, or "" if there is none or no such file."""
     lines = CPU_INFO.read_text().splitlines() if CPU_INFO.exists() else []
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(names)), "")
 
 
 def cpu_flags() -> set[str]:
-    """The processor's instruction sets, by Linux's names."""
-    return set(cpu_fact("flags", "Features").split())
+    """Return the processor's instruction sets, by Linux's names."""
+    return set(cpuinfo_field("flags", "Features").split())
 
 
 def build_features() -> list[str]:
-    """The instruction sets and options that llama.cpp was compiled with, such as `AVX2` and `OPENMP`."""
+    """Return the instruction sets and options that llama.cpp was compiled with, such as `AVX2` and `OPENMP`."""
     return re.findall(r"(\w+) = 1\b", raw.llama_print_system_info().decode())

@@ -8,26 +8,28 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, with_config
 from typing_extensions import TypedDict
 
-from llamasrv.native._options import INT32_MAX, STRICT_KEYS, CommaList, split_commas
+from llamasrv._options import INT32_MAX, STRICT_KEYS, CommaList, split_commas
 
 
-def _endpoints(listed: list[str]) -> list[str]:
-    for endpoint in listed:
+def _check_endpoints(value: list[str]) -> list[str]:
+    for endpoint in value:
         if not (match := re.fullmatch(r"[\w.-]+:([0-9]{1,5})", endpoint)) or not 0 < int(match[1]) < 2**16:
             raise ValueError(f"{endpoint!r} is not HOST:PORT, with a host name or an IPv4 address.")
-    return listed
+    return value
 
 
-def _shares(listed: Any) -> Any:
-    return split_commas(listed.replace("/", ",")) if isinstance(listed, str) else listed
+def _parse_tensor_split(value: Any) -> Any:
+    """Split a string at commas or slashes, as llama.cpp's `--tensor-split` does."""
+    return split_commas(value.replace("/", ",")) if isinstance(value, str) else value
 
 
-def _rules(listed: Any) -> Any:
-    if not isinstance(listed, str):
-        return listed
+def _parse_overrides(value: Any) -> Any:
+    """Turn `PATTERN=DEVICE,...` into a dict. The first rule for a pattern wins."""
+    if not isinstance(value, str):
+        return value
     rules: dict[str, str] = {}
-    # A comma in braces belongs to its pattern.
-    for rule in re.split(r",(?![0-9]*\})", listed):
+    # Do not split at a comma in a regex quantifier, such as {1,2}.
+    for rule in re.split(r",(?![0-9]*\})", value):
         pattern, _, device = map(str.strip, rule.rpartition("="))
         if not (pattern and device):
             raise ValueError(f"{rule!r} is not PATTERN=DEVICE, as in exps=CPU.")
@@ -35,7 +37,7 @@ def _rules(listed: Any) -> Any:
     return rules
 
 
-def _compiling(rules: dict[str, str]) -> dict[str, str]:
+def _check_patterns(rules: dict[str, str]) -> dict[str, str]:
     for pattern in rules:
         try:
             re.compile(pattern)
@@ -52,7 +54,7 @@ class PlacementOptions(TypedDict, total=False):
     ]
     rpc: Annotated[
         CommaList,
-        AfterValidator(_endpoints),
+        AfterValidator(_check_endpoints),
         Field(default=[], description="ggml-rpc-server workers, as HOST:PORT and commas. For trusted networks only."),
     ]
     device: Annotated[
@@ -61,7 +63,7 @@ class PlacementOptions(TypedDict, total=False):
     ]
     tensor_split: Annotated[
         list[Annotated[float, Field(ge=0, le=1e30)]],
-        BeforeValidator(_shares),
+        BeforeValidator(_parse_tensor_split),
         Field(default=[], description="Each device's share of the model, as in 3,1. Default: by free memory."),
     ]
     split_mode: Annotated[
@@ -72,8 +74,8 @@ class PlacementOptions(TypedDict, total=False):
     main_gpu: Annotated[int, Field(default=0, ge=0, description="The index of the one device of split_mode none.")]
     override_tensor: Annotated[
         dict[Annotated[str, Field(max_length=4096)], str],
-        BeforeValidator(_rules),
-        AfterValidator(_compiling),
+        BeforeValidator(_parse_overrides),
+        AfterValidator(_check_patterns),
         Field(default={}, description="Where the tensors that match a regex go, as PATTERN=DEVICE and commas."),
     ]
     n_cpu_moe: Annotated[

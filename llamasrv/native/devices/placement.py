@@ -1,4 +1,4 @@
-"""Turns the placement options into llama.cpp's devices, and foresees what each of those will hold."""
+"""Turns the placement options into llama.cpp's devices, and says which layers and tensors go on each."""
 
 from __future__ import annotations
 
@@ -10,31 +10,33 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from llamasrv._options import checked, only
 from llamasrv.errors import RequestError
-from llamasrv.native import _rpc, machine, raw
-from llamasrv.native._options import checked, only
-from llamasrv.native.machine import Gpu
-from llamasrv.native.placement import PlacementOptions
+from llamasrv.native import raw
+from llamasrv.native.devices import machine, rpc
+from llamasrv.native.devices.machine import Gpu
+from llamasrv.native.devices.options import PlacementOptions
 
 # ggml's scheduler aborts past 16 backends. The CPU is one, and a BLAS library may be another.
-MOST_DEVICES = 14
+MAX_DEVICES = 14
 EXPERTS = r"\.ffn_(gate_up|gate|up|down)_(ch)?exps"
 
 
 class Placement:
-    """The devices of one model. An option that could not take effect on them is refused."""
+    """The devices of one model, and how it is split over them. An option that could not take effect is refused."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        """Of `given`, only the `PlacementOptions` count."""
+        """Connect to any RPC workers and choose the devices. Only the `PlacementOptions` in `given` are read."""
         self._options = options = checked(PlacementOptions, only(PlacementOptions, given))
-        if len(options["rpc"]) > MOST_DEVICES:
-            raise RequestError(f"A model can use at most {MOST_DEVICES} devices, so name fewer workers.", "rpc")
-        workers = _rpc.connect(options["rpc"])
-        self.devices = _chosen(_remote(workers), options)
-        """In the order of `tensor_split`, with the memory that each had free before the model came."""
+        if len(options["rpc"]) > MAX_DEVICES:
+            raise RequestError(f"A model can use at most {MAX_DEVICES} devices, so name fewer workers.", "rpc")
+        workers = rpc.connect(options["rpc"])
+        self.devices = _select_devices(_remote_devices(workers), options)
+        """In the order of `tensor_split`, with the memory that each had free before the model was loaded."""
         addresses = {gpu.address for gpu in self.devices}
         self.workers = [worker for worker in workers if addresses.intersection(worker.devices)]
-        self._rules = [(pattern, self._index(name)) for pattern, name in options["override_tensor"].items()]
+        self._rules = [(pattern, self._device_index(name)) for pattern, name in options["override_tensor"].items()]
+        """Tensor overrides: a regular expression, and a device's index or None for the CPU. The first match wins."""
         if count := options["n_cpu_moe"]:
             layers = r"\d+" if count < 0 else "|".join(map(str, range(count)))
             self._rules.append((rf"blk\.({layers}){EXPERTS}", None))
@@ -46,15 +48,15 @@ class Placement:
         return next((name for name in ("rpc", "tensor_split") if self._options.get(name)), None)
 
     def in_use(self, n_gpu_layers: int | None) -> list[Gpu]:
-        """The devices, unless all of the weights stay on the CPU."""
+        """Return the devices, or none if all of the weights stay on the CPU."""
         return self.devices if n_gpu_layers != 0 or any(index is not None for _, index in self._rules) else []
 
     def local_names(self) -> list[str]:
-        """The value of `device` for a model that should stay beside this one, but on this machine."""
+        """Return the `device` option for a second model, such as a draft model, that should use only local devices."""
         return [gpu.device for gpu in self.devices if gpu.backend != "RPC"] or ["none"]
 
     def apply(self, params: Any) -> None:
-        """`params` keeps the arrays alive."""
+        """Write the placement into `llama_model_params`, which keeps the arrays alive."""
         options = self._options
         if options["n_gpu_layers"] is not None:
             params.n_gpu_layers = options["n_gpu_layers"]
@@ -75,12 +77,14 @@ class Placement:
 
     @property
     def has_rules(self) -> bool:
+        """Whether any tensor override is given, by `override_tensor` or `n_cpu_moe`."""
         return bool(self._rules)
 
     def check_rules(self, tensors: Iterable[str]) -> None:
-        deciding = {self._rule_for(name) for name in tensors}
+        """Raise if an override applies to none of `tensors`."""
+        matched = {self._rule_number(name) for name in tensors}
         for number, (pattern, _) in enumerate(self._rules):
-            if number in deciding:
+            if number in matched:
                 continue
             if number == len(self._options["override_tensor"]):
                 raise RequestError("n_cpu_moe finds no experts to move in those layers. Leave it out.", "n_cpu_moe")
@@ -91,7 +95,10 @@ class Placement:
             )
 
     def layer_shares(self, n_layer: int, n_gpu_layers: int) -> list[list[float]]:
-        """For each device, its share of each layer. As in llama.cpp, the output is one more, and is offloaded first."""
+        """Return, for each device, its share of each layer.
+
+        As in llama.cpp, the output counts as one more layer, and is the first to be offloaded.
+        """
         count = n_layer + 1 if n_gpu_layers < 0 else min(n_gpu_layers, n_layer + 1)
         shares, on_cpu = self._shares(), [0.0] * (n_layer + 1 - count)
         if self._options["split_mode"] in ("row", "tensor"):
@@ -101,31 +108,29 @@ class Placement:
         owners = [bisect_right(bounds, ctypes.c_float(layer / count).value) for layer in range(count)]
         return [on_cpu + [float(owner == index) for owner in owners] for index in range(len(shares))]
 
-    def sort_weights(self, tensors: Mapping[str, int], n_layer: int) -> tuple[list[int], list[int]]:
-        """The bytes that go wherever each layer goes, and those that a rule puts on each device."""
-        by_layer, by_device = [0] * (n_layer + 1), [0] * len(self.devices)
-        for name, size in tensors.items():
-            if (number := self._rule_for(name)) is not None:
-                if (index := self._rules[number][1]) is not None:
-                    by_device[index] += size
-            elif block := re.match(r"blk\.([0-9]+)\.", name):
-                by_layer[min(int(block[1]), n_layer)] += size
-            # The input stays on the CPU, but a model with no output matrix copies the embeddings for one.
-            elif "embd" not in name or (name == "token_embd.weight" and "output.weight" not in tensors):
-                by_layer[n_layer] += size
-        return by_layer, by_device
+    def is_overridden(self, tensor: str) -> bool:
+        """Whether a rule places `tensor`, so that it does not go where its layer goes."""
+        return self._rule_number(tensor) is not None
 
-    def _rule_for(self, tensor: str) -> int | None:
+    def override_device(self, tensor: str) -> int | None:
+        """Return the index of the device that a rule puts `tensor` on; None for the CPU, or if no rule matches."""
+        number = self._rule_number(tensor)
+        return None if number is None else self._rules[number][1]
+
+    def _rule_number(self, tensor: str) -> int | None:
         return next((number for number, (pattern, _) in enumerate(self._rules) if re.search(pattern, tensor)), None)
 
     def _shares(self) -> list[float]:
+        """Return each device's fraction of the offloaded layers: by `tensor_split`, or else by free memory."""
         is_even = self._options["split_mode"] == "tensor"
         weights = self._options["tensor_split"] or [1 if is_even else gpu.free_bytes or 1 for gpu in self.devices]
         return [weight / sum(weights) for weight in weights]
 
-    def _index(self, name: str) -> int | None:
-        """`None` is the CPU."""
-        return None if name.upper() == "CPU" else self.devices.index(_named(name, self.devices, "override_tensor"))
+    def _device_index(self, name: str) -> int | None:
+        """Return the index of the device called `name`, or None for the CPU."""
+        return (
+            None if name.upper() == "CPU" else self.devices.index(_find_device(name, self.devices, "override_tensor"))
+        )
 
     def _check_split(self) -> None:
         shares, mode = self._options["tensor_split"], self._options["split_mode"]
@@ -133,47 +138,50 @@ class Placement:
             raise RequestError("tensor_split has no effect with split_mode none. Leave one out.", "tensor_split")
         if shares and len(shares) != len(self.devices):
             wanted = f"tensor_split needs one share for each device, and has {len(shares)}."
-            raise RequestError(f"{wanted} {_listing(self.devices)}", "tensor_split")
+            raise RequestError(f"{wanted} {_describe_devices(self.devices)}", "tensor_split")
         if shares and not any(shares):
             raise RequestError("tensor_split needs a share above 0.", "tensor_split")
         if mode in ("row", "tensor") and not self.devices:
-            raise RequestError(f"split_mode {mode} needs devices to split over. {_listing([])}", "split_mode")
+            raise RequestError(f"split_mode {mode} needs devices to split over. {_describe_devices([])}", "split_mode")
 
 
-def _remote(workers: Sequence[_rpc.Worker]) -> list[Gpu]:
-    """llama.cpp numbers them through the life of the process. Here each model counts its own from RPC0."""
+def _remote_devices(workers: Sequence[rpc.Worker]) -> list[Gpu]:
+    """Return the RPC workers' devices, named from RPC0 for each model. llama.cpp numbers them per process."""
     devices = [(worker.name, address) for worker in workers for address in worker.devices]
     return [replace(machine.gpu(address), name=name, device=f"RPC{n}") for n, (name, address) in enumerate(devices)]
 
 
-def _chosen(remote: list[Gpu], options: PlacementOptions) -> list[Gpu]:
+def _select_devices(remote: list[Gpu], options: PlacementOptions) -> list[Gpu]:
+    """Return the devices that `device`, `split_mode` and `main_gpu` select."""
     names, local, main = options["device"], machine.gpus(), options["main_gpu"]
     if [name.lower() for name in names] in (["none"], ["cpu"]):
         devices = []
     else:
         # Workers come first, as in llama.cpp, so that the logits need not cross the network if there is a GPU here.
-        devices = [_named(name, remote + local, "device") for name in names] or remote + machine.preferred(local)
+        devices = [_find_device(name, remote + local, "device") for name in names] or remote + machine.preferred(local)
     if len(set(devices)) < len(devices):
         raise RequestError("device names one device twice.", "device")
     if main and options["split_mode"] != "none":
         raise RequestError("main_gpu has an effect only with split_mode none. Set that, or leave it out.", "main_gpu")
     if main and main >= len(devices):
-        raise RequestError(f"main_gpu counts from 0, so there is no device {main}. {_listing(devices)}", "main_gpu")
+        raise RequestError(
+            f"main_gpu counts from 0, so there is no device {main}. {_describe_devices(devices)}", "main_gpu"
+        )
     devices = devices[main : main + 1] if options["split_mode"] == "none" else devices
-    if len(devices) > MOST_DEVICES:
-        raise RequestError(f"A model can use at most {MOST_DEVICES} devices. Choose among them with device.", "device")
+    if len(devices) > MAX_DEVICES:
+        raise RequestError(f"A model can use at most {MAX_DEVICES} devices. Choose among them with device.", "device")
     return devices
 
 
-def _named(name: str, devices: Sequence[Gpu], option: str) -> Gpu:
+def _find_device(name: str, devices: Sequence[Gpu], option: str) -> Gpu:
     for gpu in devices:
-        # The second is what llama-server's --override-tensor takes: a worker's own number for it, and the worker.
+        # The second form, RPC0[host:port], is llama-server's: the device's number on its worker, and the worker.
         own_number = [other for other in devices if other.name == gpu.name].index(gpu)
         if name.lower() in (gpu.device.lower(), f"{gpu.backend}{own_number}[{gpu.name}]".lower()):
             return gpu
-    raise RequestError(f"{option}: there is no device {name!r}. {_listing(devices)}", option)
+    raise RequestError(f"{option}: there is no device {name!r}. {_describe_devices(devices)}", option)
 
 
-def _listing(devices: Sequence[Gpu]) -> str:
+def _describe_devices(devices: Sequence[Gpu]) -> str:
     names = ", ".join(f"{gpu.device} ({gpu.name})" for gpu in devices)
     return f"The devices are {names}." if names else "This model has no GPU and no rpc worker to use."

@@ -1,4 +1,4 @@
-"""The lifetime of C objects: freed once, after their last use and before whatever they depend on."""
+"""Manages the lifetime of C objects: each is freed once, after its last use and before the objects it depends on."""
 
 from __future__ import annotations
 
@@ -11,28 +11,32 @@ from typing import NoReturn, Self
 
 from llamasrv.errors import ClosedError
 
-_process = os.getpid()
-# What was left allocated still needs whatever it depends on.
-_never_freed: list[Handle] = []
+_pid = os.getpid()
+# The dependencies of objects that could not be freed. They must then stay allocated too.
+_leaked: list[Handle] = []
 
 
-def _note_fork() -> None:
-    global _process
-    _process = os.getpid()
+def _refresh_pid() -> None:
+    global _pid
+    _pid = os.getpid()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+    os.register_at_fork(after_in_child=_refresh_pid)
 
 
 def process() -> int:
-    return _process
+    """Return this process's id, without a system call. Comparing it with an earlier value detects a fork."""
+    return _pid
 
 
-def _release(free: Callable[[int], None], address: int, born_in: int, needs: list[Handle], *_outliving: object) -> None:
-    # In a forked child the threads and the GPU handles that freeing would wait for are gone.
-    if born_in != _process or any(handle.is_stranded() for handle in needs):
-        _never_freed.extend(needs)
+def _release(
+    free: Callable[[int], None], address: int, creator_pid: int, dependencies: list[Handle], *_keep_alive: object
+) -> None:
+    """Free a C object, or leak it where freeing would hang or abort. The finalizer holds `_keep_alive` until then."""
+    # In a forked child, freeing would wait for threads and GPU handles that exist only in the parent.
+    if creator_pid != _pid or any(handle.is_disconnected() for handle in dependencies):
+        _leaked.extend(dependencies)
     else:
         free(address)
 
@@ -43,22 +47,26 @@ def _close_if_alive(reference: weakref.ref[Owner]) -> None:
 
 
 class Handle:
-    """A pointer that is freed with its last reference, so a call in flight outlives `close()` on another thread."""
+    """A C pointer that is freed when its last reference goes, and that holds `keep_alive` until after that.
 
-    def __init__(self, address: int, free: Callable[[int], None], *outliving: object) -> None:
+    A ctypes call holds a reference to its arguments, so `close()` on another thread cannot free one during the call.
+    """
+
+    def __init__(self, address: int, free: Callable[[int], None], *keep_alive: object) -> None:
         self._as_parameter_ = ctypes.c_void_p(address)
-        self.process = _process
-        self._needs = [other for other in outliving if isinstance(other, Handle)]
-        # Never just because the interpreter exits: a daemon thread may still be using the pointer.
-        weakref.finalize(self, _release, free, address, _process, self._needs, *outliving).atexit = False
+        self.process = _pid
+        self._dependencies = [other for other in keep_alive if isinstance(other, Handle)]
+        finalizer = weakref.finalize(self, _release, free, address, _pid, self._dependencies, *keep_alive)
+        # Do not free at interpreter exit: a daemon thread may still be using the pointer.
+        finalizer.atexit = False
 
-    def is_stranded(self) -> bool:
-        """Whether it rests on a worker that is gone, so that llama.cpp would abort on freeing it."""
-        return any(handle.is_stranded() for handle in self._needs)
+    def is_disconnected(self) -> bool:
+        """Return whether it depends on a lost RPC worker, in which case llama.cpp would abort on freeing it."""
+        return any(handle.is_disconnected() for handle in self._dependencies)
 
 
 class Closing(ABC):
-    """A context manager that closes, and that cannot be copied or pickled."""
+    """Base class for objects with native resources: `with` closes them, and they cannot be copied or pickled."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -74,15 +82,17 @@ class Closing(ABC):
 
 
 class Owner(Closing):
-    """Holds one `Handle` until it is closed, or its parent is."""
+    """Base class for the wrappers of C objects. It holds one `Handle` until it is closed, or its parent is."""
 
     _held: Handle | None = None
+    """None once closed."""
     _why_closed: str | None = None
+    """The message for `ClosedError`, if a failure closed it."""
 
     def __init__(
-        self, address: int, free: Callable[[int], None], parent: Owner | None = None, *outliving: Handle
+        self, address: int, free: Callable[[int], None], parent: Owner | None = None, *keep_alive: Handle
     ) -> None:
-        self._held = Handle(address, free, parent._handle if parent else None, *outliving)
+        self._held = Handle(address, free, parent._handle if parent else None, *keep_alive)
         self._children: weakref.WeakSet[Owner] = weakref.WeakSet()
         if parent:
             parent._children.add(self)
@@ -92,17 +102,18 @@ class Owner(Closing):
 
     @property
     def _handle(self) -> Handle:
+        """The handle. Raises `ClosedError` after `close`, and in a forked child."""
         handle = self._held
-        if handle is None or handle.process != _process:
-            raise self._refusal(type(self).__name__)
+        if handle is None or handle.process != _pid:
+            raise self._closed_error(type(self).__name__)
         return handle
 
     def _check_open(self, holder: object) -> None:
-        """For a `holder` that is open for as long as this is."""
-        if self._held is None or self._held.process != _process:
-            raise self._refusal(type(holder).__name__)
+        """Raise `ClosedError` as `_handle` would, but in the name of `holder`, an object that wraps this one."""
+        if self._held is None or self._held.process != _pid:
+            raise self._closed_error(type(holder).__name__)
 
-    def _refusal(self, name: str) -> ClosedError:
+    def _closed_error(self, name: str) -> ClosedError:
         if self._held is None:
             return ClosedError(self._why_closed or f"This {name} is closed.")
         return ClosedError(f"This {name} belongs to the parent process. Create it after the fork.")

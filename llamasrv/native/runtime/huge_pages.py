@@ -1,7 +1,9 @@
-"""Puts weights in 2 MiB pages, on Linux.
+"""Puts weights in transparent huge pages (2 MiB), on Linux.
 
-Every token reads all the weights, so with 4 KiB pages it misses the TLB on each one. A mapped file rarely gets huge
-pages, and most distributions give them to other memory only on request.
+Decoding a token reads all the weights, so with 4 KiB pages it misses the TLB on every page, which costs a few percent.
+A memory-mapped file rarely gets huge pages, and most distributions give them to other memory only after `madvise`.
+So a small enough model is read into memory instead of mapped. The KV cache and the compute buffers are left alone, as
+they measure no faster in huge pages.
 """
 
 from __future__ import annotations
@@ -11,36 +13,45 @@ import mmap
 from pathlib import Path
 from typing import Any
 
-from llamasrv.native import machine, raw
+from llamasrv.native import raw
+from llamasrv.native.devices import machine
 
-SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-OWN_MAPPINGS = Path("/proc/self/maps")
+THP_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+PROCESS_MAPS = Path("/proc/self/maps")
 # Reading takes about a second for each 2 GiB, and unlike a mapping the copy is neither shared nor reclaimable.
-MOST_BYTES = 4 * 2**30
-LEAST_BYTES = 16 * 2**20
-SHARE_OF_MEMORY = 1 / 8
+MAX_BYTES = 4 * 2**30
+MIN_BYTES = 16 * 2**20
+MAX_MEMORY_FRACTION = 1 / 8
 
 
-def are_offered() -> bool:
-    return SETTING.exists() and "[never]" not in SETTING.read_text()
+def are_available() -> bool:
+    """Return whether the system has transparent huge pages enabled."""
+    return THP_SETTING.exists() and "[never]" not in THP_SETTING.read_text()
 
 
-def are_worth_a_copy(size: int) -> bool:
-    return LEAST_BYTES <= size <= min(MOST_BYTES, machine.available_memory() * SHARE_OF_MEMORY) and are_offered()
+def should_copy_weights(size: int) -> bool:
+    """Return whether a model file of this size should be read into huge pages instead of memory-mapped."""
+    return MIN_BYTES <= size <= min(MAX_BYTES, machine.available_memory() * MAX_MEMORY_FRACTION) and are_available()
 
 
 def _large_anonymous_regions() -> set[tuple[int, int]]:
+    """Return the start and end address of each large, writable mapping that has no file."""
     regions = set()
-    for fields in map(bytes.split, OWN_MAPPINGS.read_bytes().splitlines()):
+    for fields in map(bytes.split, PROCESS_MAPS.read_bytes().splitlines()):
         start, end = (int(address, 16) for address in fields[0].split(b"-"))
-        if len(fields) == 5 and fields[1] == b"rw-p" and end - start >= LEAST_BYTES:
+        is_anonymous = len(fields) == 5  # A sixth field would be the file's path.
+        if is_anonymous and fields[1] == b"rw-p" and end - start >= MIN_BYTES:
             regions.add((start, end))
     return regions
 
 
-def advising_callback() -> Any:
-    """A progress callback for one load. Its first call comes when the buffers are allocated and still untouched."""
-    before, is_first = _large_anonymous_regions(), True
+def madvise_callback() -> Any:
+    """Return a llama.cpp progress callback, for one load, that requests huge pages for the weights' buffers.
+
+    It does so on its first call, when the buffers are allocated and still untouched.
+    """
+    before = _large_anonymous_regions()
+    is_first = True
     madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
         ("madvise", ctypes.CDLL(None))
     )

@@ -12,18 +12,25 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from llamasrv.errors import LibraryError
-from llamasrv.native import _log
+from llamasrv.native.runtime import logs
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 PACKAGE = "llama-cpp-python"
 FILE_NAME = {"darwin": "lib{}.dylib", "win32": "{}.dll"}.get(sys.platform, "lib{}.so")
 # These return within microseconds. Giving up the GIL for them would let a busy thread keep it for milliseconds.
-BRIEF = ("llama_vocab_", "llama_token_to_piece", "llama_sampler_accept", "llama_memory_seq_", "llama_get_logits")
+KEEP_GIL_PREFIXES = (
+    "llama_batch_ext_",
+    "llama_vocab_",
+    "llama_token_to_piece",
+    "llama_sampler_accept",
+    "llama_memory_seq_",
+    "llama_get_logits",
+)
 
 
-class _Declared:
-    """Loads on the first call of any function, so that importing llamasrv works with a broken library."""
+class _LazyLibrary:
+    """A shared library that loads at the first call of any function, so that importing llamasrv never needs it."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
@@ -32,6 +39,8 @@ class _Declared:
         self._lock = threading.Lock()
 
     def function(self, *signature: Any) -> Callable[[F], F]:
+        """Return a decorator that declares a C function, by its result type and then its argument types."""
+
         def declare(stub: F) -> F:
             name = stub.__name__
             self._signatures[name] = signature
@@ -66,12 +75,12 @@ class _Declared:
             handle = next((handle for handle in handles if hasattr(handle, name)), None)
             if handle is None:
                 raise LibraryError(f"{files[0]} is not the pinned llama.cpp: it lacks {name}. {fix}")
-            prototype = ctypes.PYFUNCTYPE if name.startswith(BRIEF) else ctypes.CFUNCTYPE
+            prototype = ctypes.PYFUNCTYPE if name.startswith(KEEP_GIL_PREFIXES) else ctypes.CFUNCTYPE
             functions[name] = prototype(*signature)((name, handle))
         return functions
 
 
-class Library(_Declared):
+class Library(_LazyLibrary):
     """libllama, and through it ggml."""
 
     def __init__(self, namespace: dict[str, Any], *, package_version: str, version: str, commit: str) -> None:
@@ -113,7 +122,7 @@ class Library(_Declared):
         ggml = [path.with_name(f"{name}.dll") for name in ("ggml", "ggml-base") if sys.platform == "win32"]
         functions = self._bind([path, *ggml], self._fix())
         self._check_version(path, functions)
-        _log.install(functions["llama_log_set"], self._namespace["ggml_log_callback"])
+        logs.install(functions["llama_log_set"], self._namespace["ggml_log_callback"])
         functions["ggml_backend_load_all_from_path"](os.fsencode(path.parent))
         functions["llama_backend_init"]()
         return path, functions
@@ -127,7 +136,7 @@ class Library(_Declared):
             raise LibraryError(f"{path} is llama.cpp {found}, but llamasrv needs {pinned}. {self._fix()}")
 
 
-class Mtmd(_Declared):
+class Mtmd(_LazyLibrary):
     """libmtmd, which lies beside libllama. Only images need it, so a build may lack it."""
 
     def __init__(self, namespace: dict[str, Any], llama: Library) -> None:
@@ -137,5 +146,5 @@ class Mtmd(_Declared):
     def _start(self) -> tuple[Path, dict[str, Any]]:
         path = self._llama.load().with_name(FILE_NAME.format("mtmd"))
         functions = self._bind([path], f"Images need llama.cpp's mtmd library. {self._llama._fix()}")
-        _log.install(functions["mtmd_log_set"], self._namespace["ggml_log_callback"])
+        logs.install(functions["mtmd_log_set"], self._namespace["ggml_log_callback"])
         return path, functions

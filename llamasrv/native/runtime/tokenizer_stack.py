@@ -1,7 +1,8 @@
 """Tokenizes long unbroken text without overflowing the stack.
 
 Many BPE vocabularies split text with `std::regex`, which recurses for each character of a match: some 25,000 letters
-in a row end the process. Cutting the text would change its tokens, so it gets a thread with a stack to match.
+in a row crash the process. Splitting the text would change its tokens, so such text is tokenized on a thread with a
+large enough stack. A "run" here is a stretch of text without a space, or one of whitespace alone.
 """
 
 from __future__ import annotations
@@ -13,31 +14,34 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llamasrv.errors import RequestError
 
-LONGEST_RUN = 2**20
+MAX_RUN = 2**20
 
-_SAFE_RUN = 2048
+_MIN_RISKY_RUN = 2048
 # About twice what libstdc++ takes.
-_STACK_PER_CHARACTER = 1024
-# No match of a pre-tokenizer has a space within it, unless it is all white.
-_RUNS = [re.compile(rf"(?<!{kind}){kind}{{{_SAFE_RUN},}}") for kind in ("[^ ]", r"\s")]
+_STACK_BYTES_PER_CHARACTER = 1024
+# A pre-tokenizer's match has no space inside it unless it is all whitespace, so a run bounds a match's length.
+_LONG_RUN_PATTERNS = [re.compile(rf"(?<!{kind}){kind}{{{_MIN_RISKY_RUN},}}") for kind in ("[^ ]", r"\s")]
 _stack_size_lock = threading.Lock()
 
 
 def _longest_run(text: str) -> int:
-    return max((run.end() - run.start() for pattern in _RUNS for run in pattern.finditer(text)), default=0)
+    """Return the length of the longest run, or 0 if all are shorter than `_MIN_RISKY_RUN`."""
+    return max((run.end() - run.start() for pattern in _LONG_RUN_PATTERNS for run in pattern.finditer(text)), default=0)
 
 
 def with_stack_for(text: str, tokenize: Callable[[], list[int]]) -> list[int]:
-    if len(text) < _SAFE_RUN or not (run := _longest_run(text)):
+    """Call `tokenize`, on a thread with a larger stack if `text` needs one."""
+    if len(text) < _MIN_RISKY_RUN or not (run := _longest_run(text)):
         return tokenize()
-    if run > LONGEST_RUN:
-        raise RequestError(f"The text has {run:,} characters in a row with no break; the limit is {LONGEST_RUN:,}.")
+    if run > MAX_RUN:
+        raise RequestError(f"The text has {run:,} characters in a row with no break; the limit is {MAX_RUN:,}.")
+    stack_mib = 8 + run * _STACK_BYTES_PER_CHARACTER // 2**20
     with ThreadPoolExecutor(1, "llamasrv-tokenize") as pool:
-        # The size is a setting of the process, read as a thread starts.
+        # The stack size is a process-wide setting, which is read when `submit` starts the thread.
         with _stack_size_lock:
-            usual = threading.stack_size((8 + run * _STACK_PER_CHARACTER // 2**20) * 2**20)
+            previous_size = threading.stack_size(stack_mib * 2**20)
             try:
                 tokens = pool.submit(tokenize)
             finally:
-                threading.stack_size(usual)
+                threading.stack_size(previous_size)
         return tokens.result()

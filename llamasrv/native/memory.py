@@ -1,0 +1,82 @@
+"""A context's memory as the engine uses it: what kind it is, and the operations on its sequences."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv.native.context import Context
+from llamasrv.native.weights import Weights
+
+
+class MemoryKind(Enum):
+    """What a model keeps of a sequence, which decides how far it can roll back and how its state grows."""
+
+    FULL_ATTENTION = auto()
+    SLIDING_WINDOW = auto()
+    RECURRENT = auto()
+    """Also hybrid models, in which only some layers are recurrent."""
+
+    @classmethod
+    def of(cls, model: Weights) -> MemoryKind:
+        """Return the kind of a model's memory. One that was loaded with `vocab_only` will do."""
+        if model.is_recurrent:
+            return cls.RECURRENT
+        if model._vocab_only:  # llama.cpp has not read the window's width.
+            has_window = model.metadata.get(f"{model.architecture}.attention.sliding_window", "0") != "0"
+        else:
+            has_window = model.n_swa > 0
+        return cls.SLIDING_WINDOW if has_window else cls.FULL_ATTENTION
+
+    @cached_property
+    def can_roll_back_anywhere(self) -> bool:
+        """Whether a sequence can be cut to any length. The other kinds need a checkpoint at that length."""
+        return self is MemoryKind.FULL_ATTENTION
+
+    @cached_property
+    def can_roll_back_a_batch(self) -> bool:
+        """Whether tokens of the last forward pass, such as rejected draft tokens, can be removed."""
+        return self is not MemoryKind.RECURRENT
+
+    @cached_property
+    def has_fixed_state(self) -> bool:
+        """Whether some layers hold a fixed amount for each sequence, however long it is, and nothing for each token."""
+        return self is not MemoryKind.FULL_ATTENTION
+
+
+class SequenceMemory:
+    """The sequences of a context, with the state operations that are not public. Lengths are in positions."""
+
+    def __init__(self, context: Context) -> None:
+        self.kind = MemoryKind.of(context.model)
+        self.n_ctx = context.n_ctx
+        self.n_seq = context.n_seq
+        self._context = context
+
+    def can_truncate(self, seq: int, length: int) -> bool:
+        return self._context.can_truncate(seq, length)
+
+    def truncate(self, seq: int, length: int) -> int:
+        return self._context.truncate(seq, length)
+
+    def copy(self, source: int, target: int) -> None:
+        self._context.copy(source, target)
+
+    def clear(self) -> None:
+        """Empty every sequence, and make llama.cpp fill the cache from its first cell again."""
+        self._context.clear()
+
+    def state_size(self, seq: int, *, partial: bool = False) -> int:
+        """Return the number of bytes that `read_state` would give."""
+        return self._context._state_size(seq, partial=partial)
+
+    def read_state(self, seq: int, *, partial: bool = False) -> NDArray[np.uint8]:
+        """Copy a sequence out; with `partial`, only its recurrent state or its sliding window."""
+        return self._context._read_state(seq, partial=partial)
+
+    def write_state(self, seq: int, data: NDArray[np.uint8], *, rewind_to: int | None = None) -> bool:
+        """Load what `read_state` gave, or else leave the sequence empty. A partial state needs `rewind_to`."""
+        return self._context._write_state(seq, data, rewind_to=rewind_to)
