@@ -1,4 +1,4 @@
-"""A model's name becomes the path of a GGUF file: local files, the Hugging Face Hub, and conversion."""
+"""Resolves a model's name to the path of a GGUF file: local files, the Hugging Face Hub, and conversion."""
 
 from llamasrv._cache import cache_dir
 from llamasrv.models.names import DEFAULT_MODEL, resolve

@@ -1,18 +1,22 @@
-"""A copy of a model's first layers with its output head. llama.cpp cannot stop a forward pass early."""
+"""Builds an early-exit draft model for speculative decoding: a model's first layers and its output head.
+
+It is a separate file because llama.cpp cannot stop a forward pass early.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from pathlib import Path
 
-from llamasrv import native
 from llamasrv._cache import build_once
 from llamasrv.errors import RequestError
-from llamasrv.models.cache import models_dir
+from llamasrv.models.names import models_dir
 from llamasrv.native.quantizer import drop_layers
+from llamasrv.native.weights import Weights
 
 
-def first_layers(model: native.Model, count: int) -> Path:
+def first_layers(model: Weights, count: int) -> Path:
+    """Return the path of a cached copy of `model` that has only its first `count` layers."""
     if not 0 < count < model.n_layer:
         raise RequestError(f"layers:N needs an N from 1 to {model.n_layer - 1} for this model.", "draft")
     file = model.path.stat()

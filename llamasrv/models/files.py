@@ -1,4 +1,4 @@
-"""GGUF files by their names and first bytes: shards, choosing a quantization, and what a wrong file really is."""
+"""Inspects GGUF files by name and header: lists shards, chooses a quantization, and diagnoses invalid files."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from llamasrv.errors import ModelError
 
-# What a folder or repository of GGUF files gives when no quantization is named: the first of these that it has.
+# When no quantization is named, the first of these that the folder or repository has is used.
 PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "F16", "BF16", "F32")
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
@@ -23,7 +23,7 @@ _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 
 
 def shard_names(name: str) -> list[str]:
-    """Every shard of the model that the file `name` belongs to, in order; just `name` if it is not split."""
+    """Return every shard of the model that the file `name` belongs to, in order; just `name` if it is not split."""
     if not (shard := _SHARD.fullmatch(name)):
         return [name]
     count = shard["count"]
@@ -31,7 +31,7 @@ def shard_names(name: str) -> list[str]:
 
 
 def checked(path: Path) -> Path:
-    """The file to hand to llama.cpp for `path`, once it and its fellow shards are seen to be GGUF."""
+    """Check that every shard of the model at `path` exists and is GGUF. Return the first, which llama.cpp loads."""
     shards = [path.with_name(name) for name in shard_names(path.name)]
     if missing := [shard.name for shard in shards if not shard.is_file()]:
         raise ModelError(
@@ -40,12 +40,13 @@ def checked(path: Path) -> Path:
         )
     for shard in shards:
         with shard.open("rb") as file:
-            if fault := _fault(file.read(256)):
+            if fault := _header_problem(file.read(256)):
                 raise ModelError(f"{shard} {fault}")
     return shards[0]
 
 
-def _fault(head: bytes) -> str | None:
+def _header_problem(head: bytes) -> str | None:
+    """Describe what is wrong with a file that starts with `head`, or return None if it looks like GGUF."""
     if not head:
         return "is empty. Download it again."
     if head.startswith(b"GGUF"):
@@ -66,13 +67,13 @@ def _fault(head: bytes) -> str | None:
 
 
 def quantization(name: str) -> str | None:
-    """The quantization that a file's path states, such as Q4_K_M; the last one if it states several."""
+    """Return the quantization in a file's path, such as Q4_K_M; the last one if there are several."""
     found = _QUANTIZATION.findall(name.upper())
     return re.sub("^FP", "F", found[-1]) if found else None
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """One file for each GGUF model among the relative paths `names`: the first shard, and no companion files."""
+    """Return the first shard of each GGUF model among the relative paths `names`, skipping companion files."""
     return sorted({shard_names(name)[0] for name in names if name.lower().endswith(".gguf") and _is_model(name)})
 
 
@@ -85,9 +86,12 @@ def _is_model(name: str) -> bool:
 
 
 def matching(models: list[str], choice: str | None) -> list[str]:
-    """The models that `choice` means: a quantization, a file name or a pattern, in any letter case."""
+    """Return the models that match `choice`: a quantization, a file name or a pattern, in any letter case."""
     if choice is None:
-        return next((found for preferred in PREFERRED if (found := matching(models, preferred))), models)
+        for preferred in PREFERRED:
+            if found := matching(models, preferred):
+                return found
+        return models
     wanted = re.sub("^FP(?=16$|32$)", "F", choice.upper())
     pattern = shard_names(choice)[0].lower()
     found = (
@@ -101,7 +105,7 @@ def matching(models: list[str], choice: str | None) -> list[str]:
 
 
 def choose(models: list[str], choice: str | None, source: str) -> str:
-    """The one model that `choice` means, or an error that lists what `source` has."""
+    """Return the one model that matches `choice`, or raise an error that lists what `source` has."""
     found = matching(models, choice)
     if len(found) == 1:
         return found[0]

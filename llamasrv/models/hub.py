@@ -1,4 +1,4 @@
-"""A repository on the Hugging Face Hub. Its client keeps downloads atomic and locked, in its own shared cache."""
+"""Downloads from the Hugging Face Hub. Its client makes downloads atomic and locked, in its own shared cache."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ class Repository:
         self._commit = info.sha
 
     def fetch(self, file: str) -> Path:
+        """Return the local path of `file`, downloading it if it is not cached."""
         if file not in self.files:
             raise ModelError(f"{self.name} is incomplete: it lacks {file}. Use another repository of this model.")
         try:
@@ -37,12 +38,12 @@ class Repository:
                 announce(f"Downloading {self.name}/{file}")
             return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._commit))
         except Exception as error:  # The client's HTTP library and its downloader share no base class.
-            raise ModelError(_explain(self.name, error, f"Cannot download {file} from {self.name}")) from error
+            raise ModelError(_error_message(self.name, error, f"Cannot download {file} from {self.name}")) from error
 
 
 @contextmanager
 def open_repository(name: str) -> Iterator[Source]:
-    """The repository or, if the Hub does not give it, what the Hub's cache on this machine holds of it."""
+    """Open a repository or, if the Hub is unreachable or refuses, its files in the Hub's local cache."""
     try:
         repository = Repository(name)
     except Exception as error:
@@ -50,14 +51,14 @@ def open_repository(name: str) -> Iterator[Source]:
     else:
         yield repository
         return
-    reason = _explain(name, failure, f"{name} is not a local path, is not cached, and cannot be fetched")
+    reason = _error_message(name, failure, f"{name} is not a local path, is not cached, and cannot be fetched")
     if copy := _cached_copy(name):
         try:
             yield copy
         except ModelError as error:
             raise ModelError(f"{reason} The files of it that are cached will not do: {error}") from failure
     elif (path := Path(name).absolute()).parent.is_dir():
-        # "models/smol" beside a folder "models" is most likely a slip in a path.
+        # "models/smol" beside a folder "models" is most likely a mistyped path.
         raise ModelError(
             f"There is no model file or folder at {path}. Check the path. (If you meant the Hub: {reason})"
         ) from failure
@@ -66,6 +67,7 @@ def open_repository(name: str) -> Iterator[Source]:
 
 
 def _cached_copy(name: str) -> Folder | None:
+    """Return the newest cached snapshot of a repository that has weights, if any."""
     snapshots = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--")).glob("snapshots/*")
     for snapshot in sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True):
         folder = Folder(snapshot, name)
@@ -74,7 +76,8 @@ def _cached_copy(name: str) -> Folder | None:
     return None
 
 
-def _explain(name: str, error: Exception, failure: str) -> str:
+def _error_message(name: str, error: Exception, failure: str) -> str:
+    """Explain an error of the Hub's client, and how to fix it. `failure` says what could not be done."""
     # A refused download arrives wrapped in "not found in the cache".
     if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
         error = error.__cause__

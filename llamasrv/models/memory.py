@@ -1,83 +1,179 @@
-"""How much of a model goes on the GPU, and how long a context fits beside it."""
+"""Estimates the memory that a model takes (weights, KV cache and working memory), and the defaults that follow.
+
+Every such estimate is made here. `native.dry_run` gets the KV cache's size from llama.cpp, `native.devices.placement`
+says which device gets which layer, and the server's `registry.budget` divides memory among several models.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from operator import mul
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamasrv import native
+from llamasrv._options import checked, only
 from llamasrv.errors import ModelError
-from llamasrv.native import machine
-from llamasrv.native._devices import Placement
-from llamasrv.native._files import file_bytes, tensor_bytes
+from llamasrv.native import dry_run, internals, rope
+from llamasrv.native.context import ComputeOptions
+from llamasrv.native.devices import machine
+from llamasrv.native.devices.placement import Placement
+from llamasrv.native.dry_run import CacheSize, ModelFile
+from llamasrv.native.memory import MemoryKind
+from llamasrv.native.runtime.gguf_header import file_bytes, tensor_bytes
 
+MIB = 2**20
 GIB = 2**30
-BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5}
-# Room for compute buffers, and for the driver.
+# Left free on each GPU, for compute buffers and the driver.
 GPU_MARGIN = GIB
-SHORTEST_USEFUL_CONTEXT = 2048
+# The RAM that a model takes for compute buffers, logits and the vocabulary's tables.
+WORKING_BYTES = 256 * MIB
+MAX_DEFAULT_CACHE_MIB = 4096
+MIN_USEFUL_CONTEXT = 2048
+# A fitted context length is a multiple of this.
+CONTEXT_STEP = 256
+# The defaults of `n_parallel`. It is low where each sequence has memory of its own, however short it is.
+DEFAULT_SEQUENCES, DEFAULT_SEQUENCES_WITH_STATE = 32, 4
 
 
-def _number(metadata: Mapping[str, str], key: str) -> int:
+class MemorySize(NamedTuple):
+    """Bytes of RAM, and of memory on this machine's GPUs together."""
+
+    ram: float = 0
+    gpu: float = 0
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a GGUF says about its model, without the weights being loaded."""
+
+    file: ModelFile
+    metadata: dict[str, str]
+    embeds: bool
+
+    @property
+    def n_ctx_train(self) -> int:
+        return metadata_number(self.metadata, "context_length") or MIN_USEFUL_CONTEXT
+
+
+def metadata_number(metadata: Mapping[str, str], key: str) -> int:
+    """Return the integer at `<architecture>.<key>`, or 0 if there is none."""
     value = metadata.get(f"{metadata.get('general.architecture')}.{key}", "")
     return int(value) if value.isdecimal() else 0
 
 
-def kv_bytes_per_token(metadata: Mapping[str, str], type_k: str = "f16", type_v: str = "f16") -> int:
-    """Exact for plain attention. An upper bound where layers differ, as with sliding windows."""
-    heads = _number(metadata, "attention.head_count")
-    if not heads:
-        return 0
-    width = _number(metadata, "embedding_length") // heads
-    key, value = (_number(metadata, f"attention.{part}_length") or width for part in ("key", "value"))
-    layers = _number(metadata, "block_count") // (_number(metadata, "full_attention_interval") or 1)
-    kv_heads = _number(metadata, "attention.head_count_kv") or heads
-    return int(layers * kv_heads * (key * BITS[type_k] + value * BITS[type_v]) / 8)
+def default_sequences(kind: MemoryKind) -> int:
+    """Return the default of `n_parallel`."""
+    return DEFAULT_SEQUENCES_WITH_STATE if kind.has_fixed_state else DEFAULT_SEQUENCES
 
 
-def _check_weights(path: Path, available: int) -> None:
-    """Mapped weights that do not fit would load, and then be read from disk again for every token."""
-    if (size := file_bytes(path)) > available:
-        raise ModelError(
-            f"The weights of {path.name} take {size / GIB:.1f} GiB, but only {available / GIB:.1f} GiB of memory is "
-            "available. Choose a smaller model or quantization, or set n_gpu_layers to run it from disk regardless."
-        )
+def cache_size(file: ModelFile, options: Mapping[str, Any]) -> CacheSize:
+    """Return the size of the KV cache and recurrent state. Reads `n_parallel` and the `ComputeOptions` in `options`."""
+    compute = checked(ComputeOptions, only(ComputeOptions, options))
+    n_batch = min(compute["n_batch"], compute["n_ctx"] or compute["n_batch"])
+    # The other default is for models whose cache does not depend on it.
+    n_seq = min(options.get("n_parallel") or DEFAULT_SEQUENCES_WITH_STATE, n_batch)
+    layout = {name: value for name, value in compute.items() if name in ("flash_attn", "type_k", "type_v")}
+    return dry_run.cache_size(file, {**layout, "n_batch": n_batch, "n_seq": n_seq})
+
+
+def free_memory() -> MemorySize:
+    """Return the memory that is free for models now."""
+    on_gpus = sum(max(0, gpu.free_bytes - GPU_MARGIN) for gpu in machine.preferred(machine.gpus()))
+    return MemorySize(machine.available_memory(), on_gpus)
+
+
+def default_cache_ram(available_bytes: float) -> int:
+    """Return the default of `cache_ram`, in MiB: an eighth of the available RAM, up to a limit."""
+    return min(MAX_DEFAULT_CACHE_MIB, int(available_bytes) // 8 // MIB)
+
+
+def host_bytes(cache_ram: int) -> int:
+    """Return the RAM that a model takes wherever its weights are: working memory, and `cache_ram` MiB of prefixes."""
+    return WORKING_BYTES + cache_ram * MIB
+
+
+class ModelEstimate:
+    """The size of a model that is not loaded yet. It counts all GPUs as one, which is enough to budget by."""
+
+    def __init__(self, header: Header, files: Iterable[Path], options: Mapping[str, Any], gpu_bytes: float) -> None:
+        """`files` are all that load with the model, and `gpu_bytes` is the GPU memory that it could have."""
+        self.weight_bytes = sum(map(file_bytes, files))
+        self.cache = cache_size(header.file, options)
+        self.max_context = rope.scaled_context(header.n_ctx_train, options, header.metadata)
+        """The trained context length, as YaRN extends it."""
+        self.gpu_fraction = self._gpu_fraction(header, options, gpu_bytes)
+
+    def size(self, n_ctx: int, cache_ram: int) -> MemorySize:
+        """Return all that the model takes with these options."""
+        offloadable = self.weight_bytes + self.cache.at(n_ctx)
+        on_gpu = self.gpu_fraction
+        return MemorySize(offloadable * (1 - on_gpu) + host_bytes(cache_ram), offloadable * on_gpu)
+
+    def context_within(self, limit: MemorySize) -> int:
+        """Return as much of the trained context length as fits in `limit` beside the weights, which may be 0."""
+        # As in `fitted_context`, half of the RAM is left to other programs.
+        free = limit.gpu - self.weight_bytes if self.gpu_fraction == 1 else (limit.ram - self.weight_bytes) / 2
+        return _longest_context(self.max_context, lambda n_ctx: self.cache.at(n_ctx) <= free)
+
+    def _gpu_fraction(self, header: Header, options: Mapping[str, Any], gpu_bytes: float) -> float:
+        if not gpu_bytes or [name.lower() for name in options["device"]] == ["none"]:
+            return 0
+        layers: int | None = options["n_gpu_layers"]
+        if layers is None:
+            return min(1, gpu_bytes / self.weight_bytes)
+        return 1 if layers < 0 else min(1, layers / (metadata_number(header.metadata, "block_count") or 1))
 
 
 class _Loads:
-    """What each device of a placement gets of a model."""
+    """The weights and the layers that a placement puts on each device."""
 
     def __init__(self, placement: Placement, path: Path, metadata: Mapping[str, str]) -> None:
-        self.n_layer = _number(metadata, "block_count")
+        self.n_layer = n_layer = metadata_number(metadata, "block_count")
         self._placement = placement
+        self._by_layer = [0] * (n_layer + 1)
+        """Bytes that go wherever their layer goes. The last entry is the output layer."""
+        self._by_device = [0] * len(placement.devices)
+        """Bytes that a tensor override puts on each device."""
         tensors = tensor_bytes(path) if placement.devices else {}
-        self._by_layer, self._by_device = placement.sort_weights(tensors, self.n_layer)
+        for name, size in tensors.items():
+            if placement.is_overridden(name):
+                if (device := placement.override_device(name)) is not None:
+                    self._by_device[device] += size
+            elif block := re.match(r"blk\.([0-9]+)\.", name):
+                self._by_layer[min(int(block[1]), n_layer)] += size
+            # The input stays on the CPU, but a model with no output matrix copies the embeddings for one.
+            elif "embd" not in name or (name == "token_embd.weight" and "output.weight" not in tensors):
+                self._by_layer[n_layer] += size
 
-    def at(self, n_gpu_layers: int) -> list[tuple[machine.Gpu, float, float]]:
-        """Each device, with its bytes of weights and its share of the KV cache."""
+    def at(self, n_gpu_layers: int) -> list[tuple[machine.Gpu, float, list[float]]]:
+        """Return each device, with its bytes of weights and its share of each layer but the output."""
         shares = self._placement.layer_shares(self.n_layer, n_gpu_layers)
         return [
-            (gpu, moved + sum(map(mul, layers, self._by_layer)), sum(layers[:-1]) / max(1, self.n_layer))
-            for gpu, moved, layers in zip(self._placement.devices, self._by_device, shares, strict=True)
+            (gpu, overridden + sum(map(mul, layers, self._by_layer)), layers[:-1])
+            for gpu, overridden, layers in zip(self._placement.devices, self._by_device, shares, strict=True)
         ]
 
 
 def layers_that_fit(path: Path, n_ctx: int | None, options: Mapping[str, Any] | None = None) -> int:
-    """The value of `n_gpu_layers` that leaves room for a useful context; -1 if all of the model fits.
+    """Return the highest `n_gpu_layers` that leaves memory for a useful context; -1 if the whole model fits.
 
-    Of `options`, those that place a model count.
+    The `PlacementOptions` among `options` are read, `override_kv`, and those that `cache_size` reads.
     """
     placement = Placement(options or {})
     _check_weights(path, machine.available_memory() + sum(gpu.free_bytes for gpu in placement.devices))
     if not placement.devices:
         return 0
-    with native.Model(path, vocab_only=True) as header:
+    with native.Model(path, vocab_only=True, override_kv=(options or {}).get("override_kv", {})) as header:
         loads = _Loads(placement, path, header.metadata)
-        cache = kv_bytes_per_token(header.metadata) * (n_ctx or 2 * SHORTEST_USEFUL_CONTEXT)
+        cache = cache_size(ModelFile.of(header), options or {})
+    n_ctx = n_ctx or 2 * MIN_USEFUL_CONTEXT
     for count in (-1, *range(loads.n_layer, 0, -1)):
-        needs = [(gpu, weights + cache * share) for gpu, weights, share in loads.at(count)]
+        needs = [(gpu, weights + cache.at(n_ctx, shares)) for gpu, weights, shares in loads.at(count)]
         if all(needed <= max(0, gpu.free_bytes - GPU_MARGIN) for gpu, needed in needs):
             return count
     if placement.needs_devices:
@@ -89,34 +185,64 @@ def layers_that_fit(path: Path, n_ctx: int | None, options: Mapping[str, Any] | 
     return 0
 
 
-def fitted_context(model: native.Model, asked: int | None, type_k: str, type_v: str, n_gpu_layers: int) -> int:
-    """The trained length, or as much of it as memory allows. A length that was asked for is only checked."""
-    per_token = kv_bytes_per_token(model.metadata, type_k, type_v)
-    trained = model.n_ctx_train or SHORTEST_USEFUL_CONTEXT
-    loads = _Loads(model._placement, model.path, model.metadata).at(n_gpu_layers) if model._gpus else []
-    share_here = max(0, round(1 - sum(share for *_, share in loads), 6))
-    # A worker that computes on its CPU calls all of its RAM free, whatever it holds.
-    rooms = [
-        (gpu, min(machine.gpu(gpu.address).free_bytes, gpu.free_bytes - weights), share)
-        for gpu, weights, share in loads
+def fitted_context(model: native.Model, options: Mapping[str, Any]) -> int:
+    """Return the trained context length, or as much of it as memory allows. An `n_ctx` in `options` is only checked.
+
+    `n_gpu_layers` is read too, the `RopeOptions`, and the options that `cache_size` reads.
+    """
+    cache = cache_size(ModelFile.of(model), options)
+    loads = []
+    if internals.gpus(model):
+        loads = _Loads(internals.placement(model), model.path, model.metadata).at(options.get("n_gpu_layers") or 0)
+    # An RPC worker that computes on its CPU reports all of its RAM as free, whatever it holds.
+    devices = [
+        (gpu, min(machine.gpu(gpu.address).free_bytes, gpu.free_bytes - weights), shares)
+        for gpu, weights, shares in loads
     ]
-    if asked:
-        # A GPU of this machine refuses by itself, whereas RAM is promised, and its user killed later.
-        limits = [(f" on {gpu.name}", room, share) for gpu, room, share in rooms if gpu.backend == "RPC"]
-        for place, room, share in [("", machine.available_memory(), share_here), *limits]:
-            if not (model.n_swa or model.is_recurrent) and (needed := asked * per_token * share) > max(0, room):
-                raise ModelError(
-                    f"A context of {asked} tokens needs {needed / GIB:.1f} GiB{place}, but only "
-                    f"{max(0, room) / GIB:.1f} GiB of memory is available. Lower n_ctx, "
-                    "or quantize the cache with type_k and type_v."
-                )
-        return asked
-    # Mapped weights count as available although they must stay resident.
+
+    def on_cpu(n_ctx: int) -> int:
+        return round(cache.at(n_ctx) - sum(cache.at(n_ctx, shares) for *_, shares in loads))
+
+    if asked := options.get("n_ctx"):
+        # A local GPU fails the allocation itself. RAM is overcommitted, and the process would be killed later.
+        _check_context(asked, on_cpu(asked), machine.available_memory())
+        for gpu, free, shares in devices:
+            if gpu.backend == "RPC":
+                _check_context(asked, cache.at(asked, shares), free, f" on {gpu.name}")
+        return int(asked)
+    # Memory-mapped weights count as available although they must stay resident.
     ram = machine.available_memory() - max(0, model.n_bytes - sum(weights for _, weights, _ in loads))
-    # The cache is written, and so resident, from the start: leave half of any RAM to other programs.
-    pools = [(ram / 2, share_here)]
-    for gpu, room, share in rooms:
+    # The KV cache is written, and so resident, from the start: leave half of any RAM to other programs.
+    limits: list[tuple[Callable[[int], float], float]] = [(on_cpu, ram / 2)]
+    for gpu, free, shares in devices:
         is_ram = gpu.backend == "RPC" and gpu.free_bytes == gpu.total_bytes
-        pools.append((room / 2 if is_ram else room - GPU_MARGIN, share))
-    fits = min((int(room / (per_token * share)) for room, share in pools if per_token * share), default=trained)
-    return min(trained, max(SHORTEST_USEFUL_CONTEXT, fits // 256 * 256))
+        limits.append((partial(cache.at, layer_shares=shares), free / 2 if is_ram else free - GPU_MARGIN))
+    trained = rope.scaled_context(model.n_ctx_train or MIN_USEFUL_CONTEXT, options, model.metadata)
+    # However full a device is, the context is not cut below a useful length.
+    limits = [(size, max(free, size(MIN_USEFUL_CONTEXT))) for size, free in limits]
+    return _longest_context(trained, lambda n_ctx: all(size(n_ctx) <= free for size, free in limits))
+
+
+def _longest_context(trained: int, fits: Callable[[int], bool]) -> int:
+    """Return `trained` if it fits, or else the longest multiple of `CONTEXT_STEP` that does, or 0."""
+    if fits(trained):
+        return trained
+    lengths = range(CONTEXT_STEP, trained, CONTEXT_STEP)
+    return CONTEXT_STEP * bisect_left(lengths, True, key=lambda n_ctx: not fits(n_ctx))
+
+
+def _check_weights(path: Path, available: int) -> None:
+    """Raise if the weights do not fit. Memory-mapped, they would load and then be read from disk for every token."""
+    if (size := file_bytes(path)) > available:
+        raise ModelError(
+            f"The weights of {path.name} take {size / GIB:.1f} GiB, but only {available / GIB:.1f} GiB of memory is "
+            "available. Choose a smaller model or quantization, or set n_gpu_layers to run it from disk regardless."
+        )
+
+
+def _check_context(n_ctx: int, needed: float, free: float, where: str = "") -> None:
+    if needed > (free := max(0, free)):
+        raise ModelError(
+            f"A context of {n_ctx} tokens needs {needed / GIB:.1f} GiB{where}, but only "
+            f"{free / GIB:.1f} GiB of memory is available. Lower n_ctx, or quantize the cache with type_k and type_v."
+        )

@@ -1,4 +1,4 @@
-"""From a model's name to its GGUF file. Heavy imports wait until something must be downloaded or converted."""
+"""Resolves a model's name to its GGUF file. Slow imports wait until something must be downloaded or converted."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import os
 import re
 from pathlib import Path
 
-from llamasrv._cache import build_once
+from llamasrv._cache import build_once, cache_dir
 from llamasrv.errors import ModelError
 from llamasrv.models import files
-from llamasrv.models.cache import models_dir
 from llamasrv.models.sources import Folder, Source
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_TYPE = "Q8_0"
+# Increase this whenever the cache's layout changes, or the converter would write something else for the same input.
+CONVERTER_VERSION = 1
 
 _REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _WEIGHT_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors")
@@ -22,7 +23,7 @@ _CONVERTER_INPUTS = (".safetensors", ".json", ".jinja")
 
 
 def resolve(name: str | os.PathLike[str]) -> Path:
-    """The GGUF file for `name`, downloaded and converted first if need be.
+    """Return the GGUF file for `name`, downloading and converting it first if needed.
 
     `name` is a GGUF file, a folder, or a Hub repository as `org/repo`. The last two may end in `:Q4_K_M`.
     """
@@ -46,27 +47,35 @@ def resolve(name: str | os.PathLike[str]) -> Path:
 
 
 def resolve_adapter(name: str) -> Path:
-    """As `resolve`, for a LoRA adapter."""
+    """Like `resolve`, for a LoRA adapter."""
     if (local_path(name) / "adapter_config.json").is_file() and not files.models_among(Folder(local_path(name)).files):
         raise ModelError(f"{name} is a PEFT adapter. Convert it with llama.cpp's convert_lora_to_gguf.py.")
     return resolve(name)
 
 
 def is_repository(location: str) -> bool:
+    """Whether `location` has the form `org/repo` and does not look like a weights file."""
     return bool(_REPOSITORY.fullmatch(location)) and not location.lower().endswith(_WEIGHT_SUFFIXES)
 
 
-def hub_home(repository: str) -> Path:
-    """The folder of what is kept about a repository."""
+def models_dir() -> Path:
+    """Return the folder in which converted models are cached."""
+    return cache_dir() / "models" / f"v{CONVERTER_VERSION}"
+
+
+def repository_dir(repository: str) -> Path:
+    """Return the cache folder for a repository's converted models and pointer files."""
     return models_dir() / "hub" / repository
 
 
 def local_path(location: str) -> Path:
-    # Not resolved: in the Hub's cache, only the links have the names by which shards find each other.
+    """Return `location` as an absolute path, with `~` expanded."""
+    # Symlinks are not resolved: in the Hub's cache, only the links have the file names by which shards are found.
     return Path(os.path.expanduser(location)).absolute()  # noqa: PTH111 - Path.expanduser raises for an unknown user
 
 
 def split_choice(text: str) -> tuple[str, str | None]:
+    """Split `location:choice`, as in `org/repo:Q4_K_M`. An existing path that contains a colon is not split."""
     location, _, choice = text.rpartition(":")
     if (
         location
@@ -85,44 +94,45 @@ def _not_found(location: str) -> str:
 
 
 def _from_folder(folder: Folder, choice: str | None) -> Path:
-    if found := _ready_made(folder, choice):
+    """Return the folder's GGUF, or convert its checkpoint and delete conversions of its older versions."""
+    if found := _existing_gguf(folder, choice):
         return found
     root = folder.root.resolve()
-    home = models_dir() / "folders" / digest(root)
+    cache_folder = models_dir() / "folders" / digest(root)
     inputs = [(file, (root / file).stat()) for file in folder.files if file.endswith(_CONVERTER_INPUTS)]
     version = digest([(file, stat.st_size, stat.st_mtime_ns) for file, stat in inputs])
-    target = _converted(home / version, root.name, choice)
+    target = _converted_path(cache_folder / version, root.name, choice)
     if not target.is_file():
         _convert(folder, choice, target)
-        for stale in home.glob("*/*"):
+        for stale in cache_folder.glob("*/*"):
             if stale.parent != target.parent and stale.suffix != ".lock":
                 stale.unlink(missing_ok=True)
     return target
 
 
 def _from_hub(repository: str, choice: str | None) -> Path:
-    home = hub_home(repository)
-    target = _converted(home, repository.partition("/")[2], choice)
+    cache_folder = repository_dir(repository)
+    target = _converted_path(cache_folder, repository.partition("/")[2], choice)
     if target.is_file():
         return target
-    # A GGUF download stays in the Hub's cache. A note of its path spares later starts the client and the network.
-    note = home / f"{digest(choice and choice.upper())}.path"
-    if note.is_file():
-        noted = Path(os.fsdecode(note.read_bytes()))
-        if all(noted.with_name(shard).is_file() for shard in files.shard_names(noted.name)):
-            return noted
-        note.unlink(missing_ok=True)
+    # A GGUF download stays in the Hub's cache. A pointer file with its path lets later starts skip the network.
+    pointer = cache_folder / f"{digest(choice and choice.upper())}.path"
+    if pointer.is_file():
+        cached = Path(os.fsdecode(pointer.read_bytes()))
+        if all(cached.with_name(shard).is_file() for shard in files.shard_names(cached.name)):
+            return cached
+        pointer.unlink(missing_ok=True)
     from llamasrv.models.hub import open_repository
 
     with open_repository(repository) as source:
-        if found := _ready_made(source, choice):
-            build_once(note, lambda scratch: scratch.write_bytes(os.fsencode(found)))
+        if found := _existing_gguf(source, choice):
+            build_once(pointer, lambda scratch: scratch.write_bytes(os.fsencode(found)))
             return found
         return _convert(source, choice, target)
 
 
-def _ready_made(source: Source, choice: str | None) -> Path | None:
-    """The GGUF that `choice` means in `source`, or None if it is for the converter to make."""
+def _existing_gguf(source: Source, choice: str | None) -> Path | None:
+    """Return the GGUF in `source` that matches `choice`, or None if the checkpoint must be converted."""
     models = files.models_among(source.files)
     convertible = "config.json" in source.files and any(file.endswith(".safetensors") for file in source.files)
     if convertible and not files.matching(models, choice):
@@ -138,19 +148,20 @@ def _ready_made(source: Source, choice: str | None) -> Path | None:
     return files.checked(shards[0])
 
 
-def _converted(folder: Path, name: str, choice: str | None) -> Path:
-    return folder / f"{name}-{re.sub(r'[^A-Z0-9_]', '-', _type(choice))}.gguf"
+def _converted_path(folder: Path, name: str, choice: str | None) -> Path:
+    return folder / f"{name}-{re.sub(r'[^A-Z0-9_]', '-', _file_type(choice))}.gguf"
 
 
-def _type(choice: str | None) -> str:
+def _file_type(choice: str | None) -> str:
     return (choice or DEFAULT_TYPE).upper()
 
 
 def _convert(source: Source, choice: str | None, target: Path) -> Path:
     from llamasrv.models.convert import convert
 
-    return convert(source, _type(choice), target)
+    return convert(source, _file_type(choice), target)
 
 
 def digest(value: object) -> str:
+    """Return a short hash of `value`, for use in a file name."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""How a reranker reads a query and a document."""
+"""Tokenizes a query and a document as one input for a reranker."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from llamasrv import native
 
-# Metadata of a converted reranker: what to add to a token id to mark it as part of the document, not of the query.
+# Metadata of a converted reranker: the offset added to a token id to mark it as document rather than query.
 SECOND_SEGMENT_KEY = "llamasrv.second_segment_offset"
 
 
 def encode_pair(model: native.Model, query: str, text: str) -> list[int]:
-    """A query and a document as one input, in the form that the model was trained on."""
+    """Tokenize a query and a document as one input, in the form that the model was trained on."""
     vocab, metadata = model.vocab, model.metadata
     if template := metadata.get("tokenizer.chat_template.rerank"):
         return _fill(vocab, template, {"{query}": query, "{document}": text})
@@ -22,11 +22,14 @@ def encode_pair(model: native.Model, query: str, text: str) -> list[int]:
     doubles_separator &= metadata["tokenizer.ggml.model"] != "bert"
     between = [vocab.sep] if doubles_separator and vocab.sep is not None else []
     offset = int(metadata.get(SECOND_SEGMENT_KEY, 0))
-    return vocab.encode(query) + between + [token + offset for token in vocab.encode(text)[int(vocab.adds_bos) :]]
+    query_tokens, document_tokens = vocab.encode(query), vocab.encode(text)
+    if vocab.adds_bos:
+        document_tokens = document_tokens[1:]
+    return query_tokens + between + [token + offset for token in document_tokens]
 
 
 def _fill(vocab: native.Vocab, template: str, values: dict[str, str]) -> list[int]:
-    """The template is cut at its markers before the values go in, so that a marker in a value stays text."""
+    """Fill in and tokenize a template. It is split at its special tokens first, so that one in a value stays text."""
     markers = sorted((marker for marker in vocab.markers if marker in template), key=len, reverse=True)
     tokens = []
     for part in re.split(f"({'|'.join(map(re.escape, markers))})", template) if markers else [template]:

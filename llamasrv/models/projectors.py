@@ -1,4 +1,4 @@
-"""Finds the projector, the second GGUF file that lets a model see."""
+"""Finds a vision model's multimodal projector (mmproj), the second GGUF file that encodes images."""
 
 from __future__ import annotations
 
@@ -9,39 +9,42 @@ from pathlib import Path, PurePosixPath
 from llamasrv._cache import build_once
 from llamasrv.errors import ModelError
 from llamasrv.models import files
-from llamasrv.models.cache import models_dir
-from llamasrv.models.names import digest, hub_home, is_repository, local_path, split_choice
+from llamasrv.models.names import digest, is_repository, local_path, models_dir, repository_dir, split_choice
 from llamasrv.models.sources import Folder, Source
 
-# They are small beside their models, and lose more by quantization.
+# Projectors are small compared with their models, and lose more from quantization.
 PREFERRED = ("F16", "BF16", "F32", "Q8_0")
 
 
 def find_projector(name: str | os.PathLike[str], model: Path, given: str | Path | None) -> Path | None:
-    """`given`, which is a file, a folder, a repository or `none`; or else the one that came with the model `name`."""
+    """Return the projector to load for the model `name`, which resolved to `model`, or None.
+
+    `given` is a file, a folder, a repository or `none`. Without it, the model's own folder or repository is searched.
+    """
     if given is None:
         location, _ = split_choice(os.fspath(name))
         is_converted = model.is_relative_to(models_dir())
-        return None if is_converted or local_path(location).is_file() else _within(location, None)
+        return None if is_converted or local_path(location).is_file() else _find_in(location, None)
     if str(given).lower() == "none":
         return None
     location, choice = split_choice(str(given))
     if local_path(location).is_file():
         return files.checked(local_path(location))
-    if (local_path(location).is_dir() or is_repository(location)) and (found := _within(location, choice)):
+    if (local_path(location).is_dir() or is_repository(location)) and (found := _find_in(location, choice)):
         return found
     raise ModelError(f"There is no projector at {given}. Give an mmproj GGUF, or a folder or repository that has one.")
 
 
-def _within(location: str, choice: str | None) -> Path | None:
+def _find_in(location: str, choice: str | None) -> Path | None:
+    """Return the projector in a folder or repository, or None if it has none."""
     if local_path(location).is_dir():
         return _fetch(Folder(local_path(location)), choice)
-    # As for the model, a note spares later starts the network. An empty one says that there is no projector.
-    note = hub_home(location) / f"projector-{digest(choice and choice.upper())}.path"
-    if note.is_file():
-        if not (noted := os.fsdecode(note.read_bytes())) or Path(noted).is_file():
-            return Path(noted) if noted else None
-        note.unlink(missing_ok=True)
+    # As for the model, a pointer file lets later starts skip the network. An empty one means there is no projector.
+    pointer = repository_dir(location) / f"projector-{digest(choice and choice.upper())}.path"
+    if pointer.is_file():
+        if not (cached := os.fsdecode(pointer.read_bytes())) or Path(cached).is_file():
+            return Path(cached) if cached else None
+        pointer.unlink(missing_ok=True)
     from llamasrv.models.hub import open_repository
 
     with open_repository(location) as source:
@@ -49,9 +52,9 @@ def _within(location: str, choice: str | None) -> Path | None:
             found = _fetch(source, choice)
         except ModelError as error:
             raise ModelError(f"{error} To do without images, set mmproj to none.") from error
-        if not isinstance(source, Folder):  # Offline, the files at hand may not be all that there are.
+        if not isinstance(source, Folder):  # Offline, the cached files may be incomplete.
             with suppress(ModelError):
-                build_once(note, lambda scratch: scratch.write_bytes(os.fsencode(found or "")))
+                build_once(pointer, lambda scratch: scratch.write_bytes(os.fsencode(found or "")))
         return found
 
 

@@ -1,4 +1,4 @@
-"""What a local folder and a Hub repository have in common: a list of files, and a way to get one."""
+"""The interface that a local folder and a Hub repository share: a list of files, and a way to get one."""
 
 from __future__ import annotations
 
@@ -13,15 +13,19 @@ _FOLDER_DEPTH = 1
 
 
 class Source(Protocol):
+    """A folder or repository that holds a model's files."""
+
     name: str
     files: list[str]
     """Relative paths, with forward slashes."""
 
     def fetch(self, file: str) -> Path:
-        """Where `file` can be read, after downloading it if need be."""
+        """Return the local path of `file`, downloading it if needed."""
 
 
 class Folder:
+    """A local folder as a `Source`."""
+
     def __init__(self, root: Path, name: str | None = None) -> None:
         self.root = root
         self.name = name or str(root)

@@ -1,4 +1,4 @@
-"""Tiny Llama checkpoints with random weights, and the forward pass that defines what they mean."""
+"""Tiny Llama checkpoints with random weights, and a reference forward pass in NumPy."""
 
 import json
 

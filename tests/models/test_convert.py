@@ -46,7 +46,7 @@ def test_the_real_model_agrees_with_transformers(model):
         ("F32", 1, {"rope_scaling": {"type": "linear", "factor": 4}, "attention_bias": True, "mlp_bias": True}),
     ],
 )
-def test_llama_cpp_computes_what_the_checkpoint_means(tmp_path, cache, monkeypatch, dtype, shards, settings):
+def test_llama_cpp_matches_the_reference_forward_pass(tmp_path, cache, monkeypatch, dtype, shards, settings):
     monkeypatch.setattr("llamasrv.models.convert.checkpoint._BLOCK_VALUES", 1000)  # Many blocks to a tensor.
     save(tmp_path / "tiny", checkpoint(dtype, shards, **settings))
     assert logits(resolve("tiny:F32"), TOKENS) == pytest.approx(last_logits(CONFIG | settings, TOKENS), abs=0.03)
@@ -136,7 +136,7 @@ def start(setup=""):
 
 
 @pytest.mark.slow
-def test_a_full_disk_or_a_kill_leaves_nothing_and_racers_convert_once(tmp_path, cache):
+def test_a_full_disk_or_a_kill_leaves_nothing_and_concurrent_processes_convert_once(tmp_path, cache):
     save(tmp_path / "tiny", checkpoint())
     assert (
         "ModelError: Cannot write" in start("resource.setrlimit(resource.RLIMIT_FSIZE, (50_000,) * 2)").communicate()[1]

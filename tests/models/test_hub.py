@@ -108,7 +108,7 @@ def test_offline_uses_what_was_downloaded(hub, monkeypatch):
             resolve(name)
 
 
-def test_an_absent_quantization_lists_the_present(hub):
+def test_a_missing_quantization_lists_the_available_ones(hub):
     with pytest.raises(ModelError, match=r"no Q2_K\. It has Q4_K_M, Q8_0"):
         resolve("org/m-GGUF:Q2_K")
 
@@ -123,7 +123,7 @@ def test_unknown_gated_and_forbidden_repositories(hub):
         resolve("org/m-GGUF")
 
 
-def test_a_slip_in_a_short_path_is_reported_as_one(hub, tmp_path):
+def test_a_typo_in_a_short_path_is_reported_as_one(hub, tmp_path):
     save(tmp_path, {"models/smol/m.gguf": GGUF})
     with pytest.raises(ModelError, match=r"^There is no model file or folder at .*smal"):
         resolve("models/smal")

@@ -13,7 +13,7 @@ from tests.models.checkpoints import GGUF, safetensors_bytes, save
 pytestmark = pytest.mark.usefixtures("cache")
 
 
-def test_a_file_is_itself_and_nothing_is_created(tmp_path, cache, monkeypatch):
+def test_a_file_resolves_to_itself_and_nothing_is_created(tmp_path, cache, monkeypatch):
     path = save(tmp_path, {"a:b ü.GGUF": GGUF}) / "a:b ü.GGUF"
     monkeypatch.setenv("HOME", str(tmp_path))
     assert resolve(path) == resolve("a:b ü.GGUF") == resolve("~/a:b ü.GGUF") == path
@@ -43,7 +43,7 @@ def test_local_and_cached_names_import_nothing_heavy(tmp_path, cache):
         (b"PK\x03\x04", "not a GGUF"),
     ],
 )
-def test_a_wrong_file_is_named_for_what_it_is(tmp_path, content, cause):
+def test_the_error_identifies_a_file_that_is_not_gguf(tmp_path, content, cause):
     with pytest.raises(ModelError, match=cause):
         resolve(save(tmp_path, {"m.gguf": content}) / "m.gguf")
 

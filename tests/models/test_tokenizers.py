@@ -60,7 +60,7 @@ def test_bos_is_added_only_if_the_tokenizer_adds_it(convert):
     assert convert({"post_processor": starts_with("<s>")}).vocab.encode("abc") == [257, 256, 99]
 
 
-def test_special_tokens_and_every_listed_ending(convert):
+def test_special_tokens_and_every_listed_eog_token(convert):
     vocab = convert(files={"generation_config.json": {"eos_token_id": [259, 258]}}).vocab
     assert (vocab.size, vocab.eos, vocab.eog) == (264, 258, {258, 259})
     assert vocab.decode([257, 97, 260]) == "a<note>"
@@ -71,6 +71,8 @@ def test_chat_templates(convert):
     named = [{"name": "tool_use", "template": "Tools"}, {"name": "default", "template": "Plain"}]
     model = convert(files={"tokenizer_config.json": {"eos_token": "<stop>", "chat_template": named}})
     assert (model.chat_template, model.metadata["tokenizer.chat_template.tool_use"]) == ("Plain", "Tools")
+    files = {"tokenizer_config.json": {"eos_token": "<stop>"}, "chat_template.json": {"chat_template": "From JSON"}}
+    assert convert(files=files).chat_template == "From JSON"
     assert convert(files={"chat_template.jinja": b"From a file"}).chat_template == "From a file"
 
 

@@ -1,4 +1,4 @@
-"""Safetensors to GGUF, without torch."""
+"""Converts safetensors checkpoints to GGUF, without torch."""
 
 from llamasrv.models.convert.pipeline import convert
 

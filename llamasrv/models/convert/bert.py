@@ -46,13 +46,15 @@ class _Module(BaseModel):
 
 
 class Bert:
+    """Maps a BERT checkpoint to GGUF metadata and tensors."""
+
     name = "bert"
 
     def __init__(self, source: Source) -> None:
         self._config = config = read_settings(source, "config.json", _Config)
-        self._reranks = "BertForSequenceClassification" in config.architectures
-        self._segments = self._reranks and config.type_vocab_size > 1
-        if self._reranks and len(config.id2label) != 1:
+        self._is_reranker = "BertForSequenceClassification" in config.architectures
+        self._has_segment_rows = self._is_reranker and config.type_vocab_size > 1
+        if self._is_reranker and len(config.id2label) != 1:
             raise UnsupportedError(
                 f"it is a BERT classifier with {len(config.id2label)} labels, and a reranker has one"
             )
@@ -64,21 +66,22 @@ class Bert:
             "bert.attention.head_count": config.num_attention_heads,
             "bert.attention.layer_norm_epsilon": config.layer_norm_eps,
             "bert.attention.causal": False,
-            "bert.pooling_type": int(PoolingType.RANK if self._reranks else _pooling(source)),
+            "bert.pooling_type": int(PoolingType.RANK if self._is_reranker else _pooling(source)),
             "tokenizer.ggml.token_type_count": config.type_vocab_size,
         } | wordpiece_metadata(source, config.vocab_size)
-        if self._reranks:
+        if self._is_reranker:
             self.metadata["bert.classifier.output_labels"] = list(config.id2label.values())
-        if self._segments:
+        if self._has_segment_rows:
             # Brackets split words, so no text can ever be tokenized to these.
             self.metadata["tokenizer.ggml.tokens"] += [f"[B{token}]" for token in range(config.vocab_size)]
             self.metadata["tokenizer.ggml.token_type"] += [int(TokenType.UNUSED)] * config.vocab_size
             self.metadata[SECOND_SEGMENT_KEY] = config.vocab_size
 
     def tensors(self, weights: Weights) -> Iterator[Tensor]:
+        """Yield the GGUF's tensors, checking the checkpoint's names and shapes."""
         config = self._config
         width, inner = config.hidden_size, config.intermediate_size
-        weights.remaining = {_modern(name): stored for name, stored in weights.remaining.items()}
+        weights.remaining = {_canonical_name(name): stored for name, stored in weights.remaining.items()}
         yield from self._embeddings(weights)
         yield from _with_bias(weights, "token_embd_norm", "embeddings.LayerNorm", width)
         for layer in range(config.num_hidden_layers):
@@ -93,9 +96,9 @@ class Bert:
                 ("layer_output_norm", "output.LayerNorm", (width,)),
             ):
                 yield from _with_bias(weights, f"blk.{layer}.{target}", f"encoder.layer.{layer}.{name}", *shape)
-        if self._reranks:
-            yield from _with_bias(weights, "cls", "pooler.dense", width, width, exact=True)
-            yield from _with_bias(weights, "cls.output", "classifier", 1, width, exact=True)
+        if self._is_reranker:
+            yield from _with_bias(weights, "cls", "pooler.dense", width, width, keep_f32=True)
+            yield from _with_bias(weights, "cls.output", "classifier", 1, width, keep_f32=True)
         weights.finish("position_ids", "pooler.", "cls.predictions.", "cls.seq_relationship.")
 
     def _embeddings(self, weights: Weights) -> Iterator[Tensor]:
@@ -111,26 +114,27 @@ class Bert:
             yield from words.blocks()
             yield from (rows + (second - first) for rows in words.blocks())
 
-        if self._segments:
+        if self._has_segment_rows:
             yield Tensor("token_embd.weight", (2 * config.vocab_size, width), both_segments)
         else:
             yield Tensor("token_embd.weight", words.shape, words.blocks)
-        yield Tensor("token_types.weight", types.shape, types.blocks, exact=True)
+        yield Tensor("token_types.weight", types.shape, types.blocks, keep_f32=True)
         positions = (config.max_position_embeddings, width)
-        yield weights.copy("position_embd.weight", "embeddings.position_embeddings.weight", *positions, exact=True)
+        yield weights.copy("position_embd.weight", "embeddings.position_embeddings.weight", *positions, keep_f32=True)
 
 
-def _modern(name: str) -> str:
+def _canonical_name(name: str) -> str:
+    """Drop the `bert.` prefix, and rename the old `gamma` and `beta` to `weight` and `bias`."""
     return name.removeprefix("bert.").replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def _with_bias(weights: Weights, target: str, name: str, *shape: int, exact: bool = False) -> Iterator[Tensor]:
-    yield weights.copy(f"{target}.weight", f"{name}.weight", *shape, exact=exact)
+def _with_bias(weights: Weights, target: str, name: str, *shape: int, keep_f32: bool = False) -> Iterator[Tensor]:
+    yield weights.copy(f"{target}.weight", f"{name}.weight", *shape, keep_f32=keep_f32)
     yield weights.copy(f"{target}.bias", f"{name}.bias", shape[0])
 
 
 def _pooling(source: Source) -> PoolingType:
-    """The pooling that sentence-transformers saved with the model. A bare BERT has none, and its user must choose."""
+    """Return the pooling that sentence-transformers saved. A bare BERT has none, so its user must choose."""
     if "modules.json" not in source.files:
         return PoolingType.NONE
     pooling = PoolingType.NONE

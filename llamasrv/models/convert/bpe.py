@@ -1,4 +1,4 @@
-"""The tokenizer of a generative model as GGUF metadata: byte-level BPE, or SentencePiece's."""
+"""Converts a generative model's tokenizer (byte-level BPE or SentencePiece BPE) to GGUF metadata."""
 
 from __future__ import annotations
 
@@ -9,7 +9,16 @@ from gguf import TokenType
 from pydantic import BaseModel
 
 from llamasrv.models.convert.checkpoint import Metadata, UnsupportedError, read_settings
-from llamasrv.models.convert.tokenizer import SPACE, Roles, Step, Tokenizer, Vocabulary, framing, kinds_of, steps_of
+from llamasrv.models.convert.tokenizer import (
+    SPACE,
+    Step,
+    Tokenizer,
+    TokenizerConfig,
+    Vocabulary,
+    flatten_steps,
+    special_tokens_around_text,
+    step_types,
+)
 from llamasrv.models.sources import Source
 
 logger = logging.getLogger(__name__)
@@ -25,12 +34,12 @@ _PRE_TOKENIZERS = {
     ((_WORDS + r"\p{N}{1,3}" + _REST, "bytes"), False): "smaug-bpe",
     ((_WORDS + r"\p{N}" + _REST, "bytes"), False): "qwen2",
 }
-# llama.cpp ends a reply at these by their text. A GGUF has two keys for others, besides EOS.
-_KNOWN_ENDINGS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "</s>"}
-_ENDING_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+# llama.cpp recognizes these end-of-generation tokens by their text. A GGUF has two keys for others, besides EOS.
+_KNOWN_EOG_TEXTS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "</s>"}
+_EXTRA_EOG_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 
 
-class _Generation(BaseModel):
+class _GenerationConfig(BaseModel):
     """generation_config.json, or config.json."""
 
     bos_token_id: int | None = None
@@ -38,33 +47,34 @@ class _Generation(BaseModel):
 
 
 def bpe_metadata(source: Source, size: int) -> Metadata:
-    """The tokenizer, end tokens and chat templates of a generative model with `size` embeddings."""
+    """Return the tokenizer, end tokens and chat templates of a generative model with `size` embeddings."""
     vocabulary = Vocabulary(source, size, "BPE")
     model = vocabulary.spec.model
     if model.continuing_subword_prefix or model.end_of_word_suffix:
         raise UnsupportedError("its BPE tokenizer marks parts of words with a prefix or suffix")
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.merges]
     splitting = _sentencepiece(vocabulary, merges) if model.byte_fallback else _byte_level(vocabulary.spec, merges)
-    configs = [read_settings(source, file, _Generation) for file in ("generation_config.json", "config.json")]
-    first, last = framing(vocabulary)
-    beginnings = [first, vocabulary.role("bos"), *(config.bos_token_id for config in configs)]
+    configs = [read_settings(source, file, _GenerationConfig) for file in ("generation_config.json", "config.json")]
+    first, last = special_tokens_around_text(vocabulary)
+    bos_candidates = [first, vocabulary.special_token("bos"), *(config.bos_token_id for config in configs)]
     listed = next((config.eos_token_id for config in configs if config.eos_token_id is not None), [])
-    endings = [last, vocabulary.role("eos"), *(listed if isinstance(listed, list) else [listed])]
+    eog_tokens = [last, vocabulary.special_token("eos"), *(listed if isinstance(listed, list) else [listed])]
     return (
         vocabulary.metadata(
             "llama" if model.byte_fallback else "gpt2",
-            bos=next((token for token in beginnings if token is not None and 0 <= token < size), None),
-            unknown=vocabulary.role("unk"),
-            padding=vocabulary.role("pad"),
+            bos=next((token for token in bos_candidates if token is not None and 0 <= token < size), None),
+            unknown=vocabulary.special_token("unk"),
+            padding=vocabulary.special_token("pad"),
         )
         | {"tokenizer.ggml.add_bos_token": first is not None, "tokenizer.ggml.add_eos_token": last is not None}
         | splitting
-        | _endings(vocabulary, [token for token in endings if token is not None and 0 <= token < size])
-        | _chat_templates(source, vocabulary.roles[0])
+        | _eog_metadata(vocabulary, [token for token in eog_tokens if token is not None and 0 <= token < size])
+        | _chat_templates(source, vocabulary.configs[0])
     )
 
 
 def _describe(step: Step) -> str:
+    """Return a pre-tokenizer step's name in the keys of `_PRE_TOKENIZERS`."""
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return "gpt-2" if step.get("use_regex", True) else "bytes"
@@ -76,24 +86,27 @@ def _describe(step: Step) -> str:
 
 
 def _byte_level(spec: Tokenizer, merges: list[str]) -> Metadata:
-    steps = tuple(_describe(step) for step in steps_of(spec.pre_tokenizer))
+    steps = tuple(_describe(step) for step in flatten_steps(spec.pre_tokenizer))
     name = _PRE_TOKENIZERS.get((steps, spec.model.ignore_merges))
     if name is None:
         raise UnsupportedError(f"its pre-tokenizer is not a known one ({', '.join(steps) or 'it has none'})")
-    if kinds_of(spec.normalizer) not in ([], ["NFC"]):
-        raise UnsupportedError(f"its tokenizer normalizes text with {', '.join(kinds_of(spec.normalizer))}")
+    if step_types(spec.normalizer) not in ([], ["NFC"]):
+        raise UnsupportedError(f"its tokenizer normalizes text with {', '.join(step_types(spec.normalizer))}")
     if not merges:
         raise UnsupportedError("its BPE tokenizer has no merges")
     return {
         "tokenizer.ggml.pre": name,
         "tokenizer.ggml.merges": merges,
-        "tokenizer.ggml.normalizer.nfc": bool(kinds_of(spec.normalizer)),
+        "tokenizer.ggml.normalizer.nfc": bool(step_types(spec.normalizer)),
         "tokenizer.ggml.clean_spaces": False,
     }
 
 
 def _sentencepiece(vocabulary: Vocabulary, merges: list[str]) -> Metadata:
-    """llama.cpp joins any two pieces that make a token, best score first. So a token's score is its merge's rank."""
+    """Derive SentencePiece scores from the merges, and set the types of the byte and unknown tokens.
+
+    llama.cpp joins any two pieces that make a token, best score first, so a token's score is minus its merge's rank.
+    """
     ranks = {merge: rank for rank, merge in enumerate(merges)}
     pieces = {text for text, kind in zip(vocabulary.tokens, vocabulary.types, strict=True) if kind == TokenType.NORMAL}
     scores = [0.0] * len(vocabulary.tokens)
@@ -117,7 +130,7 @@ def _sentencepiece(vocabulary: Vocabulary, merges: list[str]) -> Metadata:
 
 def _prepends_space(spec: Tokenizer) -> bool:
     replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
-    match steps_of(spec.normalizer), steps_of(spec.pre_tokenizer):
+    match flatten_steps(spec.normalizer), flatten_steps(spec.pre_tokenizer):
         case [{"type": "Prepend", "prepend": "▁"}, step], [] if step == replace:
             return True
         case [step], [] if step == replace:
@@ -132,27 +145,29 @@ def _prepends_space(spec: Tokenizer) -> bool:
     raise UnsupportedError("its byte-fallback tokenizer does not treat spaces as SentencePiece does")
 
 
-def _endings(vocabulary: Vocabulary, endings: list[int]) -> Metadata:
-    if not endings:
+def _eog_metadata(vocabulary: Vocabulary, eog_tokens: list[int]) -> Metadata:
+    if not eog_tokens:
         raise UnsupportedError("neither its tokenizer_config.json nor its generation_config.json names an EOS token")
-    eos, *rest = dict.fromkeys(endings)
-    others = [token for token in rest if vocabulary.tokens[token] not in _KNOWN_ENDINGS]
-    if len(others) > len(_ENDING_KEYS):
+    eos, *rest = dict.fromkeys(eog_tokens)
+    others = [token for token in rest if vocabulary.tokens[token] not in _KNOWN_EOG_TEXTS]
+    if len(others) > len(_EXTRA_EOG_KEYS):
         raise UnsupportedError(f"it has more end-of-generation tokens than a GGUF can name: {[eos, *rest]}")
-    return {"tokenizer.ggml.eos_token_id": eos} | dict(zip(_ENDING_KEYS, others, strict=False))
+    return {"tokenizer.ggml.eos_token_id": eos} | dict(zip(_EXTRA_EOG_KEYS, others, strict=False))
 
 
-def _chat_templates(source: Source, roles: Roles) -> Metadata:
-    """Template files win over tokenizer_config.json, as in transformers."""
+def _chat_templates(source: Source, config: TokenizerConfig) -> Metadata:
+    """Collect the chat templates. Jinja files win over tokenizer_config.json, as in transformers."""
     templates = {
         found[1] or "default": source.fetch(file).read_text("utf-8-sig")
         for file in source.files
         if (found := re.fullmatch(r"(?:chat_template|additional_chat_templates/(.+))\.jinja", file))
     }
-    if not templates and isinstance(roles.chat_template, str):
-        templates = {"default": roles.chat_template}
-    elif not templates and isinstance(roles.chat_template, list):
-        templates = {named.name: named.template for named in roles.chat_template}
+    if not (templates or config.chat_template) and "chat_template.json" in source.files:
+        config = read_settings(source, "chat_template.json", TokenizerConfig)
+    if not templates and isinstance(config.chat_template, str):
+        templates = {"default": config.chat_template}
+    elif not templates and isinstance(config.chat_template, list):
+        templates = {named.name: named.template for named in config.chat_template}
     return {
         "tokenizer.chat_template" + ("" if name == "default" else f".{name}"): text for name, text in templates.items()
     }

@@ -1,4 +1,4 @@
-"""Reading a transformers checkpoint: its settings, and its tensors a few rows at a time."""
+"""Reads a transformers checkpoint: its settings, and its tensors a few rows at a time."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class UnsupportedError(Exception):
-    """Why a checkpoint cannot be converted, as a clause. The pipeline adds the model's name and the way out."""
+    """Why a checkpoint cannot be converted, as a clause. The pipeline adds the model's name and advice."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     blocks: Callable[[], Iterator[Floats]]
-    exact: bool = False
+    keep_f32: bool = False
     """Stays float32, whatever the file's type."""
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor in a safetensors file."""
 
     path: Path
@@ -51,6 +51,7 @@ class Stored:
     shape: tuple[int, ...]
 
     def blocks(self, rows_multiple: int = 1) -> Iterator[Floats]:
+        """Yield the rows as float32, in groups whose size is a multiple of `rows_multiple`."""
         # The safetensors library cannot hand bfloat16 to NumPy, so the bytes are read here.
         height, width = self.shape[0], math.prod(self.shape[1:])
         step = max(1, _BLOCK_VALUES // width // rows_multiple) * rows_multiple
@@ -64,15 +65,16 @@ class Stored:
 
 
 class Weights:
-    """The tensors of a checkpoint. An architecture takes those it knows; any left over would change the model."""
+    """The tensors of a checkpoint. An architecture takes those it knows, and any left over are an error."""
 
     def __init__(self, source: Source) -> None:
-        self.remaining: dict[str, Stored] = {}
+        self.remaining: dict[str, StoredTensor] = {}
         for file in weight_files(source):
             self.remaining |= _list_tensors(source.fetch(file))
         self.has_bfloat16 = any(stored.dtype == "BF16" for stored in self.remaining.values())
 
-    def take(self, name: str, *shape: int) -> Stored:
+    def take(self, name: str, *shape: int) -> StoredTensor:
+        """Remove and return the tensor `name`, checking its shape and type."""
         stored = self.remaining.pop(name, None)
         if stored is None:
             raise UnsupportedError(f"its weights lack {name}")
@@ -82,16 +84,18 @@ class Weights:
             raise UnsupportedError(f"{name} is stored as {stored.dtype}, not as one of {', '.join(_STORED_AS)}")
         return stored
 
-    def copy(self, target: str, name: str, *shape: int, exact: bool = False) -> Tensor:
-        return Tensor(target, shape, self.take(name, *shape).blocks, exact)
+    def copy(self, target: str, name: str, *shape: int, keep_f32: bool = False) -> Tensor:
+        """Take the tensor `name`, and return it unchanged as the GGUF tensor `target`."""
+        return Tensor(target, shape, self.take(name, *shape).blocks, keep_f32)
 
-    def finish(self, *needless: str) -> None:
-        """Check that all was taken, but for tensors whose names contain one of `needless`."""
-        if unknown := [name for name in self.remaining if not any(part in name for part in needless)]:
+    def finish(self, *ignored: str) -> None:
+        """Check that every tensor was taken, except those whose names contain one of `ignored`."""
+        if unknown := [name for name in self.remaining if not any(part in name for part in ignored)]:
             raise UnsupportedError(f"it has tensors that its architecture does not, such as {unknown[0]}")
 
 
 def weight_files(source: Source) -> list[str]:
+    """Return the names of the checkpoint's safetensors files."""
     if _SINGLE in source.files:
         return [_SINGLE]
     if _INDEX not in source.files:
@@ -106,7 +110,7 @@ class _Index(pydantic.BaseModel):
     weight_map: dict[str, str]
 
 
-def _list_tensors(path: Path) -> dict[str, Stored]:
+def _list_tensors(path: Path) -> dict[str, StoredTensor]:
     try:
         with safetensors.safe_open(path, "numpy"):
             pass  # Opening checks that the header is sound, and that the file is as long as it says.
@@ -119,13 +123,13 @@ def _list_tensors(path: Path) -> dict[str, Stored]:
         start = file.tell()
     header.pop("__metadata__", None)
     return {
-        name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        name: StoredTensor(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
     }
 
 
 def read_settings(source: Source, file: str, kind: type[Settings]) -> Settings:
-    """The JSON in `file`, validated. An absent file reads as an empty object, which suits optional settings."""
+    """Read and validate the JSON in `file`. A missing file reads as an empty object, for optional settings."""
     present = file in source.files
     try:
         return kind.model_validate(json.loads(source.fetch(file).read_bytes()) if present else {})

@@ -48,6 +48,8 @@ class _Config(BaseModel):
 
 
 class Llama:
+    """Maps a Llama checkpoint to GGUF metadata and tensors."""
+
     name = "llama"
 
     def __init__(self, source: Source) -> None:
@@ -75,6 +77,7 @@ class Llama:
         self.metadata |= bpe_metadata(source, config.vocab_size)
 
     def tensors(self, weights: Weights) -> Iterator[Tensor]:
+        """Yield the GGUF's tensors, checking the checkpoint's names and shapes."""
         config = self._config
         yield weights.copy("token_embd.weight", "model.embed_tokens.weight", config.vocab_size, config.hidden_size)
         if self._rope.rope_type == "llama3":
@@ -102,13 +105,16 @@ class Llama:
             ("ffn_up", "mlp.up_proj", inner, width, config.mlp_bias),
             ("ffn_down", "mlp.down_proj", width, inner, config.mlp_bias),
         ):
-            copy = partial(self._interleaved, weights) if target in ("attn_q", "attn_k") else weights.copy
+            copy = partial(self._permute_for_rope, weights) if target in ("attn_q", "attn_k") else weights.copy
             yield copy(f"{block}.{target}.weight", f"{layer}.{name}.weight", rows, columns)
             if has_bias:
                 yield copy(f"{block}.{target}.bias", f"{layer}.{name}.bias", rows)
 
-    def _interleaved(self, weights: Weights, target: str, name: str, *shape: int) -> Tensor:
-        """RoPE pairs a head's row i with row i + half in transformers, but with its neighbour in llama.cpp."""
+    def _permute_for_rope(self, weights: Weights, target: str, name: str, *shape: int) -> Tensor:
+        """Interleave the two halves of each head's rows.
+
+        RoPE pairs row i with row i + half in transformers, but with its neighbour in llama.cpp.
+        """
         stored, size = weights.take(name, *shape), self._head_size
 
         def blocks() -> Iterator[Floats]:
@@ -118,7 +124,7 @@ class Llama:
         return Tensor(target, shape, blocks)
 
     def _rope_factors(self) -> Floats:
-        """What divides each frequency in Llama 3.1 and later: 1 for fast ones, `factor` for slow, a blend between."""
+        """Return Llama 3.1's divisor for each RoPE frequency: 1 for high, `factor` for low, a blend between."""
         rope = self._rope
         frequencies = self._theta ** -(np.arange(0, self._head_size, 2) / self._head_size)
         turns = frequencies * rope.original_max_position_embeddings / (2 * math.pi)

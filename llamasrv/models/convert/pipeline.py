@@ -1,4 +1,4 @@
-"""One conversion from start to end: check the settings, fetch the weights, write the GGUF."""
+"""Runs a conversion: checks the settings, fetches the weights and writes the GGUF."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from rich.progress import Progress
 
 from llamasrv._cache import announce, build_once
 from llamasrv.errors import ModelError
-from llamasrv.models.cache import CONVERTER_VERSION
 from llamasrv.models.convert.bert import Bert
 from llamasrv.models.convert.checkpoint import Metadata, Tensor, UnsupportedError, Weights, read_settings
 from llamasrv.models.convert.llama import Llama
+from llamasrv.models.names import CONVERTER_VERSION
 from llamasrv.models.sources import Source
 
 _ARCHITECTURES: dict[str, Callable[[Source], Llama | Bert]] = {
@@ -36,19 +36,19 @@ _FILE_TYPES = {
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
 }
 # The quantizer makes these only with an importance matrix, which takes a corpus.
-_NEED_CALIBRATION = {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "Q2_K_S"}
+_NEED_IMATRIX = {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "Q2_K_S"}
 
 
-class _Identity(BaseModel):
+class _ModelIdentity(BaseModel):
     architectures: list[str] | None = None
     model_type: str | None = None
     quantization_config: dict[str, object] | None = None
 
 
 def convert(source: Source, file_type: str, target: Path) -> Path:
-    """Make `target` from the checkpoint in `source`. All that can be refused without the weights is refused first."""
+    """Convert the checkpoint in `source` to the GGUF `target`. Settings are checked before weights are downloaded."""
     if file_type not in _FILE_TYPES:
-        _check_quantizer_knows(file_type)
+        _check_quantization(file_type)
     try:
         model = _architecture(source)
         weights = Weights(source)
@@ -82,16 +82,16 @@ def convert(source: Source, file_type: str, target: Path) -> Path:
     return build_once(target, build)
 
 
-def _check_quantizer_knows(file_type: str) -> None:
+def _check_quantization(file_type: str) -> None:
     from llamasrv.native.quantizer import QUANTIZATIONS
 
-    if file_type not in QUANTIZATIONS or file_type in _NEED_CALIBRATION:
-        offered = [name for name in _FILE_TYPES | QUANTIZATIONS if name not in _NEED_CALIBRATION]
+    if file_type not in QUANTIZATIONS or file_type in _NEED_IMATRIX:
+        offered = [name for name in _FILE_TYPES | QUANTIZATIONS if name not in _NEED_IMATRIX]
         raise ModelError(f"Safetensors cannot be converted to {file_type}. Choose from: {', '.join(offered)}.")
 
 
 def _architecture(source: Source) -> Llama | Bert:
-    identity = read_settings(source, "config.json", _Identity)
+    identity = read_settings(source, "config.json", _ModelIdentity)
     name = identity.architectures[0] if identity.architectures else identity.model_type or "not stated"
     if name not in _ARCHITECTURES:
         raise UnsupportedError(f"its architecture is {name}, and only Llama and BERT are converted")
@@ -102,7 +102,8 @@ def _architecture(source: Source) -> Llama | Bert:
 
 
 def _tensor_type(tensor: Tensor, file_type: str) -> TensorType:
-    if tensor.exact or len(tensor.shape) == 1:
+    """Choose a tensor's type: F32 for vectors, and F16 if its rows are not a whole number of blocks."""
+    if tensor.keep_f32 or len(tensor.shape) == 1:
         return TensorType.F32
     wanted = TensorType[file_type]
     block_size, _ = gguf.GGML_QUANT_SIZES[wanted]

@@ -42,6 +42,8 @@ class _Model(BaseModel):
 
 
 class Tokenizer(BaseModel):
+    """tokenizer.json."""
+
     model: _Model
     added_tokens: list[_Added] = []
     normalizer: Step | None = None
@@ -58,7 +60,7 @@ class _NamedTemplate(BaseModel):
     template: str
 
 
-class Roles(BaseModel):
+class TokenizerConfig(BaseModel):
     """tokenizer_config.json, or special_tokens_map.json."""
 
     bos_token: str | _Content | None = None
@@ -70,6 +72,8 @@ class Roles(BaseModel):
 
 
 class Vocabulary:
+    """A tokenizer's tokens and their types, padded to the model's `size` embeddings."""
+
     def __init__(self, source: Source, size: int, kind: str) -> None:
         self.spec = spec = read_settings(source, "tokenizer.json", Tokenizer)
         if spec.model.type not in (kind, None) or not isinstance(spec.model.vocab, dict):
@@ -85,17 +89,20 @@ class Vocabulary:
             self.types[added.id] = int(TokenType.CONTROL if added.special else TokenType.USER_DEFINED)
             if added.lstrip or added.rstrip:
                 logger.warning("transformers drops the spaces beside %r, but llama.cpp keeps them", added.content)
-        self.roles = [
-            read_settings(source, f"{name}.json", Roles) for name in ("tokenizer_config", "special_tokens_map")
+        self.configs = [
+            read_settings(source, f"{name}.json", TokenizerConfig)
+            for name in ("tokenizer_config", "special_tokens_map")
         ]
 
-    def role(self, name: str) -> int | None:
-        for roles in self.roles:
-            if token := getattr(roles, f"{name}_token"):
+    def special_token(self, name: str) -> int | None:
+        """Return the id of the token that the configs name for a role such as "bos", if any."""
+        for config in self.configs:
+            if token := getattr(config, f"{name}_token"):
                 return self.ids.get(token if isinstance(token, str) else token.content)
         return None
 
     def metadata(self, model: str, **special: int | None) -> Metadata:
+        """Return the GGUF keys for the token list, the tokenizer `model` and the ids in `special`."""
         if len(set(self.tokens)) != len(self.tokens):  # llama.cpp would abort.
             raise UnsupportedError("two of its tokens have the same text")
         return {
@@ -105,22 +112,23 @@ class Vocabulary:
         } | {f"tokenizer.ggml.{name}_token_id": token for name, token in special.items() if token is not None}
 
 
-def steps_of(step: Step | None) -> list[Step]:
+def flatten_steps(step: Step | None) -> list[Step]:
+    """Return the steps of a normalizer, pre-tokenizer or post-processor, with nested sequences expanded."""
     if step is None:
         return []
     if step.get("type") != "Sequence":
         return [step]
     parts = step.get("normalizers") or step.get("pretokenizers") or step.get("processors") or []
-    return [inner for part in parts for inner in steps_of(part)]
+    return [inner for part in parts for inner in flatten_steps(part)]
 
 
-def kinds_of(step: Step | None) -> list[str]:
-    return [str(part.get("type")) for part in steps_of(step)]
+def step_types(step: Step | None) -> list[str]:
+    return [str(part.get("type")) for part in flatten_steps(step)]
 
 
-def framing(vocabulary: Vocabulary) -> tuple[int | None, int | None]:
-    """The tokens that the tokenizer puts before and after a text."""
-    for step in steps_of(vocabulary.spec.post_processor):
+def special_tokens_around_text(vocabulary: Vocabulary) -> tuple[int | None, int | None]:
+    """Return the tokens that the tokenizer puts before and after a text."""
+    for step in flatten_steps(vocabulary.spec.post_processor):
         match step:
             case {"type": "ByteLevel"}:
                 continue
@@ -141,7 +149,7 @@ def framing(vocabulary: Vocabulary) -> tuple[int | None, int | None]:
 
 
 def _template_item(vocabulary: Vocabulary, item: object) -> int | str | None:
-    """A special token's id, or None for the place of the text."""
+    """Return a special token's id, None for the text itself, or "unknown" for anything else."""
     match item:
         case {"Sequence": _}:
             return None
