@@ -18,7 +18,7 @@ from typing import Any
 
 from llamasrv import native
 from llamasrv.chat import ChatFormat, JsonSchema
-from llamasrv.engine.constraint import Constraint
+from llamasrv.constraints.base import Constraint
 from llamasrv.errors import RequestError
 from llamasrv.models import resolve
 

@@ -1,4 +1,4 @@
-"""Constraints made of other constraints."""
+"""Combinators that build constraints from other constraints."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from llamasrv.engine.constraint import Constraint
+from llamasrv.constraints.base import Constraint
 
 
-class Free:
-    """Anything at all."""
+class Unconstrained:
+    """Allows every token."""
 
     def allowed(self, tokens: Sequence[int]) -> int:
         return len(tokens)
 
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
-        """Every token stays."""
+        """Leave the logits unchanged."""
 
     def accept(self, token: int) -> None:
         """There is no state to advance."""
@@ -30,62 +30,89 @@ class Free:
 
 
 class Either:
-    """What `first` or `second` allows. Once `first` has matched `decisive` bytes, it alone counts."""
+    """Allows what `first` or `second` allows.
 
-    def __init__(self, first: Constraint, second: Constraint, decisive: int, pieces: Sequence[bytes]) -> None:
-        self._open = [first, second]
-        self._undecided = decisive
+    `second` is dropped once `first` has matched one of `prefixes`, or other text as long as the longest of them.
+
+    A reply starts as `first` only if the model's likeliest token does. Otherwise a model that wants to answer in
+    prose, and may not, would fall back on another tool call instead of the structured answer.
+    """
+
+    def __init__(
+        self, first: Constraint, second: Constraint, prefixes: tuple[bytes, ...], pieces: Sequence[bytes]
+    ) -> None:
+        self._alive = [first, second]
+        self._prefixes = prefixes
+        self._longest = max(map(len, prefixes))
+        self._text = b""
         self._pieces = pieces
 
     def allowed(self, tokens: Sequence[int]) -> int:
-        count = self._open[0].allowed(tokens)
-        if len(self._open) == 1 or sum(len(self._pieces[token]) for token in tokens[:count]) >= self._undecided:
+        count = self._alive[0].allowed(tokens)
+        if len(self._alive) == 1 or self._commits(
+            self._text + b"".join(self._pieces[token] for token in tokens[:count])
+        ):
             return count
-        return max(count, self._open[1].allowed(tokens))
+        return max(count, self._alive[1].allowed(tokens))
 
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
-        if len(self._open) == 1:
-            self._open[0].mask(logits, keep)
+        if len(self._alive) == 1:
+            self._alive[0].mask(logits, keep)
+            return
+        if not self._text and not self._alive[0].allowed([int(logits.argmax())]):
+            self._alive[1].mask(logits, keep)
             return
         other = logits.copy()
-        self._open[0].mask(logits, keep)
-        self._open[1].mask(other, keep)
+        self._alive[0].mask(logits, keep)
+        self._alive[1].mask(other, keep)
         np.maximum(logits, other, out=logits)
 
     def accept(self, token: int) -> None:
-        if len(self._open) == 2:
-            self._undecided -= len(self._pieces[token])
-            if not self._open[0].allowed([token]):
-                del self._open[0]
-            elif self._undecided <= 0 or not self._open[1].allowed([token]):
-                del self._open[1]
-        for constraint in self._open:
+        if len(self._alive) == 2:
+            self._text += self._pieces[token]
+            if not self._alive[0].allowed([token]):
+                del self._alive[0]
+            elif self._commits(self._text) or not self._alive[1].allowed([token]):
+                del self._alive[1]
+        for constraint in self._alive:
             constraint.accept(token)
 
     def forced(self) -> list[int]:
-        return self._open[0].forced() if len(self._open) == 1 else []
+        return self._alive[0].forced() if len(self._alive) == 1 else []
 
     def finished(self) -> bool:
-        return all(constraint.finished() for constraint in self._open)
+        return all(constraint.finished() for constraint in self._alive)
+
+    def _commits(self, text: bytes) -> bool:
+        return len(text) >= self._longest or text.startswith(self._prefixes)
 
 
-class Then:
-    """All of `first`, which must come to a definite end, and then `second`.
+class Concat:
+    """Applies `first` until it is finished, and then `second`. `first` must have a definite end.
 
-    `allowed` does not look across that end, so it may count too few of several tokens, but is exact for one.
+    `allowed` does not look past that end, so it may undercount several tokens, but is exact for one.
+    `shortcut` is a token that `second` may start with. It is allowed anywhere in `first`, and ends it.
     """
 
-    def __init__(self, first: Constraint, second: Constraint) -> None:
+    def __init__(self, first: Constraint, second: Constraint, shortcut: int | None = None) -> None:
         self._current = first
         self._second = second
+        self._shortcut = shortcut
 
     def allowed(self, tokens: Sequence[int]) -> int:
-        return self._current.allowed(tokens)
+        return (self._second if tokens and tokens[0] == self._shortcut else self._current).allowed(tokens)
 
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
+        if self._shortcut is None or self._current is self._second:
+            self._current.mask(logits, keep)
+            return
+        logit = logits[self._shortcut]
         self._current.mask(logits, keep)
+        logits[self._shortcut] = logit
 
     def accept(self, token: int) -> None:
+        if token == self._shortcut:
+            self._current = self._second
         self._current.accept(token)
         if self._current.finished():
             self._current = self._second
@@ -97,40 +124,57 @@ class Then:
         return self._current.finished()
 
 
-class Budget:
-    """`inner`, with the `closing` tokens forced after `budget` others, or as soon after as a character is whole."""
+class TokenBudget:
+    """Applies `inner`, and forces the `closing` tokens after `budget` tokens.
 
-    def __init__(self, inner: Constraint, budget: int, closing: list[int]) -> None:
+    If the budget runs out inside a UTF-8 character, the character is completed first. If it runs out at the start of
+    a line, `closing_on_new_line` is forced instead.
+    """
+
+    def __init__(
+        self,
+        inner: Constraint,
+        budget: int,
+        closing: list[int],
+        closing_on_new_line: list[int],
+        pieces: Sequence[bytes],
+    ) -> None:
         self._inner = inner
-        self._left = budget
+        self._remaining = budget
         self._closing = closing
-        self._due: list[int] = []
-        self._close_if_spent()
+        self._closing_on_new_line = closing_on_new_line
+        self._pieces = pieces
+        self._forced: list[int] = []
+        self._force_if_spent(closing)
 
     def allowed(self, tokens: Sequence[int]) -> int:
-        if not self._due:
-            return self._inner.allowed(tokens[: max(1, self._left)])
-        pairs = enumerate(zip(tokens, self._due, strict=False))
-        return next((index for index, (token, due) in pairs if token != due), min(len(tokens), len(self._due)))
+        if not self._forced:
+            return self._inner.allowed(tokens[: max(1, self._remaining)])
+        for index, (token, forced) in enumerate(zip(tokens, self._forced, strict=False)):
+            if token != forced:
+                return index
+        return min(len(tokens), len(self._forced))
 
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
-        if not self._due:
+        if not self._forced:
             self._inner.mask(logits, keep)
             return
-        logits[: self._due[0]] = logits[self._due[0] + 1 :] = -np.inf
+        token = self._forced[0]
+        logits[:token] = -np.inf
+        logits[token + 1 :] = -np.inf
 
     def accept(self, token: int) -> None:
         self._inner.accept(token)
-        self._left -= 1
-        self._due = self._due[1:]
-        self._close_if_spent()
+        self._remaining -= 1
+        self._forced = self._forced[1:]
+        self._force_if_spent(self._closing_on_new_line if self._pieces[token].endswith(b"\n") else self._closing)
 
     def forced(self) -> list[int]:
-        return list(self._due) or self._inner.forced()
+        return list(self._forced) or self._inner.forced()
 
     def finished(self) -> bool:
         return self._inner.finished()
 
-    def _close_if_spent(self) -> None:
-        if self._left <= 0 and not self._due and self._inner.allowed(self._closing) == len(self._closing):
-            self._due = self._closing
+    def _force_if_spent(self, closing: list[int]) -> None:
+        if self._remaining <= 0 and not self._forced and self._inner.allowed(closing) == len(closing):
+            self._forced = closing

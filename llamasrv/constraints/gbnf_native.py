@@ -1,4 +1,7 @@
-"""GBNF constraints, run by llama.cpp's own sampler so that a grammar means what it means there."""
+"""GBNF grammars run by llama.cpp's own sampler: those that refer to tokens, or are past llguidance's limits.
+
+One token may match both as a reference and as text, and llguidance would follow only one of the two.
+"""
 
 from __future__ import annotations
 
@@ -8,54 +11,55 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from llamasrv.engine.constraint import Constraint
-from llamasrv.engine.grammars.gbnf_check import check_gbnf
-from llamasrv.engine.grammars.table import TokenTable
+from llamasrv.constraints.base import Constraint
+from llamasrv.constraints.gbnf_check import check_branching
+from llamasrv.constraints.gbnf_syntax import ParsedGbnf
+from llamasrv.constraints.token_table import TokenTable
 from llamasrv.errors import DecodeError
 from llamasrv.native.grammar import Grammar
-from llamasrv.native.sampler import likeliest
+from llamasrv.native.sampler import top_token_ids
 
-# An ambiguous grammar can double its work with each character. Its request ends, so that the others go on.
+# An ambiguous grammar can double its work with each character. Its request then fails, so that it stalls no others.
 MAX_STEP_SECONDS = 0.25
 
-_SHORT_PIECE = 4
-_LONGEST_SHORTLIST = 256
-_NONE = np.zeros(0, np.intp)
+_SHORT_PIECE_BYTES = 4
+_MAX_SHORTLIST = 256
+_NO_TOKENS = np.zeros(0, np.intp)
 
 
-def compile_gbnf(text: str, table: TokenTable) -> Callable[[], Constraint]:
-    """A maker of fresh constraints for a grammar."""
-    checked = check_gbnf(text)
-    grammar = Grammar.parse(table.vocab, checked.text)
-    return lambda: GbnfConstraint(grammar.copy(), table, checked.names_tokens)
+def compile_native(parsed: ParsedGbnf, table: TokenTable) -> Callable[[], Constraint]:
+    """Check that llama.cpp can take a grammar, and return a factory of constraints for it."""
+    check_branching(parsed)
+    # llama.cpp aborts when it factors out the start of a set of tokens. It leaves a group of two alternatives alone.
+    parts = (f"({part.text}|{part.text})" if part.kind == "token" else part.text for part in parsed.lexemes)
+    grammar = Grammar.parse(table.vocab, "".join(parts))
+    # llama.cpp would match a special token by its text, but that text is left out of the reply.
+    hidden = frozenset() if parsed.has_token_refs else table.markers - table.eog
+    return lambda: NativeGbnf(grammar.copy(), table, hidden)
 
 
-class GbnfConstraint:
-    """One reply's place in a grammar."""
+class NativeGbnf:
+    """The state of one sequence in a GBNF grammar."""
 
-    def __init__(self, grammar: Grammar, table: TokenTable, names_tokens: bool) -> None:
+    def __init__(self, grammar: Grammar, table: TokenTable, hidden: frozenset[int]) -> None:
+        self._hidden = hidden
         self._grammar = grammar
         self._table = table
-        self._names_tokens = names_tokens
-        self._eog = np.fromiter(table.eog, np.int32)
-        self._bytes = np.fromiter(table.byte_tokens, np.int32)
-        self._byte_tokens = np.fromiter(table.byte_tokens.values(), np.int32)
 
     def allowed(self, tokens: Sequence[int]) -> int:
         grammar = self._grammar.copy() if len(tokens) > 1 else self._grammar
         for index, token in enumerate(tokens):
-            # llama.cpp matches a marker by its spelling, which the reply would then lack.
-            is_hidden = self._table.hidden[token] and not self._names_tokens
-            if is_hidden or not grammar.permits(np.array([token]))[0]:
+            if token in self._hidden or not grammar.permits(np.array([token]))[0]:
                 return index
             if token in self._table.eog or index + 1 == len(tokens) or not self._advance(grammar, token):
                 return index + 1
         return 0
 
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
-        permitted = self._permitted(likeliest(logits, 2 * keep)) if 0 < keep <= _LONGEST_SHORTLIST else _NONE
+        # Checking the whole vocabulary is slow, so try the most likely tokens first.
+        permitted = self._permitted(top_token_ids(logits, 2 * keep)) if 0 < keep <= _MAX_SHORTLIST else _NO_TOKENS
         if len(permitted) < max(keep, 1):
-            permitted = self._permitted(self._possible())
+            permitted = self._permitted(np.arange(len(self._table.pieces)))
         if not len(permitted):
             raise DecodeError("The grammar has reached a dead end: it allows no token, and no end of the reply")
         kept = logits[permitted]
@@ -67,51 +71,37 @@ class GbnfConstraint:
             raise DecodeError("The grammar has reached a dead end: it does not allow the token that was drawn")
 
     def forced(self) -> list[int]:
-        """llama.cpp cannot say what text must follow."""
+        """Return no tokens: llama.cpp cannot tell what text must follow."""
         return []
 
     def finished(self) -> bool:
-        if self._names_tokens or not self._grammar.permits(self._eog).any():
-            return False
-        if self._grammar.permits(self._byte_tokens).any():
-            return False
-        # A vocabulary may lack a byte as a token of its own, and still have tokens that start with it.
-        return self._table.eog.issuperset(self._permitted(self._possible()).tolist())
-
-    def _possible(self) -> NDArray[np.intp]:
-        """The tokens whose first byte may come next. That rules out most far sooner than llama.cpp would."""
-        first_bytes = np.ones(256, np.bool_)
-        if not self._names_tokens:
-            first_bytes[self._bytes] = self._grammar.permits(self._byte_tokens)
-        possible = first_bytes.take(self._table.first_bytes)
-        possible[self._eog] = True
-        return np.flatnonzero(possible)
+        """Return False: the model ends the reply itself."""
+        return False
 
     def _permitted(self, candidates: NDArray[np.intp]) -> NDArray[np.intp]:
-        """Short tokens are tried first, so that work which grows with each character is noticed before it explodes."""
+        """Return the candidates that the grammar allows.
+
+        Short tokens are checked first, so that work that is exponential in a token's length hits the deadline early.
+        """
         deadline = time.thread_time() + MAX_STEP_SECONDS
-        if not self._names_tokens:
-            candidates = candidates[~self._table.hidden[candidates]]
-        tiers = self._table.lengths[candidates] // _SHORT_PIECE
+        candidates = candidates[~np.isin(candidates, list(self._hidden))]
+        length_groups = self._table.lengths[candidates] // _SHORT_PIECE_BYTES
         permitted = np.zeros(len(candidates), np.bool_)
-        for tier in np.unique(tiers):
-            members = tiers == tier
+        for group in np.unique(length_groups):
+            members = length_groups == group
             permitted[members] = self._grammar.permits(candidates[members])
-            _check_time(deadline)
+            check_time(deadline)
         return candidates[permitted]
 
     def _advance(self, grammar: Grammar, token: int) -> bool:
-        """A long token goes in byte by byte, for the same reason."""
+        """Accept `token` if it is allowed."""
         deadline = time.thread_time() + MAX_STEP_SECONDS
-        piece, byte_tokens = self._table.pieces[token], self._table.byte_tokens
-        in_bytes = len(piece) > _SHORT_PIECE and not self._names_tokens and byte_tokens.keys() >= set(piece)
-        for step in [byte_tokens[byte] for byte in piece] if in_bytes else [token]:
-            if not grammar.accept(step):
-                return False
-            _check_time(deadline)
-        return True
+        is_accepted = grammar.accept(token)
+        check_time(deadline)
+        return is_accepted
 
 
-def _check_time(deadline: float) -> None:
+def check_time(deadline: float) -> None:
+    """Raise `DecodeError` if this thread's CPU time is past `deadline`."""
     if time.thread_time() > deadline:
         raise DecodeError("The grammar is too ambiguous to follow. Give its alternatives different starts")

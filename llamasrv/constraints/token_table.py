@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection
-from functools import cached_property
+from functools import cache, cached_property
 
 import llguidance
 import numpy as np
@@ -14,9 +15,10 @@ from llamasrv.errors import RequestError
 
 
 class TokenTable:
-    """The bytes of every token. A grammar's text never matches one of the `markers`, only a reference to its id does.
+    """The bytes of every token, and an llguidance tokenizer over them.
 
-    `encode` tokenizes text that continues other text, and yields no marker.
+    The special tokens in `markers` never match a grammar's text, only a reference to their id. `encode` must tokenize
+    text as a continuation of other text, and never produce a marker.
     """
 
     def __init__(self, vocab: native.Vocab, markers: Collection[int], encode: Callable[[str], list[int]]) -> None:
@@ -32,26 +34,24 @@ class TokenTable:
             piece[0]: token for token, piece in enumerate(self.pieces) if len(piece) == 1 and token not in self.markers
         }
         self._encode = encode
+        self._by_piece = sorted(set(range(vocab.size)) - self.markers, key=self.pieces.__getitem__)
         self.tokenizer = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(_Tokenizer(self.pieces, self.markers, min(self.eog), self._exact_encoder())),
             eos_token=sorted(self.eog),
         )
 
-    @cached_property
-    def first_bytes(self) -> NDArray[np.uint8]:
-        return np.frombuffer(b"".join(piece[:1] or b"\0" for piece in self.pieces), np.uint8)
-
-    @cached_property
-    def hidden(self) -> NDArray[np.bool_]:
-        """Which tokens are markers that do not end a reply."""
-        return np.isin(np.arange(len(self.pieces)), list(self.markers - self.eog))
+    def extensions(self, prefix: bytes) -> list[int]:
+        """Return the ordinary tokens that start with `prefix` and are longer."""
+        start = bisect_right(self._by_piece, prefix, key=self.pieces.__getitem__)
+        return self._by_piece[start : bisect_left(self._by_piece, prefix + b"\xff", key=self.pieces.__getitem__)]
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
         return np.fromiter(map(len, self.pieces), np.int32)
 
     def _exact_encoder(self) -> Callable[[str], list[int]]:
-        # It must not refer to the table: the collector cannot see a cycle that passes through llguidance.
+        """Return an encoder whose tokens always decode to exactly the given text."""
+        # It must not refer to the table: the garbage collector cannot see a cycle that passes through llguidance.
         pieces, byte_tokens, encode = self.pieces, self.byte_tokens, self._encode
 
         def exact(text: str) -> list[int]:
@@ -64,13 +64,21 @@ class TokenTable:
         return exact
 
 
+@cache
+def byte_tokenizer() -> llguidance.LLTokenizer:
+    """Return a tokenizer whose ids are bytes. Unlike llguidance's own, it lets a matcher report forced bytes."""
+    pieces = [*(bytes([byte]) for byte in range(256)), b"<end>"]
+    wrapper = llguidance.TokenizerWrapper(_Tokenizer(pieces, [256], 256, lambda text: list(text.encode())))
+    return llguidance.LLTokenizer(wrapper, slices=[])
+
+
 class _Tokenizer:
-    """What llguidance asks of a tokenizer."""
+    """The tokenizer interface that llguidance expects."""
 
     bos_token_id = None
 
     def __init__(self, pieces: list[bytes], special: Collection[int], eos: int, encode: Callable[[str], list[int]]):
-        # llguidance knows a special token by a leading 0xFF, a byte that no UTF-8 text has. The plain one must go.
+        # llguidance marks special tokens with a leading 0xFF, which no UTF-8 text has, so blank that byte's token.
         self.tokens = [b"" if piece.startswith(b"\xff") else piece for piece in pieces]
         self.special_token_ids = list(special)
         self.eos_token_id = eos

@@ -1,13 +1,19 @@
+import itertools
+import re
+from random import Random
+
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from llamasrv.chat import Gbnf
+from llamasrv.constraints.gbnf_native import compile_native
+from llamasrv.constraints.gbnf_syntax import ParsedGbnf
+from llamasrv.constraints.token_table import TokenTable
 from llamasrv.errors import DecodeError, RequestError
 from tests.chat.replies import accepts, encode, generate
 
 DOUBLING = "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1} 'a' | r{n + 1} 'b'\n" for n in range(60)) + "r60 ::= 'c'"
+DOUBLING = DOUBLING.replace("'", '"')
 
 
 def test_the_grammars_that_ship_with_llama_cpp_compile(upstream, model, constrain):
@@ -37,7 +43,7 @@ def test_the_mask_keeps_the_likeliest_allowed_tokens(model, constrain, keep):
     assert set(allowed[: keep or None]) <= set(np.flatnonzero(np.isfinite(logits))) <= set(allowed)
 
 
-def test_a_control_token_does_not_pass_for_its_spelling(model, constrain):
+def test_a_control_token_does_not_match_its_text(model, constrain):
     assert constrain(Gbnf("root ::= .+"))().allowed([model.vocab.markers["<|im_start|>"]]) == 0
     assert accepts(constrain(Gbnf('root ::= <|im_start|> "a"')), model.vocab, "<|im_start|>a")
 
@@ -47,18 +53,56 @@ def test_sets_of_tokens_with_a_common_start_do_not_abort(constrain):
     assert [make().allowed([token]) for token in (99, 100, 104, 105)] == [0, 1, 1, 0]
 
 
-def test_a_forbidden_token_or_a_dead_end_is_an_error(model, constrain):
-    constraint = constrain(Gbnf(r'root ::= "a" [^\x00-\U0010FFFF]'))()
+def test_a_forbidden_token_is_an_error(model, constrain):
     with pytest.raises(DecodeError):
-        constraint.accept(encode(model.vocab, "b")[0])
-    with pytest.raises(DecodeError, match="dead end"):
-        generate(lambda: constraint, model.vocab)
+        constrain(Gbnf('root ::= "a"'))().accept(encode(model.vocab, "b")[0])
 
 
-def test_a_grammar_that_explodes_ends_its_reply(model, constrain):
-    make = constrain(Gbnf('root ::= "-" root "a" | "-" root "b" | "."'))
-    with pytest.raises(DecodeError, match="ambiguous"):
-        make().accept(encode(model.vocab, "-" * 32)[0])
+def test_a_branch_that_cannot_end_is_never_entered(model, constrain):
+    make = constrain(Gbnf('root ::= "a" [^\\x00-\\U0010FFFF] | "b" loop | "c"\nloop ::= "b" loop'))
+    assert [make().allowed(encode(model.vocab, text)) for text in "abc"] == [0, 0, 1]
+
+
+CHAIN = "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(3000)) + 'r3000 ::= "b"'
+ARITHMETIC = 'root ::= e\ne ::= t "+" e | t "-" e | t\nt ::= f "*" t | f "/" t | f\nf ::= [0-9]+ | "(" e ")"'
+
+
+@pytest.mark.parametrize(
+    ("grammar", "valid", "invalid"),
+    [
+        (ARITHMETIC, "(" * 40 + "1" + "+2)*3" * 40, "((1+2)*3"),
+        ('root ::= "-" root "a" | "-" root "b" | "."', "-" * 140 + "." + "ab" * 70, "-" * 70 + "." + "a" * 69),
+        ('root ::= x root "a" | y root "b" | "."\nx ::= "-"\ny ::= [-+]', "-" * 70 + "." + "ba" * 35, "+.a"),
+        ('root ::= root "+" root | "(" root ")" | [0-9]', "1+" * 30 + "(2+3)", "1+"),
+        ('root ::= ("a"? "b"?)* "c"', "abba" * 20 + "c", "ab"),
+        (DOUBLING, "c" + "ab" * 30, "c" + "a" * 59),
+        ('root ::= [a-z]+ "s" [a-z]{2,2000}', "mississippi", "miss"),
+        ('root ::= ([a-z]+ " "?)+ "."', "word" * 300 + ".", "a  b."),
+        ('root ::= "(" root ")" | (([a-z]{1,2} | "")+ " "?)* "."', "(" + "word" * 300 + ".)", "(a."),
+        ('root ::= ([a-z ]{1,50} ","?){1,100} "."', "hello " * 50 + ".", "a,,."),
+        (CHAIN, "a" * 3000 + "b", "a" * 2999 + "b"),
+        ('root ::= [a-z ] root | "."', "a long line " * 200 + ".", "a"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_ambiguous_and_left_recursive_grammars_work(model, constrain, grammar, valid, invalid):
+    make = constrain(Gbnf(grammar))
+    assert accepts(make, model.vocab, valid)
+    assert not accepts(make, model.vocab, invalid)
+    constraint, tokens = make(), encode(model.vocab, valid)
+    for token in tokens[: len(tokens) // 2]:
+        constraint.accept(token)
+    logits = np.zeros(model.vocab.size, np.float32)
+    constraint.mask(logits, 0)
+    assert logits[tokens[len(tokens) // 2]] == 0
+
+
+def test_a_long_list_of_words_can_be_completed(model, constrain):
+    words = {"".join(letters) for letters in np.random.default_rng(0).choice(list("abcdefghijklmnop"), (9000, 6))}
+    make = constrain(Gbnf('root ::= word (" " word){3}\nword ::= ' + " | ".join(f'"{word}"' for word in sorted(words))))
+    reply = model.vocab.decode(generate(make, model.vocab)).split()
+    assert len(reply) == 4
+    assert words.issuperset(reply)
 
 
 @pytest.mark.parametrize(
@@ -71,32 +115,83 @@ def test_a_grammar_that_explodes_ends_its_reply(model, constrain):
         ('root ::= ("a"', "never closed"),
         ('root ::= "a\0"', "as an escape"),
         ('root ::= "a"{1,5000}', "at most 2000"),
-        ('root ::= root "a" | "a"', "left recursion"),
-        ('root ::= a root "x" | "x"\na ::= b\nb ::= ""', "line 1, column 1: left recursion"),
-        ('root ::= ("a"? "b"?)*', "left recursion"),
-        (DOUBLING.replace("'", '"'), "alternatives are open"),
+        ('root ::= root "a" | <[9]>', "left recursion"),
+        ('root ::= a root "x" | <[9]>\na ::= b\nb ::= ""', "line 1, column 1: left recursion"),
+        ('root ::= ("a"? <[9]>?)*', "left recursion"),
+        (DOUBLING + " <[9]>", "alternatives are open"),
+        ('root ::= "a" root', "matches no text"),
+        (DOUBLING.replace('"a" |', "").replace('"b"', ""), "shortest text"),
         ("root ::= " + "(" * 5000, "nested more than"),
         ("root ::= " + '"a"{2000}' * 200, "expands to more"),
         ("root ::= <no such token>", "llama.cpp refuses"),
     ],
     ids=lambda value: value[:20],
 )
-def test_bad_grammars_are_refused_with_the_place(constrain, grammar, message):
+def test_bad_grammars_are_refused_with_the_location(constrain, grammar, message):
     with pytest.raises(RequestError, match=message) as error:
         constrain(Gbnf(grammar))
     assert error.value.param == "grammar"
 
 
-PARTS = st.sampled_from(['"a"', '"é"', '""', "[a-c]", "[^a]", "root", "x", "y", "|", "|", "?", "*", "{2}", '("b" | x)'])
-BODIES = st.lists(PARTS, max_size=4).map(" ".join)
+ITEMS = ['"a"', '"ab"', '"é"', '"-"', '""', "[a-b]", "[^a]", "[b-a]", r"[\x61\-]", "[a-]", "[]", ".", "root", "x", "y"]
+REPEATS = ["", "", "", "", "?", "*", "+", "{2}", "{0}", "{1,3}", "{2,}", "+?"]
+TEXTS = ["".join(letters) for length in range(5) for letters in itertools.product("abé-", repeat=length)]
 
 
-@settings(max_examples=150)
-@given(root=BODIES, x=BODIES, y=BODIES)
-def test_any_grammar_runs_or_raises(model, constrain, root, x, y):
-    try:
-        make = constrain(Gbnf(f"root ::= ({root})\nx ::= ({x})\ny ::= ({y})"))
-        tokens = generate(make, model.vocab, favour=["a", "b"], limit=3)
-    except (RequestError, DecodeError):
-        return
-    assert tokens is None or make().allowed([*tokens, model.vocab.eos]) == len(tokens) + 1
+def random_body(random, depth=0):
+    def item():
+        atom = f"({random_body(random, depth + 1)})" if depth < 2 and random.random() < 0.2 else random.choice(ITEMS)
+        return atom + ("" if atom in ('""', "[]") else random.choice(REPEATS))
+
+    return " | ".join(" ".join(item() for _ in range(random.randint(1, 3))) for _ in range(random.randint(1, 3)))
+
+
+def random_grammar(seed):
+    random = Random(seed)
+    root, x, y = (random_body(random) for _ in range(3))
+    # A third are regular, a third have regular parts, and a third are recursive throughout.
+    if seed % 3 < 2:
+        root, x, y = root.replace("root", "x"), re.sub(r"root|(?<!\\)x", "y", x), re.sub(r"root|(?<!\\)[xy]", '"b"', y)
+    return f"root ::= {root}" + ' | "-" root "a"' * (seed % 3 == 1) + f"\nx ::= {x}\ny ::= {y}"
+
+
+def language(make, vocab):
+    """The texts of up to four characters that a constraint allows."""
+    constraint, tokens = make(), {letter: encode(vocab, letter) for letter in "abé-"}
+    replies = {text: [*(token for letter in text for token in tokens[letter]), vocab.eos] for text in TEXTS}
+    return {text for text, reply in replies.items() if constraint.allowed(reply) == len(reply)}
+
+
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 250), marks=pytest.mark.slow)], ids=str)
+def test_a_grammar_has_the_language_that_llama_cpp_gives_it(model, constrain, seeds):
+    table = TokenTable(model.vocab, (), lambda text: encode(model.vocab, text))
+    compared = 0
+    for grammar in map(random_grammar, seeds):
+        try:
+            expected = language(compile_native(ParsedGbnf(grammar), table), model.vocab)
+        except RequestError:
+            continue  # llama.cpp takes no left recursion.
+        compared += 1
+        try:
+            assert language(constrain(Gbnf(grammar)), model.vocab) == expected, grammar
+        except RequestError:
+            assert not expected, grammar
+    assert compared >= len(seeds) / 10
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 13), (5, 37), (16, 16), (21, 70), (33, "")])
+def test_repetitions_count_exactly(model, constrain, low, high):
+    constraint, [letter] = constrain(Gbnf(f"root ::= [a-z]{{{low},{high}}}"))(), encode(model.vocab, "a")
+    counts = [count for count in range(80) if constraint.allowed([letter] * count + [model.vocab.eos]) > count]
+    assert counts == list(range(low, (high or 79) + 1))
+
+
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 100), marks=pytest.mark.slow)], ids=str)
+def test_a_grammar_that_compiles_has_no_dead_end(model, constrain, seeds):
+    for seed in seeds:
+        try:
+            make = constrain(Gbnf(random_grammar(seed).replace("[^a]", "[c-e]").replace(".", '"."')))
+        except RequestError:
+            continue
+        tokens = generate(make, model.vocab, seed, limit=4)
+        assert tokens is None or make().allowed([*tokens, model.vocab.eos]) == len(tokens) + 1

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from llamasrv import native
 from llamasrv.chat import ChatFormat, Choices, JsonSchema, Regex
-from llamasrv.engine.grammars.guided import GrammarCache
-from llamasrv.engine.grammars.table import TokenTable
+from llamasrv.constraints.guided import GrammarCache
+from llamasrv.constraints.token_table import TokenTable
 from llamasrv.errors import DecodeError, RequestError
 from tests.chat.replies import accepts, encode, generate
 
@@ -79,7 +79,7 @@ def test_references_are_followed_up_to_the_limit(model, constrain):
         ("time", ["10:00:59+01:00"], ["10:00:60+01:00"]),
     ],
 )
-def test_dates_and_times_exist(model, constrain, name, valid, invalid):
+def test_impossible_dates_and_times_are_rejected(model, constrain, name, valid, invalid):
     make = constrain(JsonSchema({"type": "string", "format": name}))
     assert [text for text in valid + invalid if accepts(make, model.vocab, f'"{text}"')] == valid
 
@@ -132,18 +132,14 @@ def test_every_reply_is_valid(model, constrain, schema, seed):
     jsonschema.validate(json.loads(model.vocab.decode(tokens)), schema)
 
 
-def test_json_is_compact_whatever_the_schema_says(model, constrain):
-    make = constrain(JsonSchema({"type": "object", "x-guidance": {"whitespace_pattern": r"\s*"}}))
-    assert accepts(make, model.vocab, '{"a":[1,2]}')
-    assert not any(accepts(make, model.vocab, text) for text in ('{"a": 1}', " {}", "{}\n", "{\n}", "[]"))
-
-
-def test_fixed_text_needs_no_draw_and_the_end_needs_no_pass(model, constrain):
+def test_fixed_text_is_forced_and_the_end_is_known_without_sampling(model, constrain):
     constraint = constrain(JsonSchema(record(first_name={"const": "Ada"}, ok={"type": "boolean"})))()
+    for token in encode(model.vocab, '{"first_name": "'):
+        constraint.accept(token)
     forced = constraint.forced()
-    assert model.vocab.decode(forced) == '{"first_name":"Ada","ok":'
+    assert model.vocab.decode(forced) == 'Ada", "ok":'
     assert constraint.allowed([*forced, model.vocab.eos]) == len(forced)
-    for token in [*forced, *encode(model.vocab, "true}")]:
+    for token in [*forced, *encode(model.vocab, " true}")]:
         assert not constraint.finished()
         constraint.accept(token)
     logits = np.zeros(model.vocab.size, np.float32)
@@ -152,7 +148,7 @@ def test_fixed_text_needs_no_draw_and_the_end_needs_no_pass(model, constrain):
     assert set(np.flatnonzero(logits == 0)) <= model.vocab.eog
 
 
-def test_a_broken_state_harms_no_other(model, constrain):
+def test_a_failed_constraint_does_not_affect_another(model, constrain):
     make = constrain(Choices(["yes"]))
     with pytest.raises(DecodeError):
         make().accept(encode(model.vocab, "no")[0])
@@ -160,7 +156,7 @@ def test_a_broken_state_harms_no_other(model, constrain):
 
 
 @pytest.mark.parametrize(
-    ("part", "place", "valid"),
+    ("part", "keyword", "valid"),
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems", "[1,1]"),
         ({"not": {"type": "null"}}, "not", "null"),
@@ -169,8 +165,8 @@ def test_a_broken_state_harms_no_other(model, constrain):
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf", "1"),
     ],
 )
-def test_strict_names_the_path_and_loose_relaxes(model, constrain, part, place, valid):
-    with pytest.raises(RequestError, match=f"at #/properties/a/{place}: "):
+def test_strict_names_the_path_and_loose_relaxes(model, constrain, part, keyword, valid):
+    with pytest.raises(RequestError, match=f"at #/properties/a/{keyword}: "):
         constrain(JsonSchema(record(a=part)))
     make = constrain(JsonSchema(record(a=part), strict=False))
     assert accepts(make, model.vocab, f'{{"a":{valid}}}')
@@ -206,7 +202,7 @@ def test_strict_names_the_path_and_loose_relaxes(model, constrain, part, place, 
         ("json", "output must be"),
     ],
 )
-def test_bad_output_is_refused_with_the_place(constrain, output, message):
+def test_bad_output_is_refused_with_the_location(constrain, output, message):
     with pytest.raises(RequestError, match=message):
         constrain(output)
 

@@ -1,21 +1,21 @@
-"""Changes that make a schema allow less, so that llguidance can enforce it, or a model does better under it."""
+"""Rewrites that make a schema stricter, so that llguidance can enforce it or a model does better under it."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from llamasrv.engine.grammars.schema_tree import Node, lookup, resolve, walk_all
+from llamasrv.constraints.schema.tree import Node, lookup, resolve, walk_all
 
 # Schemas made from typed languages give the range of a 64-bit type, which llguidance cannot compile.
 _HUGE = 2**62
-_CEILINGS = {"maximum": 2**53, "exclusiveMaximum": 2**53, "maxLength": 2**31 - 1}
+_UPPER_BOUNDS = {"maximum": 2**53, "exclusiveMaximum": 2**53, "maxLength": 2**31 - 1}
 _LEAP = "(0[48]|[2468][048]|[13579][26])"
-_REAL_DAY = f"(....-(0[^2]|1|02-([^2]|2[^9]))|(..{_LEAP}|{_LEAP}00)-02-29)"
-# llguidance has 29 February in any year, a leap second in any minute, any punycode, and no versions of UUID.
+_VALID_DATE = f"(....-(0[^2]|1|02-([^2]|2[^9]))|(..{_LEAP}|{_LEAP}00)-02-29)"
+# llguidance allows 29 February in any year, a leap second in any minute, and any punycode, and ignores UUID versions.
 _FORMAT_PATTERNS = {
-    "date": f"^{_REAL_DAY}",
+    "date": f"^{_VALID_DATE}",
     "time": "^..:..:[0-5]",
-    "date-time": f"^{_REAL_DAY}[^Tt]*[Tt]..:..:[0-5]",
+    "date-time": f"^{_VALID_DATE}[^Tt]*[Tt]..:..:[0-5]",
     "hostname": "^([^-]|-[^-]){1,126}$",
     **{
         f"uuid{n}": f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{n}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
@@ -25,15 +25,15 @@ _FORMAT_PATTERNS = {
 
 
 def narrow_node(node: Node) -> None:
-    """Make formats exact and bounds finite. The types of the keywords have been checked."""
+    """Add exact patterns for formats, and clamp huge bounds. The keywords' types must already be checked."""
     if node.get("format") in _FORMAT_PATTERNS:
         node.setdefault("pattern", _FORMAT_PATTERNS[node["format"]])
-    for keyword, ceiling in _CEILINGS.items():
+    for keyword, ceiling in _UPPER_BOUNDS.items():
         if node.get(keyword, 0) > (ceiling if keyword == "maxLength" else _HUGE):
             node[keyword] = ceiling
     for keyword in ("minimum", "exclusiveMinimum"):
         if node.get(keyword, 0) < -_HUGE:
-            node[keyword] = -_CEILINGS["maximum"]
+            node[keyword] = -_UPPER_BOUNDS["maximum"]
     # pydantic's Decimal may be a number, or a string whose pattern looks ahead. The number is enough.
     match node.get("anyOf"):
         case [{"type": "number"} as number, {"type": "string", "pattern": str(pattern)}, *rest] if "(?!" in pattern:
@@ -41,7 +41,7 @@ def narrow_node(node: Node) -> None:
 
 
 def close_objects(root: Node) -> None:
-    """Allow no properties but the listed ones, unless the schema says otherwise: given leave, models invent more."""
+    """Default `additionalProperties` to false, because models invent properties when they are allowed to."""
     nodes = [node for _, node in walk_all(root)]
     # Where several schemas describe one object, closing one would shut out the properties of the rest.
     for node in nodes:
@@ -54,8 +54,11 @@ def close_objects(root: Node) -> None:
             node.setdefault("additionalProperties", False)
 
 
-def separate_by_tags(root: Node) -> bool:
-    """If each `oneOf` has a discriminator, as pydantic's do, require it. Then no two branches can match at once."""
+def require_discriminators(root: Node) -> bool:
+    """Make the discriminator of every `oneOf` required, so that no two branches can match at once.
+
+    Return False, changing nothing, unless each one has a discriminator, as those from pydantic do.
+    """
     tagged = [_tagged_branches(root, node) for _, node in walk_all(root) if "oneOf" in node]
     if not all(tagged):
         return False
@@ -67,7 +70,7 @@ def separate_by_tags(root: Node) -> bool:
 
 
 def _tagged_branches(root: Node, union: Node) -> list[tuple[Node, str]]:
-    """The objects of a union with the name of their tag, or none if its values do not tell them apart."""
+    """Return each branch of a union with its discriminator's name, or [] if that does not tell them apart."""
     discriminator = union.get("discriminator")
     tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
     branches: list[tuple[Node, str]] = []

@@ -1,15 +1,17 @@
-"""Brings a JSON Schema into the part of the language that llguidance enforces, or says where that fails."""
+"""Normalizes a JSON Schema to the subset that llguidance enforces, or reports the path at which that fails."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
-from llamasrv.engine.grammars.guided import grammar_error
-from llamasrv.engine.grammars.schema_narrowing import close_objects, narrow_node, separate_by_tags
-from llamasrv.engine.grammars.schema_tree import (
+from llamasrv.constraints.guided import grammar_error
+from llamasrv.constraints.schema.multiples import slow_multiples
+from llamasrv.constraints.schema.narrowing import close_objects, narrow_node, require_discriminators
+from llamasrv.constraints.schema.recursion import prune_endless
+from llamasrv.constraints.schema.tree import (
     MAX_SCHEMA_DEPTH,
     NESTING,
     SCHEMA_MAPS,
@@ -25,13 +27,14 @@ from llamasrv.errors import RequestError
 
 MAX_SCHEMA_BYTES = 1 << 20
 MAX_SUBSCHEMAS = 20_000
+MAX_REQUIRED_VALUES = 1_000_000
 # Compiling takes time that grows with the square of these two.
 MAX_MEMBERS = 1000
 MAX_REGEX_BYTES = 8 << 10
 # llguidance follows references by recursion, and overflows a stack of 8 MB at three times this.
 MAX_REFERENCE_DEPTH = 600
 
-_SHAPES: list[tuple[str, tuple[type, ...], tuple[str, ...]]] = [
+_KEYWORD_TYPES: list[tuple[str, tuple[type, ...], tuple[str, ...]]] = [
     ("an object of schemas", (dict,), SCHEMA_MAPS),
     ("a list", (list,), ("anyOf", "oneOf", "allOf", "prefixItems", "required", "enum")),
     ("a string", (str,), ("pattern", "format", "$ref")),
@@ -48,7 +51,7 @@ _RELAXABLE = (
     *("pattern", "minLength", "maxLength", "patternProperties", "minProperties", "maxProperties"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 )
-# llguidance takes some of these for rules when they stand beside a reference, and `x-guidance` for its own options.
+# llguidance treats some of these as constraints when they are beside a reference, and `x-guidance` as its own options.
 _ANNOTATIONS = (
     *("title", "description", "default", "examples", "deprecated", "nullable"),
     *("$comment", "$schema", "contentSchema", "x-guidance"),
@@ -58,18 +61,24 @@ _UNSUPPORTED_FORMATS = (
     *("idn-email", "idn-hostname", "iri", "iri-reference", "uri-reference", "uri-template"),
     *("json-pointer", "relative-json-pointer", "regex"),
 )
+_WHITESPACE_OPTIONS = {
+    "none": {"whitespace_flexible": False},
+    "inline": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"},
+    "flexible": {"whitespace_pattern": r" |\n{1,2}[ \t]{0,64}"},
+}
 
 
 @dataclass(frozen=True)
 class Schema:
-    """A caller's schema as JSON text of a checked size, the parameter it came in, and whether all of it must hold."""
+    """A caller's schema as JSON text, the request parameter it came in, and whether every keyword must be enforced."""
 
     text: str
     param: str
     strict: bool
 
     @classmethod
-    def read(cls, schema: Any, param: str, strict: bool) -> Schema:
+    def parse(cls, schema: Any, param: str, strict: bool) -> Schema:
+        """Check the type, depth and size of a caller's schema, and serialize it."""
         if not isinstance(schema, Mapping | bool):
             raise RequestError(f"{param} must be a JSON Schema, which is an object", param)
         if _depth([schema]) > MAX_SCHEMA_DEPTH:
@@ -84,7 +93,7 @@ class Schema:
         return cls(text, param, strict)
 
     def enforceable(self) -> Node:
-        """A schema that llguidance compiles. If strict, whatever is valid under it is valid under the caller's."""
+        """Return a schema that llguidance compiles. If strict, it accepts nothing that the caller's rejects."""
         root = json.loads(self.text)
         if root is False:
             self.refuse("#", "no document is valid under `false`")
@@ -92,20 +101,26 @@ class Schema:
         for count, (path, node) in enumerate(walk_all(root)):
             if count == MAX_SUBSCHEMAS:
                 self.refuse(path, f"a schema may have at most {MAX_SUBSCHEMAS:,} subschemas")
-            self._tidy(node, path, root)
+            self._normalize_node(node, path, root)
         if reference_depth(root) > MAX_REFERENCE_DEPTH:
             self.refuse("#", f"its references lead more than {MAX_REFERENCE_DEPTH} levels deep")
+        if prune_endless(root) > MAX_REQUIRED_VALUES:
+            reason = f"every valid document is endless, or has more than {MAX_REQUIRED_VALUES:,} values"
+            self.refuse("#", f"{reason}. Make a recursive property optional, or lower minItems")
         unions = [node for _, node in walk_all(root) if "oneOf" in node and "anyOf" not in node]
-        if separate_by_tags(root) or not self.strict:
+        if require_discriminators(root) or not self.strict:
             for node in unions:
                 node["anyOf"] = node.pop("oneOf")
                 node.pop("discriminator", None)
         close_objects(root)
-        if error := self._error(root):
-            self._repair(root, error)
+        for path, node, reason in slow_multiples(root):
+            self.relax(node, "multipleOf", path, reason)
+        if error := self._compile_error(root):
+            self._relax_or_refuse(root, error)
         return dict(root)
 
     def refuse(self, path: str, reason: str) -> NoReturn:
+        """Raise `RequestError` for the subschema at the JSON Pointer `path`."""
         raise RequestError(f"{self.param} cannot be enforced at {path}: {reason}", self.param)
 
     def relax(self, node: Node, keyword: str, path: str, reason: str = "this keyword is not supported") -> None:
@@ -114,7 +129,7 @@ class Schema:
             self.refuse(f"{path}/{keyword}", f"{reason}. Remove it, or set strict to false")
         del node[keyword]
 
-    def _tidy(self, node: Node, path: str, root: Node) -> None:
+    def _normalize_node(self, node: Node, path: str, root: Node) -> None:
         for keyword in _ANNOTATIONS:
             node.pop(keyword, None)
         for keyword in filter(node.__contains__, _UNSUPPORTED):
@@ -122,16 +137,15 @@ class Schema:
                 del node[keyword]
             else:
                 self.relax(node, keyword, path)
-        self._check_shape(node, path, root)
+        self._check_node(node, path, root)
         narrow_node(node)
         if "format" in node:
-            self._tidy_format(node, path)
+            self._normalize_format(node, path)
 
-    def _check_shape(self, node: Node, path: str, root: Node) -> None:
-        for expected, types, keywords in _SHAPES:
-            for keyword in filter(node.__contains__, keywords):
-                if not isinstance(node[keyword], types):
-                    self.refuse(f"{path}/{keyword}", f"expected {expected}")
+    def _check_node(self, node: Node, path: str, root: Node) -> None:
+        """Check the types and sizes of a node's keywords, and that its reference resolves."""
+        for keyword, expected in wrong_keywords(node):
+            self.refuse(f"{path}/{keyword}", f"expected {expected}")
         for step, child in children(node):
             if not isinstance(child, dict | bool):
                 self.refuse(f"{path}/{step}", "expected a schema, which is an object")
@@ -158,7 +172,7 @@ class Schema:
         if node is not root and not base.startswith("#") and any("$ref" in part for _, part in walk(node)):
             self.refuse(f"{path}/$id", "references are followed from the root only. Remove the inner $id")
 
-    def _tidy_format(self, node: Node, path: str) -> None:
+    def _normalize_format(self, node: Node, path: str) -> None:
         name = node["format"]
         if name in _UNSUPPORTED_FORMATS:
             self.relax(node, "format", path, f"the format {name} is not supported")
@@ -166,34 +180,45 @@ class Schema:
             # The standard makes a format that it does not define an annotation.
             del node["format"]
 
-    def _repair(self, root: Node, error: str) -> None:
-        """Find the keywords that llguidance objects to, by showing it one node at a time."""
+    def _relax_or_refuse(self, root: Node, error: str) -> None:
+        """Find the keywords that llguidance rejects by compiling one node at a time, and drop them or raise."""
         unexplained = None
         for path, node in walk_all(root):
             own = {key: value for key, value in node.items() if key not in NESTING and not key.startswith("$")}
             if "patternProperties" in node:
                 own["patternProperties"] = dict.fromkeys(node["patternProperties"], True)
-            while reason := self._error(own):
-                culprit = next((key for key in reversed(own) if self._error(without(own, key)) != reason), "")
-                if culprit not in _RELAXABLE or reason.startswith("Unsatisfiable"):
-                    unexplained = unexplained or (f"{path}/{culprit}", reason)
+            while reason := self._compile_error(own):
+                # The offender is the last keyword whose removal changes the error.
+                offender = next((key for key in reversed(own) if self._compile_error(without(own, key)) != reason), "")
+                if offender not in _RELAXABLE or reason.startswith("Unsatisfiable"):
+                    unexplained = unexplained or (f"{path}/{offender}", reason)
                     break
-                self.relax(node, culprit, path, reason)
-                del own[culprit]
+                self.relax(node, offender, path, reason)
+                del own[offender]
             if "oneOf" in node and "oneOf" in error:
                 unexplained = unexplained or (f"{path}/oneOf", "its branches may overlap. Use anyOf")
-        if error := self._error(root):
+        if error := self._compile_error(root):
             self.refuse(*(unexplained or ("#", error)))
 
-    def _error(self, schema: Node) -> str:
+    def _compile_error(self, schema: Node) -> str:
         return grammar_error(f"start: {json_rule(schema)}", self.param).removeprefix("failed to compile JSON schema: ")
 
 
-def json_rule(schema: Node, *, spaced: bool = False) -> str:
-    """A Lark expression for compact JSON. If `spaced`, one space may follow each comma and colon."""
-    space = " ?" if spaced else ""
-    options = {"whitespace_flexible": False, "item_separator": "," + space, "key_separator": ":" + space}
-    return "%json " + json.dumps({**schema, "x-guidance": options})
+def wrong_keywords(node: Node) -> Iterator[tuple[str, str]]:
+    """Yield each keyword of `node` whose value has the wrong type, with the type that it should have."""
+    for expected, types, keywords in _KEYWORD_TYPES:
+        for keyword in filter(node.__contains__, keywords):
+            if not isinstance(node[keyword], types) or isinstance(node[keyword], bool):
+                yield keyword, expected
+
+
+def json_rule(schema: Node, whitespace: Literal["none", "inline", "flexible"] = "none") -> str:
+    """Return a Lark expression for JSON.
+
+    With "inline", one space may follow each comma and colon. With "flexible", a space or an indented new line may
+    come between any two tokens.
+    """
+    return "%json " + json.dumps({**schema, "x-guidance": _WHITESPACE_OPTIONS[whitespace]})
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:
@@ -203,7 +228,7 @@ def _as_dict(value: Any) -> dict[Any, Any]:
 
 
 def _depth(value: Any) -> int:
-    """How deep containers nest, counted no further than the limit."""
+    """Return how deeply containers are nested, stopping just past the limit."""
     level, depth = [value], 0
     while level and depth <= MAX_SCHEMA_DEPTH:
         parts = (child for item in level for child in (item.values() if isinstance(item, Mapping) else item))

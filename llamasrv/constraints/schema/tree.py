@@ -1,4 +1,4 @@
-"""Finds the way around a JSON Schema: its subschemas and its references."""
+"""Traverses a JSON Schema's subschemas and references."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ NESTING = {*SCHEMA_MAPS, *_SCHEMA_LISTS, *_SCHEMAS, "$ref"}
 
 
 def walk(node: Any, path: str = "#") -> Iterator[tuple[str, Node]]:
-    """Every object schema with its JSON Pointer, each before its children, so it may be changed on the way."""
+    """Yield every object subschema with its JSON Pointer. Parents come first, and may be modified when yielded."""
     if isinstance(node, dict):
         yield path, node
         for step, child in list(children(node)):
@@ -28,11 +28,13 @@ def walk(node: Any, path: str = "#") -> Iterator[tuple[str, Node]]:
 
 
 def walk_all(root: Node) -> Iterator[tuple[str, Node]]:
-    """As `walk`, and also the schemas that only a reference leads to, such as OpenAPI's components."""
+    """Like `walk`, but also yield schemas that only a reference reaches, such as OpenAPI's components."""
     seen: set[int] = set()
     starts = [("#", root)]
-    for start, target in starts:
-        for path, node in walk(target, start) if id(target) not in seen else ():
+    for start, target in starts:  # A work list: it grows as references are found.
+        if id(target) in seen:
+            continue
+        for path, node in walk(target, start):
             if id(node) not in seen:
                 seen.add(id(node))
                 yield path, node
@@ -41,7 +43,7 @@ def walk_all(root: Node) -> Iterator[tuple[str, Node]]:
 
 
 def reference_depth(root: Node) -> int:
-    """A bound on how many keys deep one can go by following references, each of them once."""
+    """Return an upper bound on the depth, in keys, reached by following each reference at most once."""
     depths: dict[str, int] = {}
     leads_to: dict[str, set[str]] = {}
     references = ["#"]
@@ -64,7 +66,7 @@ def reference_depth(root: Node) -> int:
 
 
 def lookup(root: Any, reference: str) -> Any:
-    """What a reference such as `#/$defs/City` points at, or None."""
+    """Return the target of a reference such as `#/$defs/City`, or None."""
     start, *steps = unquote(reference).split("/")
     node = root if start == "#" else None
     for step in steps:
@@ -75,7 +77,7 @@ def lookup(root: Any, reference: str) -> Any:
 
 
 def resolve(root: Any, node: Any) -> Node:
-    """`node` with its references followed, and their keywords beneath its own."""
+    """Return `node` merged with the targets of its references. Its own keywords take precedence."""
     merged: Node = dict(node) if isinstance(node, Mapping) else {}
     for _ in range(MAX_SCHEMA_DEPTH):
         if "$ref" not in merged:
@@ -86,7 +88,7 @@ def resolve(root: Any, node: Any) -> Node:
 
 
 def detach(root: Node, node: Any) -> Node:
-    """A part of `root` as a schema of its own, whose references still hold."""
+    """Return the subschema `node` of `root` as a standalone schema whose references still resolve."""
     if not any("$ref" in part for _, part in walk(node)):
         return {"allOf": [node]}
     node, root = json.loads(json.dumps([node, root]))
@@ -98,6 +100,7 @@ def detach(root: Node, node: Any) -> Node:
 
 
 def children(node: Node) -> Iterator[tuple[str, Any]]:
+    """Yield each direct subschema with its JSON Pointer relative to `node`."""
     for keyword, value in node.items():
         if keyword in SCHEMA_MAPS and isinstance(value, dict):
             for name, child in value.items():

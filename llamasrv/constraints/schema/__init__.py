@@ -1,0 +1,1 @@
+"""JSON Schema, translated to the subset that llguidance enforces."""
