@@ -1,55 +1,73 @@
-"""The thread that owns the context, and the door through which every other thread reaches it."""
+"""The engine: one thread that owns the context and runs steps, and the commands that other threads send to it."""
 
 from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
 from weakref import WeakSet
 
-from llamasrv.engine.mailbox import Mailbox
-from llamasrv.engine.records import Step
-from llamasrv.engine.reply import Reply, Request
-from llamasrv.engine.stepper import Stepper
+from llamasrv.engine.output.queue import OutputQueue
+from llamasrv.engine.request import Request
+from llamasrv.engine.sequence import Sequence
+from llamasrv.engine.stats import EngineLimits, EngineStats, SequenceUsage, Step
+from llamasrv.engine.step import Stepper
 from llamasrv.errors import ClosedError, DecodeError, LlamasrvError
-from llamasrv.native import Vocab, _threads
-from llamasrv.native._owner import process
+from llamasrv.native import Vocab
+from llamasrv.native.runtime import threadpool
+from llamasrv.native.runtime.handles import process
 
 logger = logging.getLogger("llamasrv.engine")
 
-on_submit = ContextVar[Callable[[Sequence[Reply]], None] | None]("on_submit", default=None)
-"""Sees the jobs that the current task submits, and may raise to refuse them."""
-
 
 @dataclass(frozen=True)
-class Ticket:
+class RequestHandle:
     """A request and its choices: where their deltas arrive, and the way to cancel them from any thread."""
 
-    jobs: list[Reply]
-    mailbox: Mailbox
+    sequences: list[Sequence]
+    """One for each choice. Once submitted they are the engine's, and other threads use the methods below."""
+    output_queue: OutputQueue
     cancel: Callable[[], None]
+
+    @property
+    def ids(self) -> list[int]:
+        """The id under which each choice appears in step records."""
+        return [sequence.id for sequence in self.sequences]
+
+    def usage(self) -> list[SequenceUsage]:
+        """Return each choice's counts and times as of its latest delta."""
+        return list(self.output_queue.usage.values())
 
 
 class Engine:
+    """Runs steps on a thread of its own. Any thread may call its methods."""
+
     def __init__(self, stepper: Stepper, vocab: Vocab) -> None:
-        self.stepper = stepper
+        context = stepper.runner.context
+        self.limits = EngineLimits(context.n_ctx, context.n_batch, context.n_seq)
+        self.context_options = context.options
+        self.has_own_matmul = stepper.runner.has_own_matmul
+        """Whether llamasrv's kernels multiply most of the weights."""
+        self.n_draft_params = stepper.speculation.n_params if stepper.speculation else 0
+        """The parameters of its draft models."""
+        self._stepper = stepper
         self.failure: LlamasrvError | None = None
         """Why the engine takes no more requests, once it does not."""
         self.busy_since: float | None = None
         """When the present step began, on the clock of `Step.start`."""
         self._is_abandoned = False
         self._vocab = vocab
-        self._mailboxes = WeakSet[Mailbox]()
+        self._output_queues = WeakSet[OutputQueue]()
         # A SimpleQueue may be written to from a finalizer, which can run in the middle of anything.
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._observers: list[Callable[[Step], None]] = []
-        self._door = threading.Lock()
+        self._submit_lock = threading.Lock()
         self._process = process()
         self._ready = threading.Event()
         self._thread = threading.Thread(target=self._run, name="llamasrv-engine", daemon=True)
@@ -58,38 +76,65 @@ class Engine:
         self.check()
 
     def check(self) -> None:
+        """Raise if the engine has stopped, or belongs to the parent process."""
         if self._process != process():
             raise ClosedError("This LLM belongs to the parent process. Create it after the fork.")
         if self.failure:
             raise type(self.failure)(*self.failure.args)
 
-    def prepare(self, requests: Sequence[Request]) -> Ticket:
-        """Build the samplers and matchers on the caller's thread. Each request is one choice of the ticket."""
+    def prepare(self, requests: abc.Sequence[Request]) -> RequestHandle:
+        """Build the sequences, with their grammars, on the caller's thread. Each request is a choice."""
         self.check()
-        mailbox = Mailbox(len(requests))
-        jobs = [Reply(request, self._vocab, mailbox, choice) for choice, request in enumerate(requests)]
-        return Ticket(jobs, mailbox, partial(self._inbox.put, partial(self._cancel, jobs)))
+        output_queue = OutputQueue(len(requests))
+        sequences = [Sequence(request, self._vocab, output_queue, choice) for choice, request in enumerate(requests)]
+        return RequestHandle(sequences, output_queue, partial(self._commands.put, partial(self._cancel, sequences)))
 
-    def submit(self, *tickets: Ticket) -> None:
-        """Queue tickets as one, so that the same step sees them all."""
+    def submit(self, *handles: RequestHandle) -> None:
+        """Queue prepared requests together, so that the same step sees them all."""
         self.check()
-        jobs, now = [job for ticket in tickets for job in ticket.jobs], perf_counter()
-        if hook := on_submit.get():
-            hook(jobs)
-        for job in jobs:
-            job.tally.arrived = now
-        with self._door:
+        sequences, now = [sequence for handle in handles for sequence in handle.sequences], perf_counter()
+        for sequence in sequences:
+            sequence.stats.arrived = now
+        with self._submit_lock:
             self.check()
-            self._mailboxes.update(ticket.mailbox for ticket in tickets)
-            self._inbox.put(partial(self._add, jobs))
+            self._output_queues.update(handle.output_queue for handle in handles)
+            self._commands.put(partial(self._add, sequences))
+
+    def stats(self) -> EngineStats:
+        """Return the present load. It does not wait for the step under way, so counts may be of either side of it."""
+        scheduler = self._stepper.scheduler
+        kv_cache = scheduler.kv_cache
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            busy_slots=sum(slot.busy for slot in kv_cache.slots),
+            kv_used=kv_cache.used,
+            host_cache_bytes=kv_cache.host_cache.size,
+            preemptions=scheduler.preemptions,
+        )
+
+    def owns(self, handle: RequestHandle) -> bool:
+        """Return whether `handle` was submitted to this engine."""
+        return handle.output_queue in self._output_queues
+
+    @contextmanager
+    def without_speculation(self) -> Iterator[None]:
+        """Turn speculative decoding off meanwhile, for a benchmark. The engine must be idle at both ends."""
+        self.wait_for_step()
+        speculation, self._stepper.speculation = self._stepper.speculation, None
+        try:
+            yield
+        finally:
+            self.wait_for_step()
+            self._stepper.speculation = speculation
 
     def abort(self, failure: LlamasrvError) -> None:
         """End every request and take no more. It does not wait for the engine's thread, which may be stuck."""
         self._stop(failure)
-        self._inbox.put(lambda: None)
+        self._commands.put(lambda: None)
         # Nothing is added to the set once there is a failure.
-        for mailbox in list(self._mailboxes):
-            mailbox.close(self.failure)
+        for output_queue in list(self._output_queues):
+            output_queue.close(self.failure)
 
     def abandon(self, failure: LlamasrvError) -> None:
         """As `abort`, when the engine's thread may never return, so that `close` must not wait for it."""
@@ -99,109 +144,113 @@ class Engine:
     @contextmanager
     def observed(self, observer: Callable[[Step], None]) -> Iterator[None]:
         """Call `observer` with each step's record, on the engine's thread, so it must be brief."""
-        with self._door:
+        with self._submit_lock:
             self._observers = [*self._observers, observer]
         try:
             yield
         finally:
             # The last delta is posted before its step's record is made.
-            self._between_steps()
-            with self._door:
+            self.wait_for_step()
+            with self._submit_lock:
                 self._observers = [other for other in self._observers if other is not observer]
 
     def close(self) -> None:
+        """Stop after the present step, end every request with `ClosedError`, and join the thread."""
         if self._process == process():
-            self._inbox.put(partial(self._stop, ClosedError("This LLM is closed.")))
+            self._commands.put(partial(self._stop, ClosedError("This LLM is closed.")))
             while threading.current_thread() is not self._thread and self._thread.is_alive() and not self._is_abandoned:
                 self._thread.join(0.1)
 
-    def _between_steps(self) -> None:
+    def wait_for_step(self) -> None:
+        """Wait until the present step has ended and the commands queued so far have run."""
         reached = threading.Event()
-        self._inbox.put(reached.set)
+        self._commands.put(reached.set)
         while not self.failure and not reached.wait(0.1):
             pass
 
-    def _add(self, jobs: list[Reply]) -> None:
-        for job in jobs:
+    def _add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
             if self.failure:
-                job.mailbox.close(self.failure)
+                sequence.output_queue.close(self.failure)
                 continue
             try:
-                self.stepper.add(job)
+                self._stepper.add(sequence)
             except Exception as error:
-                self._fail([job], error)
+                self._fail([sequence], error)
 
-    def _fail(self, jobs: list[Reply], error: Exception) -> None:
-        """What these jobs computed may be half written, so it is not kept. If this fails too, the engine stops."""
-        logger.error("%d replies failed", len(jobs), exc_info=error)
-        for job in jobs:
-            job.mailbox.close(DecodeError(str(error) or type(error).__name__))
-            if job.slot:
-                self.stepper.scheduler.pool.discard(job.slot)
-            self.stepper.remove(job)
+    def _fail(self, sequences: list[Sequence], error: Exception) -> None:
+        """End `sequences` with an error. If this fails too, the engine stops."""
+        logger.error("%d replies failed", len(sequences), exc_info=error)
+        for sequence in sequences:
+            sequence.output_queue.close(DecodeError(str(error) or type(error).__name__))
+            if sequence.slot:
+                # Its KV cache may be half written, so it must not serve as a cached prefix.
+                self._stepper.scheduler.kv_cache.discard(sequence.slot)
+            self._stepper.remove(sequence)
 
-    def _cancel(self, jobs: list[Reply]) -> None:
-        for job in jobs:
-            self.stepper.remove(job)
-            job.mailbox.close()
+    def _cancel(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._stepper.remove(sequence)
+            sequence.output_queue.close()
 
     def _stop(self, failure: LlamasrvError) -> None:
-        with self._door:
+        with self._submit_lock:
             self.failure = self.failure or failure
 
     def _run(self) -> None:
         try:
-            self._start_work()
-            self.stepper.warm_up()
+            self._claim_cores()
+            self._stepper.runner.warm_up()
             self._ready.set()
             while not self.failure:
-                self._turn()
+                self._iterate()
         except BaseException as error:
             if self._ready.is_set():
                 logger.exception("The engine stopped")
             self._stop(DecodeError(f"The engine stopped: {error}"))
         finally:
-            _threads.end_work()
+            threadpool.end_work()
             self._ready.set()
             self.abort(ClosedError("This LLM is closed."))
-            while not self._inbox.empty():
-                self._inbox.get()()
+            while not self._commands.empty():
+                self._commands.get()()
 
-    def _start_work(self) -> None:
-        if not self.stepper.on_gpu:
-            _threads.start_work()
+    def _claim_cores(self) -> None:
+        if not self._stepper.runner.on_gpu:
+            threadpool.start_work()
 
-    def _rest(self) -> Callable[[], None]:
-        """Leave the cores to the other models until there is an errand."""
-        _threads.end_work()
-        errand = self._inbox.get()
-        self._start_work()
-        return errand
+    def _wait_for_command(self) -> Callable[[], None]:
+        """Block until there is a command, leaving the cores to other models meanwhile."""
+        threadpool.end_work()
+        command = self._commands.get()
+        self._claim_cores()
+        return command
 
-    def _turn(self) -> None:
-        errand = self._rest() if self.stepper.is_idle else None
+    def _iterate(self) -> None:
+        """Run the queued commands, then one step if there is work."""
+        command = self._wait_for_command() if self._stepper.is_idle else None
         start = self.busy_since = perf_counter()
-        if errand:
-            errand()
-        while not self._inbox.empty():
-            self._inbox.get()()
-        if not (self.failure or self.stepper.is_idle) and (record := self._step(start)):
+        if command:
+            command()
+        while not self._commands.empty():
+            self._commands.get()()
+        if not (self.failure or self._stepper.is_idle) and (record := self._step(start)):
             for observer in self._observers:
                 try:
                     observer(record)
                 except Exception:
                     logger.exception("An observer of steps failed")
-            if self.stepper.is_idle and self._inbox.empty():
+            if self._stepper.is_idle and self._commands.empty():
                 with suppress(MemoryError):
-                    self.stepper.scheduler.pool.save_ahead()
+                    self._stepper.scheduler.kv_cache.offload_ahead()
         self.busy_since = None
 
     def _step(self, start: float) -> Step | None:
         try:
-            return self.stepper.step(start)
+            return self._stepper.step(start)
         except Exception as error:
-            # With no job to blame, the next step would fail in the same way.
-            if not self.stepper.scheduler.running:
+            # With no running sequence to remove, the next step would fail in the same way.
+            if not self._stepper.scheduler.running:
                 raise
-            self._fail(list(self.stepper.scheduler.running), error)
+            self._fail(list(self._stepper.scheduler.running), error)
             return None

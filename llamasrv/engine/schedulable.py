@@ -8,79 +8,101 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from llamasrv.engine.layout import TEXT, Layout
-from llamasrv.engine.prefixes import Slot
+from llamasrv.engine.kv.media_spans import TEXT, MediaSpans
+from llamasrv.engine.kv.slot import Slot
 
 _ids = itertools.count(1)
 
 
-class Job:
-    """There is no prefill phase and no decode phase, only a gap between `tokens` and `computed` to close."""
+class Schedulable:
+    """A sequence without its sampler and its output, so that the scheduler can be tested without a model.
+
+    There is no prefill phase and no decode phase. Each step computes some of the tokens that are known and not yet in
+    the KV cache, whether they are the prompt's, sampled, forced by a grammar, or lost to a preemption.
+    """
 
     def __init__(
         self,
         prompt: Iterable[int],
         *,
-        layout: Layout = TEXT,
+        spans: MediaSpans = TEXT,
         adapter: Hashable = None,
         scope: Hashable = None,
-        repeatable: bool = False,
+        deterministic: bool = False,
     ) -> None:
         self.id = next(_ids)
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
-        self.layout = layout
+        self.spans = spans
+        self.has_causal_tiles = False
+        """Whether its images' tiles may be cut into chunks of any size."""
         self.adapter = adapter
         self.scope = (scope, adapter) if adapter else scope
-        """Jobs share cached prefixes and drafts only within a scope."""
-        self.repeatable = repeatable
-        """On an idle engine, this job's batches must depend neither on timing nor on earlier traffic."""
-        self.scored: int | None = None
-        """If the job reports logprobs, the index of the first token that has none yet."""
+        """Sequences share cached prefixes and n-gram history only within a scope."""
+        self.reuse_prefix = True
+        """Whether it may start from a cached prefix."""
+        self.deterministic = deterministic
+        """Set by a seed. On an idle engine, its batches must depend neither on timing nor on earlier traffic.
+
+        Logprobs can move by up to 0.3 with the shape of the batch, so the same seed alone does not give the same text.
+        """
+        self.is_repeatable = deterministic
+        """Whether it is deterministic and arrived while nothing ran, so that its output is promised to repeat."""
+        self.next_logprob: int | None = None
+        """If it reports logprobs, the index of the first token that has none yet."""
         self.slot: Slot | None = None
         self.cached: int | None = None
-        """The prompt tokens found in a cache when the job was first admitted."""
-        self.passed_over = 0
-        self.awaited = 0
-        """The length of the common prefix that it has been waiting for another job to compute."""
-        self.served_at = 0
-        """When it last had a turn, if it takes turns."""
+        """The prompt tokens found in a cache when it was first admitted."""
+        self.times_overtaken = 0
+        """How many later sequences were admitted while it waited."""
+        self.awaited_prefix = 0
+        """The length of the common prefix that it has been waiting for another sequence to compute."""
+        self.last_scheduled = 0
+        """The clock of `BatchGroups` when it was last in a batch."""
 
     @property
     def computed(self) -> int:
+        """How many of its tokens are in the KV cache."""
         return self.slot.length if self.slot else 0
 
     @property
-    def gap(self) -> int:
+    def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
     @property
     def is_at_image(self) -> bool:
-        span = self.layout.ahead(self.computed)
+        """Whether its first uncomputed token is part of an image."""
+        span = self.spans.next_span(self.computed)
         return span is not None and span.start <= self.computed
 
     @property
-    def first_row(self) -> int:
-        """The first position whose logits are needed. Caches hold no logits, so none can serve past here."""
-        return (len(self.tokens) if self.scored is None else self.scored) - 1
+    def first_logits_position(self) -> int:
+        """The first position whose logits are needed. Caches hold no logits, so a cache hit must end here."""
+        return (len(self.tokens) if self.next_logprob is None else self.next_logprob) - 1
+
+    @property
+    def max_cached_length(self) -> int:
+        """How many of its tokens may come from a cache. After a preemption, it always resumes where it can."""
+        return self.first_logits_position if self.reuse_prefix or self.cached is not None else 0
 
 
-J = TypeVar("J", bound=Job)
+S = TypeVar("S", bound=Schedulable)
 
 
 @dataclass(slots=True)
-class Run(Generic[J]):
-    """One job's share of a batch: `count` of its tokens from `position`, then a draft."""
+class ScheduledChunk(Generic[S]):
+    """One sequence's part of a batch: `count` of its tokens from `position`, then any draft tokens."""
 
-    job: J
+    sequence: S
     slot: Slot
     position: int
     count: int
-    rows: int
-    """How many of the `count`, at their end, get logits. Every drafted token gets them too."""
+    n_logits: int
+    """How many of the `count`, at their end, get logits. Every draft token gets them too."""
     draft: list[int] = field(default_factory=list)
     is_image: bool = False
 
     @property
-    def closes_gap(self) -> bool:
-        return self.position + self.count == len(self.job.tokens)
+    def is_last(self) -> bool:
+        """Whether it leaves none of the sequence's tokens uncomputed."""
+        return self.position + self.count == len(self.sequence.tokens)

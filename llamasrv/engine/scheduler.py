@@ -1,215 +1,269 @@
-"""Decides which jobs run and how a step's token budget is spent. It only keeps books, so it needs no weights."""
+"""The scheduler: admission, the token budget of each step (chunked prefill), and preemption.
+
+It only does accounting, so it needs no weights.
+"""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import Generic
 
-from llamasrv.engine.job import J, Run
-from llamasrv.engine.prefixes import Match, Pool, Slot
-from llamasrv.engine.turns import Turns
+from llamasrv.engine.batch_groups import BatchGroups
+from llamasrv.engine.checkpoint_planner import MIN_SHARED_PREFIX, CheckpointPlanner
+from llamasrv.engine.kv.boundaries import GENERATION_PROMPT_TOKENS
+from llamasrv.engine.kv.cache import KVCache, Match
+from llamasrv.engine.kv.slot import Slot
+from llamasrv.engine.schedulable import S, ScheduledChunk
 
-# Admission looks this far down the queue for cached prompts, and no job is overtaken more often than this.
+# Admission looks this far down the queue for cached prompts, and no sequence is overtaken more often than this.
 LOOKAHEAD = 8
-# Waiting a step for a prefix that another job is computing pays from about this many tokens.
-WORTH_WAITING = 16
-# Cells left free for each running job, so that an admission is not undone by a preemption at the next step.
+# Cells left free for each running sequence, so that an admission is not undone by a preemption at the next step.
 HEADROOM = 16
-# A repeatable job computes its prompt in chunks of this size, and reuses whole chunks only.
-EXACT_CHUNK = 256
-# The next turn repeats this prompt but for its last few tokens, which open the reply, so a checkpoint goes before them.
-REPLY_OPENING = 8
+# A deterministic sequence computes its prompt in chunks of this size, and reuses whole chunks only.
+DETERMINISTIC_CHUNK = 256
 
 
-class Scheduler(Generic[J]):
-    def __init__(self, pool: Pool, n_batch: int, n_rows: int) -> None:
-        self.pool = pool
+class Scheduler(Generic[S]):
+    """Keeps the waiting and running sequences. A step calls `admit`, `plan`, and after the forward pass `commit`."""
+
+    def __init__(self, kv_cache: KVCache, n_batch: int, n_outputs: int, control_tokens: Iterable[int] = ()) -> None:
+        """`control_tokens` mark message boundaries, for memory that needs checkpoints."""
+        self.kv_cache = kv_cache
         self.n_batch = n_batch
-        self.n_rows = n_rows
-        self.waiting: deque[J] = deque()
-        self.running: list[J] = []  # The oldest comes first.
+        self.n_outputs = n_outputs
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []  # The oldest comes first.
         self.preemptions = 0
-        self.repeatable = True
+        self.deterministic = True
         """Whether this step must be decided without looking at clocks or at earlier traffic."""
-        self._chunk = min(EXACT_CHUNK, n_batch)
-        self._alone: J | None = None
+        self._chunk_size = min(DETERMINISTIC_CHUNK, n_batch)
+        self._planner = None if kv_cache.kind.can_roll_back_anywhere else CheckpointPlanner(kv_cache, control_tokens)
+        self._alone: S | None = None
+        """A deterministic sequence that has had the KV cache to itself since its admission."""
         self._may_admit = False
-        self._turns: Turns | None = None
-        """Only while some job has an adapter or images, so that the others do not pay for it."""
+        """False while nothing has happened that could let a waiting sequence in."""
+        self._groups: BatchGroups | None = None
+        """Only while some sequence has an adapter or images, so that the others do not pay for it."""
 
-    def add(self, job: J) -> None:
-        self.waiting.append(job)
+    @property
+    def has_batch_groups(self) -> bool:
+        """Whether some running sequence has an adapter or images."""
+        return self._groups is not None
+
+    def add(self, sequence: S) -> None:
+        sequence.is_repeatable = sequence.deterministic and not self.running
+        self.waiting.append(sequence)
         self._may_admit = True
 
-    def remove(self, job: J) -> None:
-        """Forget a job that finished, failed or was cancelled. What it computed stays cached."""
-        if job.slot:
-            self.running.remove(job)
-            self.pool.release(job.slot)
-            job.slot = None
-            self.repeatable = all(other.repeatable for other in self.running)
-            if not any(other.adapter or other.layout for other in self.running):
-                self._turns = None
-        elif job in self.waiting:
-            self.waiting.remove(job)
-        self._alone = None
+    def remove(self, sequence: S) -> None:
+        """Forget a sequence that finished, failed or was cancelled. What it computed stays in the prefix cache."""
+        if sequence.slot:
+            self.running.remove(sequence)
+            self.kv_cache.release(sequence.slot)
+            sequence.slot = None
+            self.deterministic = all(other.deterministic for other in self.running)
+            if not any(other.adapter or other.spans for other in self.running):
+                self._groups = None
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+        if sequence is self._alone:
+            self._alone = None
         self._may_admit = True
 
-    def admit(self) -> list[J]:
-        """Start the waiting jobs that fit, those with the longest cached prefix first."""
-        admitted: list[J] = []
+    def admit(self) -> list[S]:
+        """Start the waiting sequences that fit, those with the longest cached prefix first, and return them."""
+        admitted: list[S] = []
         if not self._may_admit:
             return admitted
         self._may_admit = False
-        while self.waiting and len(self.running) < len(self.pool.slots):
+        while self.waiting and len(self.running) < len(self.kv_cache.slots):
             before = len(admitted)
-            for job in self._in_order():
-                if len(self.running) == len(self.pool.slots) or self._is_overtaking_too_often(job):
+            for sequence in self._admission_order():
+                if len(self.running) == len(self.kv_cache.slots) or self._is_overtaking_too_often(sequence):
                     break
-                match = self._match(job)
-                is_near = match.length < job.awaited <= match.promised
-                if match.leader and (is_near or match.promised >= match.length + WORTH_WAITING):
-                    job.awaited = match.promised
-                    self._mark(match.leader, match.promised)
+                match = self._match(sequence)
+                # Wait for a prefix that a running sequence is about to compute, so as not to compute it twice.
+                is_still_waiting = match.length < sequence.awaited_prefix <= match.pending
+                if match.pending_slot and (is_still_waiting or match.pending >= match.length + MIN_SHARED_PREFIX):
+                    sequence.awaited_prefix = match.pending
+                    if self._planner:
+                        match.pending_slot.checkpoint_positions.add(match.pending)
                     self._may_admit = True
-                elif self._fits(job, match):
-                    self._start(job, match)
-                    admitted.append(job)
+                elif self._fits(sequence, match):
+                    self._admit_one(sequence, match)
+                    admitted.append(sequence)
                 else:
                     return admitted
             if len(admitted) == before:
                 break
         return admitted
 
-    def plan(self, budget: int) -> list[Run[J]]:
-        """Spend `budget` tokens on the running jobs' gaps, and make room for them."""
+    def plan(self, budget: int, paused: Collection[S] = ()) -> list[ScheduledChunk[S]]:
+        """Return the chunks of the next batch, of at most `budget` tokens. Evict or preempt until they fit.
+
+        The sequences in `paused` get none.
+        """
         while True:
-            jobs = self._turns.take(self.running) if self._turns else self.running
-            if self._turns and jobs[0].is_at_image:
-                runs, size = self._image_run(jobs[0])
+            sequences = [sequence for sequence in self.running if sequence not in paused] if paused else self.running
+            if not sequences:
+                return []
+            if self._groups:
+                sequences = self._groups.select(sequences)
+            if self._groups and sequences[0].is_at_image:
+                chunks, size = self._image_chunk(sequences[0], budget)
             else:
-                runs, size = self._divide(jobs, self._chunk if self.repeatable else min(budget, self.n_batch))
-            if self.pool.reserve(size):
-                return runs
+                n_tokens = self._chunk_size if self.deterministic else min(budget, self.n_batch)
+                chunks, size = self._split_budget(sequences, n_tokens)
+            if self.kv_cache.reserve(size):
+                return chunks
             self._preempt_newest()
 
-    def commit(self, run: Run[J]) -> None:
-        """Record that a run was decoded, draft and all."""
-        slot = run.slot
-        is_exact = run.job is self._alone and run.position == slot.exact and self.pool.rewinds
-        if is_exact and run.count == self._chunk and not run.draft and run.rows <= 1 and not run.is_image:
-            slot.exact += run.count
-        self.pool.grow(slot, run.count + len(run.draft))
-        if slot.length in slot.marks:
-            slot.marks.remove(slot.length)
-            self.pool.checkpoint(slot)
+    def commit(self, chunk: ScheduledChunk[S]) -> None:
+        """Record that a chunk, with its draft tokens, is now in the KV cache."""
+        slot = chunk.slot
+        self.kv_cache.grow(slot, chunk.count + len(chunk.draft))
+        if chunk.sequence is self._alone and chunk.position == slot.exact:
+            is_plain = not (chunk.draft or chunk.is_image) and chunk.n_logits <= 1
+            if is_plain and chunk.count == self._chunk_size and slot.length <= self._exact_limit(chunk.sequence):
+                self.kv_cache.mark_exact(slot)
+        if slot.length in slot.checkpoint_positions:
+            slot.checkpoint_positions.remove(slot.length)
+            self.kv_cache.checkpoint(slot)
+        elif slot.checkpoint_positions and self._planner and not chunk.is_image and chunk.sequence is not self._alone:
+            self._planner.after_chunk(slot)
 
-    def shed(self) -> bool:
-        """Free something when llama.cpp finds no room though the books show some, as in a sliding window's cache."""
-        if self.pool.evict_oldest():
+    def preempt(self) -> bool:
+        """Evict a prefix or preempt a sequence, and return whether there was any.
+
+        This is for when llama.cpp finds no free cells though the accounting shows some, as with a sliding window.
+        """
+        if self.kv_cache.evict_oldest():
             return True
         if len(self.running) < 2:
             return False
         self._preempt_newest()
-        self.pool.evict_oldest()
+        self.kv_cache.evict_oldest()
         return True
 
-    def _in_order(self) -> list[J]:
-        jobs = list(islice(self.waiting, LOOKAHEAD))
-        if jobs[0].repeatable and not self.running:
-            return jobs[:1]
-        if len(jobs) > 1 and not jobs[0].repeatable and jobs[0].passed_over < LOOKAHEAD:
-            jobs.sort(key=lambda job: -self.pool.match(job.tokens, job.layout, job.first_row, job.scope).length)
-        return jobs
+    def _admission_order(self) -> list[S]:
+        sequences = list(islice(self.waiting, LOOKAHEAD))
+        if sequences[0].deterministic and not self.running:
+            return sequences[:1]
+        if len(sequences) > 1 and not sequences[0].deterministic and sequences[0].times_overtaken < LOOKAHEAD:
+            sequences.sort(key=self._cached_length, reverse=True)
+        return sequences
 
-    def _is_overtaking_too_often(self, job: J) -> bool:
-        return job is not self.waiting[0] and self.waiting[0].passed_over >= LOOKAHEAD
+    def _cached_length(self, sequence: S) -> int:
+        limit = sequence.max_cached_length
+        return self.kv_cache.match(sequence.tokens, sequence.spans, limit, sequence.scope).length
 
-    def _match(self, job: J) -> Match:
-        if job.repeatable and not self.running:
-            # With others waiting, a head start would change which of their tokens meet in a batch.
-            limit = job.first_row if len(self.waiting) == 1 else 0
-            return self.pool.match_exact(job.tokens, limit, job.scope, self._chunk)
-        archived = not (job.repeatable and self.repeatable)
-        return self.pool.match(job.tokens, job.layout, job.first_row, job.scope, archived=archived)
+    def _is_overtaking_too_often(self, sequence: S) -> bool:
+        return sequence is not self.waiting[0] and self.waiting[0].times_overtaken >= LOOKAHEAD
 
-    def _fits(self, job: J, match: Match) -> bool:
+    def _match(self, sequence: S) -> Match:
+        """Look up the sequence's prompt in the prefix cache."""
+        if sequence.deterministic and not self.running:
+            # With others waiting, a cache hit would change which of their tokens meet in a batch.
+            limit = min(sequence.max_cached_length, self._exact_limit(sequence)) if len(self.waiting) == 1 else 0
+            return self.kv_cache.match_exact(sequence.tokens, limit, sequence.scope, self._chunk_size)
+        # Sequences that arrived together repeat together, whatever earlier traffic left in the host cache.
+        use_host_cache = not (sequence.is_repeatable and self.deterministic)
+        return self.kv_cache.match(
+            sequence.tokens,
+            sequence.spans,
+            sequence.max_cached_length,
+            sequence.scope,
+            use_host_cache=use_host_cache,
+        )
+
+    def _exact_limit(self, sequence: S) -> int:
+        """Return how far an uncached run of a lone deterministic sequence can go in whole chunks."""
+        if self.kv_cache.kind.can_roll_back_anywhere:
+            return len(sequence.tokens)
+        return sequence.prompt_length - GENERATION_PROMPT_TOKENS
+
+    def _fits(self, sequence: S, match: Match) -> bool:
+        """Return whether the KV cache can hold its tokens as well as all those of the running sequences."""
         if not self.running:
             return True
         is_shared = isinstance(match.source, Slot) and match.source.busy
-        needed = len(job.tokens) - (match.length if is_shared else 0)
-        owed = sum(other.gap + HEADROOM for other in self.running)
-        return self.pool.pinned() + owed + needed + HEADROOM <= self.pool.capacity
+        needed = len(sequence.tokens) - (match.length if is_shared else 0)
+        committed = sum(other.uncomputed + HEADROOM for other in self.running)
+        return self.kv_cache.pinned() + committed + needed + HEADROOM <= self.kv_cache.capacity
 
-    def _start(self, job: J, match: Match) -> None:
-        is_alone = job.repeatable and not self.running
-        # Attention adds up cells in the order that they lie in, so equal bits need a pool with nothing else in it.
-        while is_alone and self.pool.evict_oldest(sparing=match.source):
-            pass
-        job.slot = self.pool.claim(job.tokens, job.layout, job.scope, match)
-        while is_alone and self.pool.evict_oldest():
-            pass
-        self._alone = job if is_alone else None
-        # Where this prompt left another, a later one is likely to leave it too, as is a new question about its images.
-        after_images = job.layout[-1].end if job.layout else 0
-        for length in (match.common, after_images, job.layout.boundary(job.prompt_length - REPLY_OPENING)):
-            if length >= job.slot.length + WORTH_WAITING:
-                self._mark(job.slot, length)
-        if job.cached is None:
-            job.cached = min(job.slot.length, job.prompt_length)
-        for ahead in islice(self.waiting, self.waiting.index(job)):
-            ahead.passed_over += 1
-        self.waiting.remove(job)
-        self.running.append(job)
-        self.repeatable = self.repeatable and job.repeatable
-        if job.adapter or job.layout:
-            self._turns = self._turns or Turns()
+    def _admit_one(self, sequence: S, match: Match) -> None:
+        is_alone = sequence.deterministic and not self.running
+        claim = self.kv_cache.claim_alone if is_alone else self.kv_cache.claim
+        sequence.slot = claim(sequence.tokens, sequence.spans, sequence.scope, match)
+        self._alone = sequence if is_alone else None
+        if self._planner:
+            self._planner.plan(sequence, sequence.slot, match.common, is_alone=is_alone)
+        if sequence.cached is None:
+            sequence.cached = min(sequence.slot.length, sequence.prompt_length)
+        for ahead in islice(self.waiting, self.waiting.index(sequence)):
+            ahead.times_overtaken += 1
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self.deterministic = self.deterministic and sequence.deterministic
+        if sequence.adapter or sequence.spans:
+            self._groups = self._groups or BatchGroups()
 
-    def _mark(self, slot: Slot, length: int) -> None:
-        if not self.pool.rewinds:
-            slot.marks.add(length)
-
-    def _image_run(self, job: J) -> tuple[list[Run[J]], int]:
-        """A tile is cut only where a batch is full, since encoding it costs far more than its pass."""
-        span = job.layout.ahead(job.computed)
+    def _image_chunk(self, sequence: S, budget: int) -> tuple[list[ScheduledChunk[S]], int]:
+        """Return the chunk of an image's tile and its size. Only a causal tile can keep to the token budget."""
+        span = sequence.spans.next_span(sequence.computed)
         assert span
-        assert job.slot
-        count = min(span.end - job.computed, self.n_batch)
-        return [Run(job, job.slot, job.computed, count, 0, is_image=True)], count
+        assert sequence.slot
+        count = min(span.end - sequence.computed, self.n_batch)
+        if sequence.has_causal_tiles and not self.deterministic:
+            count = min(count, budget)
+        return [ScheduledChunk(sequence, sequence.slot, sequence.computed, count, 0, is_image=True)], count
 
-    def _divide(self, jobs: list[J], budget: int) -> tuple[list[Run[J]], int]:
-        """Short gaps come first, so no reply waits for a prompt; a share is kept so the oldest job cannot starve."""
-        runs, left, rows_left, by_gap, kept = [], budget, self.n_rows, jobs, 0
-        if len(jobs) > 1:
-            by_gap, kept = sorted(jobs, key=lambda job: job.gap), min(jobs[0].gap, max(1, budget // 4))
-        for job in by_gap:
-            slot = job.slot
+    def _split_budget(self, sequences: list[S], budget: int) -> tuple[list[ScheduledChunk[S]], int]:
+        """Divide `budget` among `sequences`, and return their chunks and the total size.
+
+        Those with the fewest uncomputed tokens come first, so that decoding never waits for a prefill. Up to a quarter
+        of the budget is reserved for the oldest, so that it cannot starve.
+
+        Chunks are neither padded nor made equal. Equal lengths gain nothing in decoding and slow short prompts by
+        two fifths, and padding to the 64 tokens of llama.cpp's tiled attention pays only from about 50.
+        """
+        chunks = []
+        tokens_left, outputs_left = budget, self.n_outputs
+        shortest_first, reserved = sequences, 0
+        if len(sequences) > 1:
+            shortest_first = sorted(sequences, key=lambda sequence: sequence.uncomputed)
+            reserved = min(sequences[0].uncomputed, max(1, budget // 4))
+        for sequence in shortest_first:
+            slot = sequence.slot
             assert slot
-            if job is jobs[0]:
-                kept = 0
-            start, end = slot.length, len(job.tokens)
-            if job.layout and (span := job.layout.ahead(start)):
+            if sequence is sequences[0]:
+                reserved = 0
+            start, end = slot.length, len(sequence.tokens)
+            if sequence.spans and (span := sequence.spans.next_span(start)):
                 end = span.start
-            for mark in slot.marks:
-                end = mark if start < mark < end else end
-            unscored = max(0, job.first_row - start)
-            count = min(end - start, left - kept, unscored + rows_left - (kept > 0))
+            for checkpoint_at in slot.checkpoint_positions:
+                if start < checkpoint_at < end:
+                    end = checkpoint_at
+            without_logits = max(0, sequence.first_logits_position - start)
+            reserved_outputs = 1 if reserved else 0
+            count = min(end - start, tokens_left - reserved, without_logits + outputs_left - reserved_outputs)
             if count > 0:
-                rows = max(0, count - unscored)
-                runs.append(Run(job, slot, start, count, rows))
-                left -= count
-                rows_left -= rows
-        if len(runs) > 1:
-            # Recurrent memory takes an extra pass wherever sequence ids do not ascend.
-            runs.sort(key=lambda run: run.slot.seq)
-        return runs, budget - left
+                n_logits = max(0, count - without_logits)
+                chunks.append(ScheduledChunk(sequence, slot, start, count, n_logits))
+                tokens_left -= count
+                outputs_left -= n_logits
+        if len(chunks) > 1:
+            # Recurrent memory takes an extra micro-batch wherever sequence ids do not ascend.
+            chunks.sort(key=lambda chunk: chunk.slot.seq)
+        return chunks, budget - tokens_left
 
     def _preempt_newest(self) -> None:
-        job = self.running[-1]
-        self.remove(job)
-        job.passed_over = LOOKAHEAD
-        self.waiting.appendleft(job)
+        sequence = self.running[-1]
+        self.remove(sequence)
+        sequence.times_overtaken = LOOKAHEAD
+        self.waiting.appendleft(sequence)
         self.preemptions += 1
-        # It stays out until another job ends, or it would take back the room that it was made to give up.
+        # It waits until another sequence ends, or it would take back the cells that it has just freed.
         self._may_admit = False

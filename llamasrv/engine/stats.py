@@ -7,20 +7,21 @@ from typing import NamedTuple
 
 
 class Work(NamedTuple):
-    """One job's part in a step. It holds counts and no text."""
+    """One sequence's part in a step. It holds counts and no text."""
 
     job: int
+    """The sequence's id."""
     position: int
     """Where its tokens start in the sequence, which is also how deep the KV cache was."""
     tokens: int
-    """Known tokens computed: a chunk of the prompt, or the last drawn token and any that a grammar forced."""
+    """Known tokens computed: a chunk of the prompt, or the last sampled token and any that a grammar forced."""
     drafted: int
     accepted: int
     produced: int
-    """Tokens of the reply that came out."""
+    """Output tokens that the step added."""
     is_prefill: bool
     arrived: float
-    """When the job was submitted, on the clock of `Step.start`."""
+    """When the request was submitted, on the clock of `Step.start`."""
 
 
 class Step(NamedTuple):
@@ -44,8 +45,8 @@ class Step(NamedTuple):
 
 
 @dataclass(slots=True)
-class Tally:
-    """A job's sum over the steps that it took part in."""
+class SequenceStats:
+    """A sequence's totals over the steps that it took part in."""
 
     arrived: float = 0.0
     admitted: float | None = None
@@ -57,4 +58,44 @@ class Tally:
     drafted: int = 0
     accepted: int = 0
     predicted: int = 0
-    """Tokens of the reply that the caller's prediction foresaw."""
+    """Output tokens that matched the request's predicted output."""
+
+
+class SequenceUsage(NamedTuple):
+    """An immutable copy of a sequence's counts and times, which other threads may read. See `SequenceStats`."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+    passes: int
+    drafted: int
+    accepted: int
+    arrived: float
+    admitted: float | None
+    first_token: float | None
+    first_tokens: int
+    last_token: float
+
+
+class EngineLimits(NamedTuple):
+    """The sizes that an engine was started with."""
+
+    n_ctx: int
+    """Tokens in the KV cache, which is also the most in one sequence."""
+    n_batch: int
+    n_seq: int
+    """Sequences that can run at once."""
+
+
+class EngineStats(NamedTuple):
+    """The load of an engine at one moment."""
+
+    running: int
+    waiting: int
+    busy_slots: int
+    kv_used: int
+    """Cells in use, idle cached prefixes included."""
+    host_cache_bytes: int
+    preemptions: int

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamasrv import LLM, Regex, native
-from llamasrv.engine.costs import LARGEST, ROWWISE, TILED, Costs
-from llamasrv.engine.drafts import lookup
-from llamasrv.engine.drafts.corpus import Corpus
-from llamasrv.engine.drafts.lengths import best_alone, best_together
-from llamasrv.engine.drafts.translation import Translation
+from llamasrv.engine.spec.cost_model import MAX_BATCH, ROWWISE, TILED, CostModel
+from llamasrv.engine.spec.draft_length import best_length_alone, best_length_batched
+from llamasrv.engine.spec.proposers import ngram
+from llamasrv.engine.spec.proposers.ngram_index import NgramIndex
+from llamasrv.engine.spec.proposers.vocab_mapping import VocabMapping
 from llamasrv.errors import LlamasrvError
 from tests.engine.drafting import draft_from, make_drafts_free
 
@@ -29,7 +29,7 @@ def small(tiny):
 
 @given(st.lists(st.integers(0, 5), max_size=200), st.lists(st.integers(0, 5), min_size=1, max_size=30))
 def test_the_index_finds_true_matches_however_it_was_built(tokens, context):
-    at_once, one_by_one = Corpus(12), Corpus(12)
+    at_once, one_by_one = NgramIndex(12), NgramIndex(12)
     at_once.extend(tokens)
     for token in tokens:
         one_by_one.extend([token])
@@ -40,60 +40,62 @@ def test_the_index_finds_true_matches_however_it_was_built(tokens, context):
         assert tokens[position - length : position] == context[-length:]
 
 
-def test_the_count_follows_a_cost_that_is_not_monotonic():
+def test_the_draft_length_follows_a_cost_that_is_not_monotonic():
     costs = np.interp(range(17), [1, 2, 3, 4, 8, 16], [11.1, 15.5, 19.2, 17.5, 26, 41.5])
 
-    def count(chance, size=1):
-        gains = [chance**depth for depth in range(1, 17 - size)]
-        return best_together(gains, [0] * len(gains), size, costs)[0]
+    def count(prob, size=1):
+        gains = [prob**depth for depth in range(1, 17 - size)]
+        return best_length_batched(gains, [0] * len(gains), size, costs)[0]
 
-    assert [count(chance) for chance in (0.2, 0.5, 0.99)] == [0, 3, 15]
+    assert [count(prob) for prob in (0.2, 0.5, 0.99)] == [0, 3, 15]
     assert count(0.5, size=8) == 0, "under load the same draft no longer pays"
 
 
 @given(st.floats(0.05, 0.99), st.floats(0.05, 0.99), st.integers(1, 8))
-def test_a_lone_job_never_drafts_below_the_break_even(first, later, size):
-    prices = Costs(TILED, ROWWISE).at(0)
-    chances = [first * later**depth for depth in range(20)]
-    assert first >= prices.break_even_alone[size] or not best_alone(chances, [0] * 20, size, prices.costs)
+def test_a_lone_sequence_never_drafts_below_the_break_even(first, later, size):
+    batch_costs = CostModel(TILED, ROWWISE).at(0)
+    accept_probs = [first * later**depth for depth in range(20)]
+    assert first >= batch_costs.break_even_alone[size] or not best_length_alone(
+        accept_probs, [0] * 20, size, batch_costs.costs
+    )
 
 
-def test_a_lone_job_lets_the_model_settle_a_doubtful_token_before_a_long_draft():
+def test_a_lone_sequence_lets_the_model_sample_a_doubtful_token_before_a_long_draft():
     costs, free = [1, 1, *(1.5 + 0.22 * size for size in range(2, 33))], [0] * 20
     doubtful = [0.5 * 0.97**depth for depth in range(20)]
-    assert best_together(doubtful, free, 1, costs)[0] > 0, "this step alone would gain"
-    assert best_alone(doubtful, free, 1, costs) == 0
-    assert best_alone([chance * 1.94 for chance in doubtful], free, 1, costs) > 8
+    assert best_length_batched(doubtful, free, 1, costs)[0] > 0, "this step alone would gain"
+    assert best_length_alone(doubtful, free, 1, costs) == 0
+    assert best_length_alone([prob * 1.94 for prob in doubtful], free, 1, costs) > 8
 
 
 def test_costs_and_the_better_kernel_are_learned_through_drift_and_outliers():
     def truth(size, rowwise):
         return 1 if size == 1 else 0.4 + 0.6 * size if rowwise else 3 + 0.3 * size
 
-    noise, costs, level = random.Random(0), Costs(TILED, ROWWISE), 0.01
+    noise, costs, level = random.Random(0), CostModel(TILED, ROWWISE), 0.01
     for _ in range(3000):
         size, level = noise.choice([1, 1, 2, 4, 16]), level * math.exp(noise.gauss(0, 0.02))
         rowwise = size in costs.at(0).rowwise
         stall = 5 if noise.random() < 0.02 else 1
         costs.observe(size, 0, rowwise, level * truth(size, rowwise) * stall * noise.lognormvariate(0, 0.08))
-    prices = costs.at(0)
-    assert [prices.costs[size] for size in (2, 4, 16)] == pytest.approx([1.6, 2.8, 7.8], rel=0.12)
-    assert prices.rowwise & {2, 4, 16} == {2, 4}
-    assert len(prices.costs) == LARGEST + 1
+    batch_costs = costs.at(0)
+    assert [batch_costs.costs[size] for size in (2, 4, 16)] == pytest.approx([1.6, 2.8, 7.8], rel=0.12)
+    assert batch_costs.rowwise & {2, 4, 16} == {2, 4}
+    assert len(batch_costs.costs) == MAX_BATCH + 1
 
 
-def test_an_earlier_reply_drafts_the_next_but_not_across_salts(small):
+def test_an_earlier_output_drafts_the_next_but_not_across_salts(small):
     first, again, apart = (small.complete(PROMPT, **GREEDY, cache_salt=salt) for salt in ("a", "a", "b"))
     assert first.tokens == again.tokens == apart.tokens
     assert again.timings.passes < 10 < apart.timings.passes
 
 
 def test_history_stays_under_its_cap(small, monkeypatch):
-    monkeypatch.setattr(lookup, "HISTORY_TOKENS", 128)
+    monkeypatch.setattr(ngram, "MAX_HISTORY_TOKENS", 128)
     for index in range(60):
         small.complete([3 + index], **GREEDY, cache_salt=str(index // 8 if index < 40 else index))
-    histories = small._engine.stepper.speculation._drafters[1]._histories
-    assert len(histories) == lookup.HISTORY_SCOPES
+    histories = small._engine._stepper.speculation._proposers[1]._histories
+    assert len(histories) == ngram.MAX_HISTORY_SCOPES
     assert max(len(history.tokens) for history in histories.values()) <= 128
 
 
@@ -103,12 +105,12 @@ def test_sampling_keeps_its_distribution(tiny):
     with LLM(tiny(), n_threads=1, n_parallel=4) as llm, llm.model.context(n_threads=1) as context:
         exact = {(): 1.0}
         for _ in range(3):
-            for reply, chance in [(reply, exact.pop(reply)) for reply in list(exact)]:
+            for reply, prob in [(reply, exact.pop(reply)) for reply in list(exact)]:
                 with context.slot() as slot:
                     logits = slot.eval([*PROMPT, *reply])
                 best = np.argsort(-logits)[:2]
                 weights = np.exp(logits[best] / 0.5)
-                exact |= {(*reply, int(t)): chance * w / weights.sum() for t, w in zip(best, weights, strict=True)}
+                exact |= {(*reply, int(t)): prob * w / weights.sum() for t, w in zip(best, weights, strict=True)}
         draft_from(llm, max(exact, key=exact.get))
         results = [llm.complete(PROMPT, **options, n=128, seed=seed) for seed in range(draws // 128)]
     assert 0 < sum(r.timings.accepted for r in results) < sum(r.timings.drafted for r in results)
@@ -151,7 +153,7 @@ def test_drafts_survive_preemption_and_a_full_context(tiny):
     with LLM(tiny(), n_threads=1, n_ctx=256) as llm:
         alone = [llm.complete(prompt, **GREEDY | {"max_tokens": None}).tokens for prompt in prompts]
         together = make_drafts_free(llm).complete(prompts, **GREEDY | {"max_tokens": None})
-        assert llm._engine.stepper.scheduler.preemptions
+        assert llm._engine._stepper.scheduler.preemptions
     assert together.timings.accepted
     assert [choice.tokens for choice in together.choices] == alone
     assert {len(tokens) for tokens in alone} == {256 - 91}
@@ -181,18 +183,18 @@ def test_a_prediction_is_drafted_and_counted(llm):
     assert (result.usage.accepted_prediction_tokens, result.usage.rejected_prediction_tokens) == (12, 3)
 
 
-@pytest.mark.parametrize("drafter", ["itself", "layers:3", "ngram, itself"])
-def test_a_model_drafts(tiny, tmp_path, monkeypatch, drafter):
+@pytest.mark.parametrize("draft", ["itself", "layers:3", "ngram, itself"])
+def test_a_model_drafts(tiny, tmp_path, monkeypatch, draft):
     monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path))
     with LLM(tiny(), n_threads=1, draft="none") as plain:
         expected = plain.complete(PROMPT, **GREEDY).tokens
-    with LLM(tiny(), n_threads=1, draft=drafter.replace("itself", str(tiny()))) as llm:
-        llm._engine.stepper.costs.observe = lambda *_: None
-        llm._engine.stepper.costs.level = 1.0  # As if the target were far slower than its drafter.
+    with LLM(tiny(), n_threads=1, draft=draft.replace("itself", str(tiny()))) as llm:
+        llm._engine._stepper.runner.costs.observe = lambda *_: None
+        llm._engine._stepper.runner.costs.unit_seconds = 1.0  # As if the target were far slower than its draft model.
         results = [make_drafts_free(llm).complete(PROMPT, **GREEDY) for _ in range(2)]
     for result in results:
         assert result.tokens == expected
-        assert result.timings.accepted >= (25 if "itself" in drafter else 1)
+        assert result.timings.accepted >= (25 if "itself" in draft else 1)
 
 
 def test_a_model_with_another_vocabulary_drafts_by_way_of_text(model_path, tiny):
@@ -202,17 +204,17 @@ def test_a_model_with_another_vocabulary_drafts_by_way_of_text(model_path, tiny)
     assert result.text.startswith(" Paris")
 
 
-def test_translation_keeps_the_text(model, upstream):
+def test_vocab_mapping_keeps_the_text(model, upstream):
     text = "Größe: 12,5 m² — 日本語 🦩 and then\n    some code(x)"
     with native.Model(upstream / "models/ggml-vocab-llama-spm.gguf", vocab_only=True) as other:
-        translation, tokens = Translation(model.vocab, other.vocab, by_text=True), model.vocab.encode(text)
+        mapping, tokens = VocabMapping(model.vocab, other.vocab, by_text=True), model.vocab.encode(text)
         for end in range(1, len(tokens) + 1):
-            translation.follow(array("i", tokens[:end]))
-        assert b"".join(map(other.vocab.piece, translation.tokens)).decode() == "<s>" + text
-        assert translation.back(other.vocab.encode("then some", add_special=False)) == model.vocab.encode(" then some")
+            mapping.sync(array("i", tokens[:end]))
+        assert b"".join(map(other.vocab.piece, mapping.tokens)).decode() == "<s>" + text
+        assert mapping.to_target(other.vocab.encode("then some", add_special=False)) == model.vocab.encode(" then some")
 
 
 @pytest.mark.parametrize("draft", ["", "ngram,none", "layers:x", "layers:0", "layers:4", "./absent.gguf"])
 def test_a_bad_draft_option_says_what_it_takes(tiny, draft):
     with pytest.raises(LlamasrvError, match="layers:N"):
-        LLM(tiny(), draft=draft)
+        LLM(tiny(), draft=draft, n_threads=1)

@@ -1,4 +1,4 @@
-"""Whatever route a sequence takes through the cache, it gets the logits of a cold run."""
+"""Whatever route a sequence takes through the cache, it gets the logits of an uncached run."""
 
 import random
 
@@ -11,7 +11,7 @@ from tests.engine.drafting import draft_from
 
 # In logprob. The cache holds half-precision floats, and a wrong state is off by a hundred times as much.
 TOLERANCE = 0.01
-REPLY = {"max_tokens": 24, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+GREEDY = {"max_tokens": 24, "temperature": 0, "logprobs": 0, "ignore_eos": True}
 
 
 @pytest.fixture(params=["attention", "moe", "window", "wide", "recurrent", "lfm2", "qwen35"])
@@ -23,14 +23,14 @@ def words(seed, count):
     return random.Random(seed).choices(range(3, 280), k=count)
 
 
-def assert_cold(path, prompt, choice):
-    with native.Model(path) as model, model.context(n_ctx=2048, n_threads=1) as context:
+def assert_as_uncached(path, prompt, choice):
+    with native.Model(path) as model, model.context(n_ctx=max(2048, len(prompt) + 256), n_threads=1) as context:
         slot, expected = context.slot(), []
         logits = slot.eval(prompt)
         for token in choice.tokens:
             expected.append(logits[token] - np.log(np.exp(logits).sum()))
             logits = slot.eval([token])
-    assert len(expected) == REPLY["max_tokens"]
+    assert len(expected) == GREEDY["max_tokens"]
     assert [entry.logprob for entry in choice.logprobs] == pytest.approx(expected, abs=TOLERANCE)
 
 
@@ -41,70 +41,70 @@ def open_llm(path, **options):
 def test_a_second_turn_reuses_the_first(path):
     with open_llm(path) as llm:
         first = words(1, 400)
-        second = first + llm.complete(first, **REPLY).tokens + words(2, 30)
-        result = llm.complete(second, **REPLY)
+        second = first + llm.complete(first, **GREEDY).tokens + words(2, 30)
+        result = llm.complete(second, **GREEDY)
     assert result.usage.cached_tokens == 400 + 23
-    assert_cold(path, second, result)
+    assert_as_uncached(path, second, result)
 
 
 def test_a_turn_that_rewrites_the_last_reply_goes_back_to_a_checkpoint(path):
     with open_llm(path) as llm:
         first = words(1, 400)
-        llm.complete(first, **REPLY | {"max_tokens": 700})
+        llm.complete(first, **GREEDY | {"max_tokens": 700})
         second = first[:-3] + words(2, 30)
-        result = llm.complete(second, **REPLY)
+        result = llm.complete(second, **GREEDY)
     assert result.usage.cached_tokens >= 400 - 8
-    assert_cold(path, second, result)
+    assert_as_uncached(path, second, result)
 
 
 def test_without_room_for_checkpoints_it_recomputes(path):
     with open_llm(path, cache_ram=0) as llm:
-        llm.complete(words(1, 900), **REPLY)
+        llm.complete(words(1, 900), **GREEDY)
         second = words(1, 900)[:100] + words(2, 30)
-        result = llm.complete(second, **REPLY)
+        result = llm.complete(second, **GREEDY)
     assert result.usage.cached_tokens in (0, 100)
-    assert_cold(path, second, result)
+    assert_as_uncached(path, second, result)
 
 
 def test_prompts_that_arrive_together_share_their_prefix(path):
     prompts = [words(1, 300) + words(seed, 5 + seed) for seed in range(2, 8)]
     with open_llm(path) as llm:
-        result = llm.complete(prompts, **REPLY)
+        result = llm.complete(prompts, **GREEDY)
     assert result.usage.cached_tokens >= 5 * 300
     for prompt, choice in zip(prompts, result.choices, strict=True):
-        assert_cold(path, prompt, choice)
+        assert_as_uncached(path, prompt, choice)
 
 
 @pytest.mark.parametrize("cache_ram", [0, 64])
-def test_preempted_jobs_resume(path, cache_ram):
+def test_preempted_sequences_resume(path, cache_ram):
     prompts = [words(seed, 108) for seed in range(3)]
     with open_llm(path, n_ctx=256, cache_ram=cache_ram) as llm:
-        result = llm.complete(prompts, **REPLY)
-        assert llm._engine.stepper.scheduler.preemptions
+        result = llm.complete(prompts, **GREEDY)
+        assert llm._engine._stepper.scheduler.preemptions
     for prompt, choice in zip(prompts, result.choices, strict=True):
-        assert_cold(path, prompt, choice)
+        assert_as_uncached(path, prompt, choice)
 
 
-def test_an_evicted_conversation_comes_back_from_ram(path):
+def test_an_evicted_conversation_comes_back_from_the_host_cache(path):
     with open_llm(path, n_ctx=512) as llm:
         first = words(1, 400)
-        llm.complete(first, **REPLY)
-        llm.complete(words(2, 450), **REPLY)
+        llm.complete(first, **GREEDY)
+        llm.complete(words(2, 450), **GREEDY)
         second = first[:-3] + words(3, 20)
-        result = llm.complete(second, **REPLY)
+        result = llm.complete(second, **GREEDY)
     assert result.usage.cached_tokens >= 400 - 8
-    assert_cold(path, second, result)
+    assert_as_uncached(path, second, result)
 
 
 def test_drafts_that_are_partly_wrong(path):
     prompt = words(1, 350)
     with open_llm(path) as llm:
-        plain = llm.complete(prompt, **REPLY)
-        result = draft_from(llm, plain.tokens).complete(prompt, **REPLY)
+        plain = llm.complete(prompt, **GREEDY)
+        result = draft_from(llm, plain.tokens).complete(prompt, **GREEDY)
     assert 0 < result.timings.accepted < result.timings.drafted
     assert result.timings.passes < plain.timings.passes
     assert result.tokens == plain.tokens
-    assert_cold(path, prompt, result)
+    assert_as_uncached(path, prompt, result)
 
 
 def test_a_slot_goes_back_by_recomputing(path):

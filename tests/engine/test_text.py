@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamasrv.engine.text import TextStream
+from llamasrv.engine.output.detokenizer import Detokenizer, StopStrings
 
 
 def pieces(data, cuts):
@@ -12,7 +12,7 @@ def pieces(data, cuts):
 
 
 def stream(parts, stops=()):
-    text, out = TextStream(stops), []
+    text, out = Detokenizer(StopStrings(stops)), []
     for part in parts:
         out.append(text.feed(part))
         if text.stopped_at is not None:

@@ -1,23 +1,26 @@
-"""Prefixes that were evicted from the KV pool, kept in RAM under a cap."""
+"""The host prefix cache: prefixes evicted from the KV cache, kept in RAM under a cap."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamasrv.native.memory import MemoryKind
+
 State = NDArray[np.uint8]
 Checkpoints = dict[int, State]
-"""Copies of the part of a sequence that cannot be rewound, by the length that it had."""
+"""Copies of the part of a sequence that cannot be rolled back, by the length that it had."""
 
 # Every admission compares its prompt with each entry.
-MOST_ENTRIES = 256
+MAX_ENTRIES = 256
 
 
 def common_prefix(a: array[int], b: array[int], limit: int) -> int:
+    """Return the length of the common prefix of `a` and `b`, up to `limit`."""
     length = min(len(a), len(b), limit)
     if length <= 0:
         return 0
@@ -26,12 +29,15 @@ def common_prefix(a: array[int], b: array[int], limit: int) -> int:
     return first if differs[first] else length
 
 
-def latest(checkpoints: Checkpoints, length: int) -> int:
+def latest_checkpoint(checkpoints: Iterable[int], length: int) -> int:
+    """Return the position of the last checkpoint at or before `length`, or 0."""
     return max((at for at in checkpoints if at <= length), default=0)
 
 
 @dataclass(frozen=True, eq=False)
-class Archived:
+class HostPrefix:
+    """A copy of a slot: its tokens, llama.cpp's state for them, and its checkpoints."""
+
     tokens: array[int]
     scope: Hashable
     exact: int
@@ -43,39 +49,47 @@ class Archived:
         return self.state.nbytes + sum(state.nbytes for state in self.checkpoints.values())
 
 
-class Archive:
+class HostPrefixCache:
+    """An LRU cache of at most `capacity` bytes."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
-        self._entries: list[Archived] = []  # The least recently used comes first.
+        self._entries: list[HostPrefix] = []  # The least recently used comes first.
 
-    def within(self, scope: Hashable) -> list[Archived]:
+    def in_scope(self, scope: Hashable) -> list[HostPrefix]:
         return [entry for entry in self._entries if entry.scope == scope]
 
-    def make_room(self, tokens: array[int], scope: Hashable, size: int, rewinds: bool) -> bool:
-        """Whether a state of `size` bytes is worth adding. Room comes first, so that the cap holds at every moment."""
+    def make_room(self, tokens: array[int], scope: Hashable, exact: int, size: int, kind: MemoryKind) -> bool:
+        """Evict until `size` bytes are free. Returns False if the prefix is too large or is already cached.
+
+        Call it before reading the state, so that the cap holds at every moment.
+        """
         if size > self.capacity:
             return False
-        for entry in self.within(scope):
+        for entry in self.in_scope(scope):
             common = common_prefix(entry.tokens, tokens, len(tokens))
-            if common == len(tokens) and (rewinds or common == len(entry.tokens)):
+            # An entry stands in for another only if seeded requests can use as much of it.
+            covers = common == len(tokens) and (kind.can_roll_back_anywhere or common == len(entry.tokens))
+            if covers and entry.exact >= exact:
                 self.touch(entry)
                 return False
-            if common == len(entry.tokens):
+            if common == len(entry.tokens) and exact >= entry.exact:
                 self._remove(entry)  # An earlier turn of the same conversation.
-        while self.size + size > self.capacity or len(self._entries) >= MOST_ENTRIES:
+        while self.size + size > self.capacity or len(self._entries) >= MAX_ENTRIES:
             self._remove(self._entries[0])
         return True
 
-    def add(self, entry: Archived) -> None:
+    def add(self, entry: HostPrefix) -> None:
         self._entries.append(entry)
         self.size += entry.size
 
-    def touch(self, entry: Archived) -> None:
+    def touch(self, entry: HostPrefix) -> None:
+        """Mark an entry as the most recently used."""
         if entry in self._entries:
             self._remove(entry)
             self.add(entry)
 
-    def _remove(self, entry: Archived) -> None:
+    def _remove(self, entry: HostPrefix) -> None:
         self._entries.remove(entry)
         self.size -= entry.size

@@ -1,7 +1,7 @@
 """Where a prompt's images lie among its tokens.
 
-An image fills cells as tokens do, and stands among them as negative ids drawn from its hash, so prefixes match as for
-text. But it may advance the position by less than its cells, and no sequence can be cut inside it.
+An image fills cells as tokens do, and its placeholder tokens are negative ids made from its hash, so prefixes
+match as for text. But with M-RoPE it takes fewer positions than cells, and no sequence can be cut inside it.
 """
 
 from __future__ import annotations
@@ -18,22 +18,22 @@ class Span(NamedTuple):
     """The positions that it takes up."""
 
 
-class Layout(tuple[Span, ...]):
+class MediaSpans(tuple[Span, ...]):
     """The spans in order. It is empty for text."""
 
     __slots__ = ()
 
     def position(self, length: int) -> int:
-        """Where a sequence of this many cells goes on."""
+        """Return the position of the token that follows `length` cells."""
         return length - sum(end - start - advance for start, end, advance in self if end <= length)
 
     def boundary(self, length: int) -> int:
-        """`length`, or the start of the span that it would cut."""
+        """Return `length`, or the start of the span that it would cut."""
         return next((start for start, end, _ in self if start < length < end), length)
 
-    def ahead(self, length: int) -> Span | None:
-        """The first span that is not within the first `length` cells."""
+    def next_span(self, length: int) -> Span | None:
+        """Return the first span that is not wholly within the first `length` cells."""
         return next((span for span in self if span.end > length), None)
 
 
-TEXT = Layout()
+TEXT = MediaSpans()

@@ -8,14 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamasrv.native import Vocab
-from llamasrv.native.sampler import likeliest
+from llamasrv.native.sampler import top_token_ids
 
 # OpenAI's stand-in for "impossible", since JSON has no infinity.
-FLOOR = -9999.0
+MIN_LOGPROB = -9999.0
 
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """A token and the natural logarithm of its probability."""
+
     token: int
     bytes: bytes
     logprob: float | None
@@ -28,15 +30,16 @@ class Logprob:
         return self.bytes.decode(errors="replace")
 
 
-def score(logits: NDArray[np.float32], token: int, alternatives: int, vocab: Vocab) -> Logprob:
-    peak = logits.max()
-    total = float(peak) + float(np.log(np.exp(logits - peak).sum()))
+def token_logprob(logits: NDArray[np.float32], token: int, n_top: int, vocab: Vocab) -> Logprob:
+    """Return the log-softmax of `logits` at `token`, with the `n_top` most likely tokens."""
+    max_logit = logits.max()
+    log_sum = float(max_logit) + float(np.log(np.exp(logits - max_logit).sum()))
 
     def entry(token: int, top: tuple[Logprob, ...] = ()) -> Logprob:
-        return Logprob(token, vocab.piece(token), max(FLOOR, float(logits[token]) - total), top)
+        return Logprob(token, vocab.piece(token), max(MIN_LOGPROB, float(logits[token]) - log_sum), top)
 
-    if not alternatives:
+    if not n_top:
         return entry(token)
-    ids = likeliest(logits, alternatives)
-    best = ids[np.argsort(-logits[ids], kind="stable")[:alternatives]]
+    ids = top_token_ids(logits, n_top)
+    best = ids[np.argsort(-logits[ids], kind="stable")[:n_top]]
     return entry(token, tuple(map(entry, best.tolist())))

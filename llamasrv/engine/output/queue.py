@@ -9,13 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
-from llamasrv.engine.logprobs import Logprob
+from llamasrv.engine.output.logprobs import Logprob
+from llamasrv.engine.stats import SequenceUsage
 from llamasrv.errors import ClosedError
-from llamasrv.native._owner import process
+from llamasrv.native.runtime.handles import process
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """Why a choice finished."""
+
     reason: Literal["stop", "length"]
     stop_string: str | None
 
@@ -32,6 +35,7 @@ class Delta:
     outcome: Outcome | None = None
 
     def extend(self, later: Delta) -> None:
+        """Merge the next delta of the same choice into this one."""
         self.pieces += later.pieces
         self.tokens += later.tokens
         self.logprobs += later.logprobs
@@ -39,44 +43,53 @@ class Delta:
         self.outcome = later.outcome
 
 
-class Mailbox:
-    """One for each request, however many choices it has."""
+class OutputQueue:
+    """The unread output of one request, however many choices it has. The engine posts and one reader takes."""
 
     def __init__(self, choices: int) -> None:
-        self._open = choices
+        self.n_choices = choices
+        self.usage: dict[int, SequenceUsage] = {}
+        """For each choice, as of its admission or its latest delta, read or not."""
+        self._unfinished = choices
         self._unread: dict[int, Delta] = {}
         self._error: BaseException | None = None
         self._lock = threading.Lock()
         self._wake: Callable[[], object] | None = None
-        self._wants_each = True
+        self._is_streaming = True
         self._process = process()
 
     def post(self, delta: Delta, *, wake: bool = True) -> None:
+        """Add a delta. Without `wake`, a waiting reader sleeps on unless the choice has finished."""
         with self._lock:
-            if not self._open:
+            if not self._unfinished:
                 return
             if self._unread.setdefault(delta.choice, delta) is not delta:
                 self._unread[delta.choice].extend(delta)
-            self._open -= delta.outcome is not None
+            if delta.outcome is not None:
+                self._unfinished -= 1
             if wake or delta.outcome:
                 self._notify()
 
     def close(self, error: BaseException | None = None) -> None:
         """Take no more deltas. The reader gets those unread, and then `error` if there is one."""
         with self._lock:
-            if self._open:
-                self._open, self._error = 0, error
+            if self._unfinished:
+                self._unfinished, self._error = 0, error
                 self._notify()
 
-    def take(self, *, each: bool) -> list[Delta]:
-        """Wait for news, or without `each` for the end, which saves a wake-up a token. Empty means that it is over."""
+    def take(self, *, streaming: bool) -> list[Delta]:
+        """Wait for deltas and return them. An empty list means that the request has finished.
+
+        Without `streaming` it waits for the end, which saves a wake-up for each token.
+        """
         signal = threading.Lock()
         signal.acquire()
-        if self._subscribe(signal.release, each):
+        if self._subscribe(signal.release, streaming):
             signal.acquire()
         return self._drain()
 
-    async def take_async(self, *, each: bool) -> list[Delta]:
+    async def take_async(self, *, streaming: bool) -> list[Delta]:
+        """As `take`, without blocking the event loop."""
         loop = asyncio.get_running_loop()
         future = loop.create_future()
 
@@ -84,24 +97,25 @@ class Mailbox:
             with suppress(RuntimeError):  # The reader's loop has been closed.
                 loop.call_soon_threadsafe(lambda: None if future.done() else future.set_result(None))
 
-        if self._subscribe(wake, each):
+        if self._subscribe(wake, streaming):
             await future
         return self._drain()
 
-    def _has_news(self) -> bool:
-        return not self._open or (self._wants_each and bool(self._unread))
+    def _has_outputs(self) -> bool:
+        return not self._unfinished or (self._is_streaming and bool(self._unread))
 
     def _notify(self) -> None:
-        if self._wake and self._has_news():
+        if self._wake and self._has_outputs():
             wake, self._wake = self._wake, None
             wake()
 
-    def _subscribe(self, wake: Callable[[], object], each: bool) -> bool:
+    def _subscribe(self, wake: Callable[[], object], streaming: bool) -> bool:
+        """Have `wake` called when there is output. Returns False if there is some already."""
         if self._process != process():
             raise ClosedError("This stream belongs to the parent process.")
         with self._lock:
-            self._wants_each = each
-            self._wake = None if self._has_news() else wake
+            self._is_streaming = streaming
+            self._wake = None if self._has_outputs() else wake
             return self._wake is not None
 
     def _drain(self) -> list[Delta]:

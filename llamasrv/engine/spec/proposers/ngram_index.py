@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 # Longest first. A chain of a short n-gram can be too crowded to reach the one occurrence that matches at length.
 ORDERS = (4, 2, 1)
-MULTIPLIER = 0x9E3779B1
-CHAIN_STEPS = 8
-LONGEST_MATCH = 24
-WORTH_VECTORIZING = 64
+HASH_MULTIPLIER = 0x9E3779B1
+MAX_CHAIN_STEPS = 8
+MAX_MATCH = 24
+MIN_VECTORIZED_TOKENS = 64
 
 
-class Corpus:
+class NgramIndex:
     """Hash chains, as in an LZ77 compressor: 17 bytes a token beside a fixed table, and no Python object for any."""
 
     def __init__(self, table_bits: int) -> None:
@@ -30,12 +30,13 @@ class Corpus:
         self._earlier = {order: array("i") for order in ORDERS}
 
     def extend(self, new: Sequence[int], forced: bytes = b"") -> None:
+        """Append and index tokens. `forced` has a flag for each, or is empty if none was forced."""
         start = len(self.tokens)
         self.tokens.extend(new)
         self.forced += forced or bytes(len(new))
         for order in ORDERS:
             self._earlier[order].frombytes(bytes(4 * len(new)))
-            if len(new) >= WORTH_VECTORIZING:
+            if len(new) >= MIN_VECTORIZED_TOKENS:
                 self._index_many(order, max(start, order))
                 continue
             latest, earlier = self._latest[order], self._earlier[order]
@@ -44,17 +45,17 @@ class Corpus:
                 earlier[position], latest[key] = latest[key], position
 
     def matches(self, context: Sequence[int]) -> list[tuple[int, int]]:
-        """Recent places where the end of `context` occurred: how many tokens match, and where the next one is."""
+        """Find recent occurrences of the end of `context`: for each, the match's length and the position after it."""
         tokens, found = self.tokens, []
         for order in ORDERS:
             if order > len(context):
                 continue
             position, earlier = self._latest[order][self._key(context[-order:])], self._earlier[order]
-            for _ in range(CHAIN_STEPS):
+            for _ in range(MAX_CHAIN_STEPS):
                 if not position:
                     break
-                length, most = 0, min(LONGEST_MATCH, position, len(context))
-                while length < most and tokens[position - 1 - length] == context[-1 - length]:
+                length, max_length = 0, min(MAX_MATCH, position, len(context))
+                while length < max_length and tokens[position - 1 - length] == context[-1 - length]:
                     length += 1
                 if length >= order:
                     found.append((length, position))
@@ -66,14 +67,15 @@ class Corpus:
     def _key(self, ngram: Sequence[int]) -> int:
         key = 0
         for token in ngram:
-            key = (key + token) * MULTIPLIER & 0xFFFFFFFF
+            key = (key + token) * HASH_MULTIPLIER & 0xFFFFFFFF
         return key >> 12 & self._mask
 
     def _index_many(self, order: int, start: int) -> None:
+        """Index the n-grams from `start` on with NumPy, to the same effect as the loop in `extend`."""
         tokens, end = np.frombuffer(self.tokens, np.uint32), len(self.tokens)
         keys: NDArray[Any] = np.zeros(end - start, np.uint32)
         for back in range(order, 0, -1):
-            keys = (keys + tokens[start - back : end - back]) * np.uint32(MULTIPLIER)
+            keys = (keys + tokens[start - back : end - back]) * np.uint32(HASH_MULTIPLIER)
         keys = keys >> 12 & self._mask
         by_key = np.argsort(keys, kind="stable")
         keys, positions = keys[by_key], by_key + start

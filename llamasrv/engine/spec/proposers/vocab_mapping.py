@@ -1,11 +1,11 @@
-"""Carries a job's tokens into a draft model's vocabulary, and its drafts back."""
+"""Maps a sequence's tokens into a draft model's vocabulary, and its draft tokens back."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
 
-from llamasrv.engine.text import TextStream
+from llamasrv.engine.output.detokenizer import Detokenizer
 from llamasrv.native import Vocab
 
 # New text can merge with the tokens before it, so this many are tokenized again with it.
@@ -13,14 +13,14 @@ OVERLAP = 4
 
 
 def same_tokens(target: Vocab, draft: Vocab) -> bool:
-    """Sizes may differ by the unused tokens that pad a model's output to a round number."""
+    """Return whether two vocabularies agree, on a sample. Their sizes may differ by unused padding tokens."""
     shared = min(target.size, draft.size)
     sample = range(0, shared, max(1, shared // 2000))
     return max(target.size, draft.size) - shared <= 512 and all(target.piece(t) == draft.piece(t) for t in sample)
 
 
 def _encode_fragment(vocab: Vocab, text: str) -> list[int]:
-    """Some tokenizers put a space before a text, which is wrong in its middle. A line break takes that space."""
+    """Tokenize the middle of a text. Some tokenizers add a leading space, so a line break goes first to take it."""
     anchor = vocab.encode("\n", add_special=False)
     tokens = vocab.encode("\n" + text, add_special=False, parse_special=True)
     if tokens[: len(anchor)] == anchor:
@@ -28,21 +28,24 @@ def _encode_fragment(vocab: Vocab, text: str) -> list[int]:
     return vocab.encode(text, add_special=False, parse_special=True)
 
 
-class Translation:
-    """One job's tokens as the draft model sees them. A poor translation costs acceptance, never correctness."""
+class VocabMapping:
+    """One sequence's tokens as the draft model sees them, retokenized from their text if `by_text`.
+
+    A poor mapping lowers the acceptance rate, and never changes the output.
+    """
 
     def __init__(self, target: Vocab, draft: Vocab, *, by_text: bool) -> None:
         self.tokens = array("i", [draft.bos] if by_text and draft.adds_bos and draft.bos is not None else [])
-        self.read = 0
-        """How many of the job's tokens have been translated."""
+        self.n_consumed = 0
+        """How many of the target's tokens have been mapped."""
         self._target = target
         self._draft = draft
         self._by_text = by_text
-        self._text = TextStream()
+        self._text = Detokenizer()
 
-    def follow(self, tokens: array[int]) -> int:
-        """Catch up with the job. Returns how many of `self.tokens` are as they were."""
-        new, self.read, kept = tokens[self.read :], len(tokens), len(self.tokens)
+    def sync(self, tokens: array[int]) -> int:
+        """Map the new ones among the target's `tokens`. Returns how many of `self.tokens` are unchanged."""
+        new, self.n_consumed, kept = tokens[self.n_consumed :], len(tokens), len(self.tokens)
         if not self._by_text:
             self.tokens.extend(token if token < self._draft.size else 0 for token in new)
             return kept
@@ -57,7 +60,8 @@ class Translation:
         self.tokens[kept:] = array("i", _encode_fragment(self._draft, text))
         return kept
 
-    def back(self, draft: Sequence[int]) -> list[int]:
+    def to_target(self, draft: Sequence[int]) -> list[int]:
+        """Return draft tokens in the target's vocabulary."""
         if not self._by_text:
             return [token if token < self._target.size else 0 for token in draft]
         return _encode_fragment(self._target, b"".join(map(self._draft.piece, draft)).decode(errors="replace"))

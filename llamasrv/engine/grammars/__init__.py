@@ -1,1 +1,0 @@
-"""Constraints: llguidance for schemas and regular expressions, llama.cpp for GBNF, and ways to combine them."""

@@ -1,0 +1,309 @@
+"""KV cache accounting and prefix caching: which slot holds which tokens, which cells are shared, what to evict.
+
+A cell holds one token's keys and values. All slots draw on the cells of llama.cpp's unified KV cache.
+"""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+
+from llamasrv.engine.kv.checkpoints import CheckpointBudget, thinned, total_bytes
+from llamasrv.engine.kv.host_cache import HostPrefix, HostPrefixCache, State, common_prefix, latest_checkpoint
+from llamasrv.engine.kv.media_spans import MediaSpans
+from llamasrv.engine.kv.slot import Slot
+from llamasrv.native.memory import MemoryKind
+
+# A cache hit takes over an idle slot, instead of sharing its cells, if that discards at most this many tokens. A
+# chat's next prompt often tokenizes the end of the last answer differently.
+MAX_DISCARDED_TAIL = 8
+# Copying a sequence to or from RAM costs about as much as computing this many of its tokens on a small model.
+MIN_OFFLOAD_TOKENS = 48
+# A copy holds shared cells too, and computing one token costs about as much as copying this many out and in again.
+COMPUTE_TO_COPY_RATIO = 6
+# One prefix's checkpoints take at most this share of the host cache, so that they leave room for other prefixes.
+MAX_HOST_CHECKPOINT_SHARE = 0.25
+
+
+class Memory(Protocol):
+    """The part of `SequenceMemory` that the cache drives. Its lengths are in positions, not cells.
+
+    Tests replace it with one that needs no weights.
+    """
+
+    kind: MemoryKind
+    n_ctx: int
+    n_seq: int
+
+    def can_truncate(self, seq: int, length: int) -> bool: ...
+    def truncate(self, seq: int, length: int) -> int: ...
+    def copy(self, source: int, target: int) -> None: ...
+    def clear(self) -> None: ...
+    def state_size(self, seq: int, *, partial: bool = False) -> int: ...
+    def read_state(self, seq: int, *, partial: bool = False) -> State: ...
+    def write_state(self, seq: int, data: State, *, rewind_to: int | None = None) -> bool: ...
+
+
+class Match(NamedTuple):
+    """The result of a prefix cache lookup: `source` can supply the first `length` tokens."""
+
+    length: int
+    source: Slot | HostPrefix | None
+    common: int = 0
+    """The longest prefix of equal tokens, which memory that cannot roll back may be unable to serve."""
+    pending: int = 0
+    """The longest prefix that a running sequence, in the slot `pending_slot`, has not computed yet but will."""
+    pending_slot: Slot | None = None
+
+
+class KVCache:
+    """The slots of a context. Busy ones are pinned; idle ones keep their prefix until evicted, the oldest first."""
+
+    def __init__(self, memory: Memory, cache_bytes: int) -> None:
+        """Memory that cannot always roll back, recurrent or windowed, spends half of `cache_bytes` on checkpoints."""
+        self.capacity = memory.n_ctx
+        self.used = 0
+        self.slots = [Slot(seq) for seq in range(memory.n_seq)]
+        self.kind = memory.kind
+        self.host_cache = HostPrefixCache(cache_bytes if self.kind.can_roll_back_anywhere else cache_bytes // 2)
+        self.checkpoints = CheckpointBudget(self.slots, cache_bytes - self.host_cache.capacity, self.kind)
+        self._memory = memory
+        self._clock = itertools.count(1)
+
+    def pinned(self) -> int:
+        """Return the number of cells in busy slots, which eviction cannot free."""
+        cells, counted = 0, set[Slot]()
+        for slot in self.slots:
+            if slot.busy:
+                cells += slot.length - max((n for other, n in slot.shared.items() if other in counted), default=0)
+                counted.add(slot)
+        return cells
+
+    def match(
+        self, tokens: array[int], spans: MediaSpans, limit: int, scope: Hashable, *, use_host_cache: bool = True
+    ) -> Match:
+        """Find the longest usable prefix of `tokens[:limit]`, in a slot or in the host cache."""
+        length = longest = pending = 0
+        source: Slot | HostPrefix | None = None
+        pending_slot = None
+        for slot in self.slots:
+            if slot.scope == scope and (slot.busy or slot.length > length):
+                common = spans.boundary(common_prefix(slot.tokens, tokens, limit))
+                if slot.busy and common > max(slot.length, pending):
+                    pending, pending_slot = common, slot
+                common = spans.boundary(min(common, slot.length))
+                longest = max(longest, common)
+                if common > length and (usable := self._rollback_length(slot, common)) > length:
+                    length, source = usable, slot
+        host_could_win = use_host_cache and limit >= length + MIN_OFFLOAD_TOKENS
+        for saved in self.host_cache.in_scope(scope) if host_could_win else ():
+            common = spans.boundary(common_prefix(saved.tokens, tokens, limit))
+            needs_checkpoint = not self.kind.can_roll_back_anywhere and common < len(saved.tokens)
+            usable = latest_checkpoint(saved.checkpoints, common) if needs_checkpoint else common
+            if usable >= length + MIN_OFFLOAD_TOKENS:
+                length, source = usable, saved
+        return Match(length, source, longest, pending, pending_slot)
+
+    def match_exact(self, tokens: array[int], limit: int, scope: Hashable, chunk: int) -> Match:
+        """Find the longest prefix of whole chunks that equals an uncached run bit for bit. No slot may be busy."""
+        best = Match(0, None)
+        sources: list[Slot | HostPrefix] = [*self.slots, *self.host_cache.in_scope(scope)]
+        for source in sources:
+            if source.scope == scope and source.exact > best.length:
+                length = common_prefix(source.tokens, tokens, min(limit, source.exact)) // chunk * chunk
+                if not self.kind.can_roll_back_anywhere:
+                    length = max((at for at in source.checkpoints if at <= length and not at % chunk), default=0)
+                best = Match(length, source) if length > best.length else best
+        return best
+
+    def claim_alone(self, tokens: array[int], spans: MediaSpans, scope: Hashable, match: Match) -> Slot:
+        """As `claim` with a result of `match_exact`, but move every other prefix to the host cache.
+
+        Attention sums cells in the order of their places, so identical logits need an otherwise empty KV cache.
+        """
+        self._evict_all(exclude=match.source)
+        slot = self.claim(tokens, spans, scope, match)
+        self._evict_all()
+        if not self.kind.can_roll_back_anywhere:
+            # A sliding window's cells are a ring, which earlier traffic has left at any place.
+            state = self._memory.read_state(slot.seq) if slot.length else None
+            self._memory.clear()
+            if state is not None and not (self._memory.write_state(slot.seq, state) and self._reload_checkpoint(slot)):
+                self.trim(slot, 0)
+                self._memory.clear()
+        return slot
+
+    def mark_exact(self, slot: Slot) -> None:
+        """Record that all of a slot is as an uncached run computes it, if a later sequence could resume from there."""
+        if not self.kind.can_roll_back_anywhere:
+            if not self.checkpoint(slot):
+                return
+            # This sequence must go on from the same places of cells as one that resumes from the checkpoint.
+            if not self._reload_checkpoint(slot):
+                self.trim(slot, 0)
+        slot.exact = slot.length
+
+    def claim(self, tokens: array[int], spans: MediaSpans, scope: Hashable, match: Match) -> Slot:
+        """Pin a slot for `tokens`, holding as much of `match` as can be had. Some slot must be idle."""
+        source = match.source
+        if isinstance(source, Slot) and not source.busy and source.length - match.length <= MAX_DISCARDED_TAIL:
+            slot = source
+        else:
+            slot = self._free_slot(exclude=source)
+            if isinstance(source, Slot) and slot is not source:
+                self._share(source, slot)
+            elif isinstance(source, HostPrefix):
+                self._restore(source, slot)
+        slot.spans = spans  # Up to the match, it is the source's too.
+        self.trim(slot, match.length)
+        slot.tokens, slot.scope = tokens, scope
+        slot.busy = True
+        slot.checkpoint_positions = set()
+        if isinstance(source, HostPrefix):
+            self.checkpoints.adopt(slot)
+        return slot
+
+    def grow(self, slot: Slot, count: int) -> None:
+        """Account for `count` tokens that were appended to a slot."""
+        slot.length += count
+        self.used += count
+
+    def trim(self, slot: Slot, length: int) -> None:
+        """Keep the first `length` tokens, or as many as this kind of memory can roll back to."""
+        if length >= slot.length:
+            return
+        usable = max(self._rollback_length(slot, length), latest_checkpoint(slot.draft_checkpoint, length))
+        position = slot.spans.position(usable)
+        if usable and not self._memory.can_truncate(slot.seq, position):
+            state = (slot.checkpoints | slot.draft_checkpoint)[usable]
+            is_kept = self._memory.write_state(slot.seq, state, rewind_to=position)
+        else:
+            is_kept = self._memory.truncate(slot.seq, position) > 0
+        length = usable if is_kept else 0
+        slot.checkpoints = {at: state for at, state in slot.checkpoints.items() if at <= length}
+        slot.draft_checkpoint.clear()
+        self.used -= min(slot.unshared_cells, slot.length - length)
+        slot.length, slot.exact = length, min(slot.exact, length)
+        for other, cells in list(slot.shared.items()):
+            if not length:
+                del slot.shared[other], other.shared[slot]
+            elif cells > length:
+                slot.shared[other] = other.shared[slot] = length
+
+    def checkpoint(self, slot: Slot) -> bool:
+        """Save what is needed to roll back to the slot's present length. Returns False if it exceeds the cap."""
+        if fits := self.checkpoints.make_room(slot, self._memory.state_size(slot.seq, partial=True)):
+            slot.checkpoints[slot.length] = self._memory.read_state(slot.seq, partial=True)
+        return fits
+
+    def checkpoint_for_draft(self, slot: Slot) -> bool:
+        """Save what is needed to undo a draft, if that evicts no other checkpoint. Returns whether it did."""
+        slot.draft_checkpoint.clear()
+        if fits := self.checkpoints.has_room_for_draft(self._memory.state_size(slot.seq, partial=True)):
+            slot.draft_checkpoint[slot.length] = self._memory.read_state(slot.seq, partial=True)
+        return fits
+
+    def discard(self, slot: Slot) -> None:
+        """Empty a slot after a failed forward pass, which may have left it more cells than are accounted for."""
+        self.trim(slot, 0)
+        self._memory.truncate(slot.seq, 0)
+
+    def release(self, slot: Slot) -> None:
+        """Unpin a slot. Its prefix stays until its cells are needed."""
+        slot.busy, slot.last_used = False, next(self._clock)
+        slot.draft_checkpoint.clear()
+
+    def reserve(self, cells: int) -> bool:
+        """Evict idle prefixes until `cells` are free. Evicts nothing if that cannot be enough."""
+        if self.used + cells <= self.capacity:
+            return True
+        if self.pinned() + cells > self.capacity:
+            return False
+        while self.used + cells > self.capacity:
+            self.evict_oldest()
+        return True
+
+    def evict_oldest(self, exclude: object = None) -> bool:
+        """Move the least recently used idle prefix to the host cache, and return whether there was one."""
+        if oldest := self._least_recently_used(exclude):
+            self.offload(oldest)
+            self.trim(oldest, 0)
+        return bool(oldest)
+
+    def offload_ahead(self) -> None:
+        """Copy the next prefix to be evicted to the host cache, if the KV cache has overflowed before.
+
+        The engine calls this when idle, which cuts the next admission from 6 to 13 ms to about 2.
+        """
+        if self.host_cache.size and 2 * self.used > self.capacity and (oldest := self._least_recently_used()):
+            self.offload(oldest)
+
+    def offload(self, slot: Slot) -> None:
+        """Copy a prefix to the host cache, if evicting it would lose enough."""
+        # Of the cells that stay in other slots, only those that a sequence could go on from are not lost.
+        kept = max((self._rollback_length(other, cells) for other, cells in slot.shared.items()), default=0)
+        if slot.length - kept >= max(MIN_OFFLOAD_TOKENS, slot.length // COMPUTE_TO_COPY_RATIO):
+            self._copy_to_host(slot)
+
+    def _evict_all(self, exclude: object = None) -> None:
+        """Move every idle prefix to the host cache. Nobody needs their cells, so even small losses are avoided."""
+        while slot := self._least_recently_used(exclude):
+            # Its checkpoints go with it, and shared cells are of no use without one.
+            at_stake = slot.unshared_cells if self.kind.can_roll_back_anywhere else slot.length
+            if at_stake >= MIN_OFFLOAD_TOKENS:
+                self._copy_to_host(slot)
+            self.trim(slot, 0)
+
+    def _reload_checkpoint(self, slot: Slot) -> bool:
+        """Load the checkpoint at a slot's own length, which packs a sliding window into the first cells."""
+        position = slot.spans.position(slot.length)
+        return self._memory.write_state(slot.seq, slot.checkpoints[slot.length], rewind_to=position)
+
+    def _copy_to_host(self, slot: Slot) -> None:
+        if self.host_cache.capacity:
+            tokens = slot.tokens[: slot.length]
+            size, capacity = self._memory.state_size(slot.seq), self.host_cache.capacity
+            largest = max((state.nbytes for state in slot.checkpoints.values()), default=0)
+            checkpoints = thinned(slot, min(capacity - size, max(largest, int(capacity * MAX_HOST_CHECKPOINT_SHARE))))
+            if self.host_cache.make_room(tokens, slot.scope, slot.exact, size + total_bytes([checkpoints]), self.kind):
+                state = self._memory.read_state(slot.seq)
+                self.host_cache.add(HostPrefix(tokens, slot.scope, slot.exact, state, checkpoints))
+
+    def _least_recently_used(self, exclude: object = None) -> Slot | None:
+        idle = (slot for slot in self.slots if slot.length and not slot.busy and slot is not exclude)
+        return min(idle, key=lambda slot: slot.last_used, default=None)
+
+    def _rollback_length(self, slot: Slot, length: int) -> int:
+        """Return the greatest length, up to `length`, that the slot can roll back to."""
+        if self.kind.can_roll_back_anywhere or self._memory.can_truncate(slot.seq, slot.spans.position(length)):
+            return length
+        return latest_checkpoint(slot.checkpoints, length)
+
+    def _free_slot(self, exclude: object) -> Slot:
+        """Return a free slot, evicting the least recently used prefix if needed, or `exclude` as a last resort."""
+        while True:
+            slot = next((slot for slot in self.slots if not slot.length and not slot.busy), None)
+            if slot:
+                return slot
+            if not self.evict_oldest(exclude):
+                assert isinstance(exclude, Slot)
+                self.offload(exclude)
+                return exclude
+
+    def _share(self, source: Slot, slot: Slot) -> None:
+        self._memory.copy(source.seq, slot.seq)
+        slot.length, slot.exact = source.length, source.exact
+        source.last_used = next(self._clock)
+        slot.checkpoints = dict(source.checkpoints)
+        for other, cells in [*source.shared.items(), (source, source.length)]:
+            slot.shared[other] = other.shared[slot] = cells
+
+    def _restore(self, saved: HostPrefix, slot: Slot) -> None:
+        if self.reserve(len(saved.tokens)) and self._memory.write_state(slot.seq, saved.state):
+            # Attention sums cells in the order of their places, which only an empty KV cache reproduces.
+            slot.exact = 0 if self.used else saved.exact
+            slot.checkpoints = dict(saved.checkpoints)
+            self.grow(slot, len(saved.tokens))
+            self.host_cache.touch(saved)

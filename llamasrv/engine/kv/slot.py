@@ -1,0 +1,38 @@
+"""A slot: one of llama.cpp's sequence ids, with the prefix and the checkpoints that it holds."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Hashable
+
+from llamasrv.engine.kv.host_cache import Checkpoints
+from llamasrv.engine.kv.media_spans import TEXT
+
+
+class Slot:
+    """One of llama.cpp's sequence ids. Its cells hold `tokens[:length]`. While busy, `tokens` is its sequence's."""
+
+    def __init__(self, seq: int) -> None:
+        self.seq = seq
+        self.tokens = array("i")
+        self.spans = TEXT
+        self.length = 0
+        self.exact = 0
+        """How many leading cells are bit for bit what a deterministic sequence would compute in an empty cache."""
+        self.scope: Hashable = None
+        self.busy = False
+        self.last_used = 0
+        self.shared: dict[Slot, int] = {}
+        """How many leading cells are also another slot's. Equal tokens computed twice are not shared."""
+        self.checkpoints: Checkpoints = {}
+        self.draft_checkpoint: Checkpoints = {}
+        """The one that undoes the draft of the present step, if any. No other slot ever gets it."""
+        self.first_boundary = 0
+        """Where its system prompt probably ends, or 0."""
+        self.checkpoint_positions: set[int] = set()
+        """Lengths at which the running sequence is to end a chunk and leave a checkpoint."""
+
+    @property
+    def unshared_cells(self) -> int:
+        """How many cells evicting it would free."""
+        return self.length - max(self.shared.values(), default=0)

@@ -1,0 +1,107 @@
+"""Runs scheduled chunks on the model: fills the batch, runs the forward pass, and samples from its logits."""
+
+from __future__ import annotations
+
+from collections import abc
+from time import perf_counter, thread_time
+from typing import NamedTuple
+
+from llamasrv.engine.schedulable import ScheduledChunk
+from llamasrv.engine.sequence import Sequence
+from llamasrv.engine.spec.cost_model import GPU, OWN, ROWWISE, TILED, BatchCosts, CostModel
+from llamasrv.native import Batch, Context, internals
+from llamasrv.native.kernels.rowwise import rowwise_switch
+from llamasrv.native.lora import Adapter, use_adapter
+
+
+class ForwardPass(NamedTuple):
+    """What `ModelRunner.launch` ran."""
+
+    n_tokens: int
+    is_rowwise: bool
+    is_typical: bool
+    """False for an image, or after a change of LoRA adapter, when its time says nothing of other batches."""
+
+
+class ModelRunner:
+    """Owns the context's batch and the choice of matmul kernel. Each `launch` is followed by one `collect`."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.on_gpu = bool(internals.gpus(context.model))
+        self.has_own_matmul = internals.has_own_matmul(context)
+        kernel = GPU if self.on_gpu else OWN if self.has_own_matmul else TILED
+        self._use_rowwise = rowwise_switch(context) if kernel is TILED else None
+        self.costs = CostModel(kernel, ROWWISE if self._use_rowwise else None)
+        self._batch = Batch(context)
+        self._adapter: Adapter | None = None
+        self._launched: list[tuple[ScheduledChunk[Sequence], range]] = []
+        """The chunks of the last forward pass, each with the batch indices of its logits."""
+
+    def warm_up(self) -> None:
+        """Page the weights in, start the compute threads and calibrate the cost model, before the first request."""
+        with self.context.slot() as slot:
+            slot.eval([0, 0], copy=False)
+        internals.build_tables(self.context.model.vocab)
+        self.costs.calibrate(self._time_pass, self.context.n_outputs)
+
+    def launch(self, chunks: abc.Sequence[ScheduledChunk[Sequence]], batch_costs: BatchCosts) -> ForwardPass:
+        """Run one forward pass over `chunks`, with the kernel that `batch_costs` names for its size."""
+        first, batch = chunks[0], self._batch
+        is_same_adapter = not self._switch_adapter(first.sequence.request.adapter)
+        batch.clear()
+        rows = [range(0)] if first.is_image else list(map(self._add, chunks))
+        n_tokens = len(batch)
+        is_rowwise = n_tokens in batch_costs.rowwise
+        if self._use_rowwise:
+            self._use_rowwise(is_rowwise)
+        if first.is_image:
+            first.sequence.feed_image(first, self.context)
+        else:
+            self.context.decode(batch)
+        self._launched = list(zip(chunks, rows, strict=True))
+        return ForwardPass(n_tokens, is_rowwise, is_same_adapter and not first.is_image)
+
+    def collect(self) -> list[int]:
+        """Sample the chunks of the last `launch`, and return how many draft tokens of each were accepted.
+
+        An error in one is left in its sequence, and the others are unharmed.
+        """
+        launched, self._launched = self._launched, []
+        accepted, clock = [], thread_time()
+        for chunk, rows in launched:
+            sequence = chunk.sequence
+            try:
+                accepted.append(0 if sequence.error else sequence.advance(chunk, rows, self.context))
+            except Exception as error:
+                accepted.append(0)
+                sequence.error = error
+            before, clock = clock, thread_time()
+            sequence.own_seconds += clock - before
+        return accepted
+
+    def _add(self, chunk: ScheduledChunk[Sequence]) -> range:
+        sequence = chunk.sequence
+        tokens = sequence.tokens[chunk.position : chunk.position + chunk.count]
+        tokens.extend(chunk.draft)
+        position = sequence.spans.position(chunk.position) if sequence.spans else chunk.position
+        return self._batch.add(tokens, seq=chunk.slot.seq, position=position, outputs=chunk.n_logits + len(chunk.draft))
+
+    def _switch_adapter(self, adapter: Adapter | None) -> bool:
+        """Apply `adapter` to the passes that follow, and return whether that changed anything."""
+        if adapter == self._adapter:
+            return False
+        self._adapter = adapter
+        use_adapter(self.context, adapter)
+        return True
+
+    def _time_pass(self, n_tokens: int, is_rowwise: bool) -> float:
+        self._batch.clear()
+        self._batch.add([0] * n_tokens, seq=0, position=0, outputs=n_tokens)
+        if self._use_rowwise:
+            self._use_rowwise(is_rowwise)
+        start = perf_counter()
+        self.context.decode(self._batch)
+        seconds = perf_counter() - start
+        self.context.truncate(0, 0)
+        return seconds

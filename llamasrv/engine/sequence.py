@@ -1,0 +1,235 @@
+"""One choice being generated: samples tokens from logits, verifies draft tokens, and detokenizes into deltas."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from concurrent.futures import Future
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv.engine.kv.media_spans import Span
+from llamasrv.engine.output.detokenizer import Detokenizer
+from llamasrv.engine.output.logprobs import Logprob, token_logprob
+from llamasrv.engine.output.queue import Delta, Outcome, OutputQueue
+from llamasrv.engine.request import Request
+from llamasrv.engine.schedulable import Schedulable, ScheduledChunk
+from llamasrv.engine.stats import SequenceStats, SequenceUsage
+from llamasrv.native import Context, Vocab
+from llamasrv.native.context import Floats
+from llamasrv.native.sampler import BatchSampler
+
+
+class Sequence(Schedulable):
+    """The state of one choice. It is built on the caller's thread, and from then on only the engine's uses it."""
+
+    def __init__(self, request: Request, vocab: Vocab, output_queue: OutputQueue, choice: int) -> None:
+        prompt, is_seeded = request.prompt, request.seed is not None
+        super().__init__(
+            prompt.tokens, spans=prompt.spans, adapter=request.adapter, scope=request.scope, deterministic=is_seeded
+        )
+        self.has_causal_tiles = prompt.has_causal_tiles
+        self.reuse_prefix = request.reuse_prefix
+        self.request = request
+        self.output_queue = output_queue
+        self.stats = SequenceStats()
+        self.constraint = request.constraint() if request.constraint else None
+        self.max_length = self.prompt_length + request.max_tokens
+        self.finish_reason: Literal["stop", "length"] | None = None
+        """The finish reason, set once no more tokens will be sampled. Some may still await their logprobs."""
+        self.forced: set[int] = set()
+        """The indices of the tokens that the grammar forced."""
+        self.flushed_at = -math.inf
+        """When its reader was last woken."""
+        self.error: Exception | None = None
+        """What went wrong in its own part of this step. The step goes on for the others, and then ends it."""
+        self.own_seconds = 0.0
+        """The CPU time of its grammar, sampler, proposals and text in this step."""
+        self.may_draft = True
+        self._vocab = vocab
+        self._eog = vocab.eog
+        self._choice = choice
+        self._sampler: BatchSampler | None = None
+        self._tile: tuple[Span, Future[Floats]] | None = None
+        self._detokenizer = Detokenizer(request.stop() if request.stop else None)
+        self._detokenized = self._counted = self.prompt_length
+        self._logprobs: deque[Logprob] = deque()
+        self._held_logprobs: deque[tuple[int, Logprob]] = deque()
+        self._prompt_logprobs: list[Logprob] = []
+        if request.logprobs is not None:
+            self.next_logprob = 1 if request.score_prompt else self.prompt_length
+            if request.score_prompt:
+                self._prompt_logprobs.append(Logprob(self.tokens[0], vocab.piece(self.tokens[0]), None))
+        self._append_forced_tokens()
+        self.report_usage()
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.request.sampler.is_argmax
+
+    def release(self) -> None:
+        """Free what only a running sequence needs, since its request's other choices may take much longer."""
+        if self._tile:
+            self._tile[1].cancel()
+        self._sampler = self._tile = None
+
+    def report_usage(self) -> None:
+        """Publish the counts and times so far to the reader."""
+        stats = self.stats
+        self.output_queue.usage[self._choice] = SequenceUsage(
+            self.prompt_length,
+            self.cached or 0,
+            len(self.tokens) - self.prompt_length,
+            stats.predicted,
+            len(self.request.prediction) - stats.predicted,
+            stats.passes,
+            stats.drafted,
+            stats.accepted,
+            stats.arrived,
+            stats.admitted,
+            stats.first_token,
+            stats.first_tokens,
+            stats.last_token,
+        )
+
+    def tile_embeddings(self) -> Future[Floats]:
+        """Return the embeddings of the tile that it is at. The first call for a tile starts to encode it."""
+        span = self.spans.next_span(self.computed)
+        assert span
+        if not (self._tile and self._tile[0] == span):
+            self._tile = span, self.request.prompt.feeds[span].encode()
+        return self._tile[1]
+
+    def feed_image(self, chunk: ScheduledChunk[Sequence], context: Context) -> None:
+        """Run the forward pass of a chunk that lies in an image's tile. Raises if encoding that failed."""
+        embeddings, span = self.tile_embeddings().result(), self.spans.next_span(chunk.position)
+        assert span
+        first = chunk.position - span.start
+        self.request.prompt.feeds[span].decode(embeddings, context, chunk.slot.seq, slice(first, first + chunk.count))
+        if chunk.position + chunk.count == span.end:
+            self._tile = None
+
+    def advance(self, chunk: ScheduledChunk[Sequence], rows: range, context: Context) -> int:
+        """Sample from a chunk's logits and verify its draft. Returns how many draft tokens were accepted.
+
+        `rows` are the batch indices of the logits. Every token is sampled by the request's own sampler, and a draft
+        token is accepted if it equals that one. So a draft only decides how many of the rows are valid.
+        """
+        tokens, known_end = self.tokens, chunk.position + chunk.count
+        accepted = 0
+        for position, row in enumerate(rows, known_end - chunk.n_logits):
+            if position >= known_end:
+                if position == len(tokens) or tokens[position] != chunk.draft[accepted]:
+                    break
+                accepted += 1
+            if position + 1 == len(tokens):
+                if not self.finish_reason:
+                    self._draw(context, row)
+            elif self.next_logprob == position + 1:
+                self._add_logprob(context.logits(row, copy=False), tokens[position + 1])
+        return accepted
+
+    def detokenize(self) -> Delta | None:
+        """Return the tokens that are ready, with their text, or None. The last delta has an outcome."""
+        ready = self.next_logprob or len(self.tokens)
+        if ready < self.prompt_length:
+            return None
+        delta, text = Delta(self._choice, prompt_logprobs=self._prompt_logprobs), self._detokenizer
+        self._prompt_logprobs = []
+        for token in self.tokens[self._detokenized : ready]:
+            delta.tokens.append(token)
+            if token not in self._eog:
+                if self._logprobs:
+                    self._held_logprobs.append((text.seen, self._logprobs.popleft()))
+                delta.pieces.append(text.feed(self._vocab.piece(token, special=token in self.request.visible)))
+                if text.stopped_at is not None:
+                    break
+        self._detokenized += len(delta.tokens)
+        is_finished = self.finish_reason is not None and ready == len(self.tokens)
+        if is_finished and text.stopped_at is None:
+            delta.pieces.append(text.feed(b"", final=True))
+        # A logprob is sent with its text, and never if that is part of a stop string.
+        flush = is_finished and text.stopped_at is None
+        while self._held_logprobs and (flush or self._held_logprobs[0][0] < text.released):
+            delta.logprobs.append(self._held_logprobs.popleft()[1])
+        self._record_times()
+        if text.stopped_at is not None:
+            delta.outcome = Outcome("stop", text.stopped_at)
+        elif is_finished and self.finish_reason:
+            delta.outcome = Outcome(self.finish_reason, None)
+        return delta if delta.tokens or delta.prompt_logprobs or delta.outcome else None
+
+    def count_new_tokens(self) -> int:
+        """Return how many output tokens it has gained since the last call, detokenized or not."""
+        is_stopped = self._detokenizer.stopped_at is not None
+        end = self._detokenized if is_stopped else self.next_logprob or len(self.tokens)
+        new = max(0, end - self._counted)
+        self._counted += new
+        return new
+
+    def _record_times(self) -> None:
+        stats, detokenized = self.stats, self._detokenized - self.prompt_length
+        if self.computed >= self.prompt_length:
+            stats.last_token = time.perf_counter()
+            if stats.first_token is None:
+                stats.first_token, stats.first_tokens = stats.last_token, detokenized
+
+    def _draw(self, context: Context, row: int) -> None:
+        """Sample one token and append it, with any that the grammar forces after it."""
+        token = self._sample(context, row)
+        if self.next_logprob is not None:
+            self._add_logprob(context.logits(row, copy=False), token)
+        self.tokens.append(token)
+        if token in self._eog:
+            self.finish_reason = "stop"
+            return
+        if self.constraint:
+            self.constraint.accept(token)
+        self._append_forced_tokens()
+
+    def _sample(self, context: Context, row: int) -> int:
+        if self._sampler is None:
+            self._sampler = self.request.sampler.fresh(self.request.seed)
+            self._sampler.accept_prompt(self.tokens)
+        sampler, constraint = self._sampler, self.constraint
+        if constraint is None:
+            return sampler.sample_from(context, row)
+        # Argmax has no state to undo, and testing one token is far cheaper than a mask.
+        if sampler.is_argmax:
+            token = sampler.sample_from(context, row)
+            if constraint.allowed([token]):
+                return token
+        logits = context.logits(row, copy=self.next_logprob is not None)
+        constraint.mask(logits, sampler.n_candidates)
+        return sampler.sample(logits)
+
+    def _append_forced_tokens(self) -> None:
+        """Append the tokens that the grammar forces (jump-forward decoding), and check for the end.
+
+        They join the next batch, and need no forward pass of their own.
+        """
+        if constraint := self.constraint:
+            forced = constraint.forced()[: self.max_length - len(self.tokens)]
+            for token in forced:
+                constraint.accept(token)
+            if forced:
+                if self._sampler:
+                    self._sampler.accept(forced)
+                self.forced.update(range(len(self.tokens), len(self.tokens) + len(forced)))
+                self.tokens.extend(forced)
+            if constraint.finished():
+                self.finish_reason = "stop"
+        if not self.finish_reason and len(self.tokens) >= self.max_length:
+            self.finish_reason = "length"
+
+    def _add_logprob(self, logits: NDArray[np.float32], token: int) -> None:
+        assert self.next_logprob is not None
+        entry = token_logprob(logits, token, self.request.logprobs or 0, self._vocab)
+        if self.next_logprob < self.prompt_length:
+            self._prompt_logprobs.append(entry)
+        else:
+            self._logprobs.append(entry)
+        self.next_logprob += 1

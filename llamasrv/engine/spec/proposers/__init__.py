@@ -1,0 +1,1 @@
+"""Sources of draft tokens. Each implements the protocol in `base`."""

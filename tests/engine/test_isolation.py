@@ -1,0 +1,150 @@
+"""An error or a delay in one request's own work, in any phase of a step, leaves the stream beside it whole."""
+
+import pytest
+
+from llamasrv import Regex
+from llamasrv.api.streams import Stream
+from llamasrv.engine import model_runner
+from llamasrv.engine.spec import controller
+from llamasrv.errors import DecodeError
+from tests.engine.drafting import Oracle, draft_from
+from tests.engine.test_memory_kinds import open_llm, words
+
+HEALTHY = {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
+FAULTY = {"max_tokens": 40, "temperature": 0, "output": Regex("[a-z]{50}"), "stop": "!"}
+
+
+@pytest.fixture(params=["attention", "lfm2"])
+def llm(request, tiny):
+    with open_llm(tiny(request.param), stream_interval=0) as llm:
+        llm.expected = llm.complete(words(1, 10), **HEALTHY).tokens
+        yield draft_from(llm, llm.expected)
+
+
+def beside_a_healthy_stream(llm, sabotage):
+    """Run both, after `sabotage` has seen the faulty one's sequence. Return its stream and the steps."""
+    healthy = llm._input_processor.completion(words(1, 10), None, HEALTHY)
+    options = dict(FAULTY)
+    faulty = llm._input_processor.completion(words(2, 10), options.pop("output"), options)
+    sabotage(faulty.handle.sequences[0])
+    streams, steps = (Stream(llm, healthy), Stream(llm, faulty)), []
+    with llm._engine.observed(steps.append):
+        llm._engine.submit(healthy.handle, faulty.handle)
+        assert streams[0].result.tokens == llm.expected
+    return streams[1], steps
+
+
+def after_admission(sequence, function, fault):
+    """Return `function`, with `fault` before each of its calls for the running `sequence`."""
+
+    def patched(*arguments, **keywords):
+        others = [given for given in arguments if type(given) is type(sequence) and given is not sequence]
+        if sequence.slot and not others:
+            fault()
+        return function(*arguments, **keywords)
+
+    return patched
+
+
+def fail():
+    raise KeyError("broken")
+
+
+PLACES = {
+    "admit": lambda sequence: (sequence, "report_usage"),
+    "draft, proposer": lambda _: (Oracle, "propose"),
+    "draft, grammar": lambda sequence: (sequence.constraint, "allowed"),
+    "sample, sampler": lambda sequence: (sequence, "_sample"),
+    "sample, grammar": lambda sequence: (sequence.constraint, "accept"),
+    "sample, forced tokens": lambda sequence: (sequence.constraint, "forced"),
+    "sample, proposer": lambda _: (Oracle, "update"),
+    "text": lambda sequence: (sequence._detokenizer, "feed"),
+    "post": lambda sequence: (sequence.output_queue, "post"),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_error_ends_its_own_request(llm, monkeypatch, place):
+    def sabotage(sequence):
+        owner, name = PLACES[place](sequence)
+        function = getattr(owner, name)
+        broken = after_admission(sequence, function, fail)
+        if place == "draft, grammar":  # The first token is sampled before anything is drafted.
+            monkeypatch.setattr(owner, name, lambda draft: (broken if len(draft) > 1 else function)(draft))
+        else:
+            monkeypatch.setattr(owner, name, broken)
+
+    faulty, _ = beside_a_healthy_stream(llm, sabotage)
+    with pytest.raises(DecodeError, match="broken"):
+        _ = faulty.result
+    assert llm._engine.stats().busy_slots == 0
+
+
+def test_an_error_in_producing_a_draft_ends_its_own_request(llm, monkeypatch):
+    def sabotage(faulty):
+        def broken(self, sequence, *rest):
+            proposal = propose(self, sequence, *rest)
+            costly = proposal._replace(tokens=lambda _: fail(), seconds_per_token=1e-12)
+            return costly if sequence is faulty else proposal
+
+        propose = Oracle.propose
+        monkeypatch.setattr(Oracle, "propose", broken)
+
+    faulty, _ = beside_a_healthy_stream(llm, sabotage)
+    with pytest.raises(DecodeError, match="broken"):
+        _ = faulty.result
+
+
+def test_an_error_in_forgetting_a_sequence_ends_nothing(llm, monkeypatch):
+    monkeypatch.setattr(Oracle, "forget", lambda *_: fail())
+    faulty, _ = beside_a_healthy_stream(llm, lambda _: None)
+    assert len(faulty.result.tokens) == FAULTY["max_tokens"]
+
+
+@pytest.fixture
+def slowed(monkeypatch):
+    """A function that makes a method of a sequence's grammar seem to take some CPU time."""
+    clock = [0.0]
+    for module in (model_runner, controller):
+        monkeypatch.setattr(module, "thread_time", lambda: clock[0])
+    monkeypatch.setattr("llamasrv.engine.throttle.PAUSE_FACTOR", 1000)
+
+    def slowed(sequence, name, seconds):
+        def spend():
+            clock[0] += seconds
+
+        setattr(sequence.constraint, name, after_admission(sequence, getattr(sequence.constraint, name), spend))
+
+    return slowed
+
+
+def test_a_slow_request_sits_out_until_it_is_alone(llm, slowed):
+    faulty, steps = beside_a_healthy_stream(llm, lambda sequence: slowed(sequence, "accept", 0.2))
+    assert sum(len(step.work) == 2 for step in steps) == 1
+    assert (len(faulty.result.tokens), faulty.result.timings.drafted) == (FAULTY["max_tokens"], 0)
+
+
+@pytest.mark.parametrize("name", ["accept", "allowed"])
+def test_a_very_slow_request_is_ended(llm, slowed, monkeypatch, name):
+    monkeypatch.setattr("llamasrv.engine.throttle.PAUSE_FACTOR", 0)
+    faulty, steps = beside_a_healthy_stream(llm, lambda sequence: slowed(sequence, name, 1.5))
+    assert sum(len(step.work) == 2 for step in steps) == 2
+    with pytest.raises(DecodeError, match="may take 1 s"):
+        _ = faulty.result
+
+
+@pytest.mark.parametrize(("seconds", "most"), [(0, 3), (0.2, 2)])
+def test_slow_choices_take_turns_beside_another_request(tiny, slowed, monkeypatch, seconds, most):
+    monkeypatch.setattr("llamasrv.engine.throttle.PAUSE_FACTOR", 0)
+    with open_llm(tiny()) as llm:
+        healthy = llm._input_processor.completion(words(1, 10), None, HEALTHY)
+        slow = llm._input_processor.completion(words(2, 10), FAULTY["output"], {"n": 3, "max_tokens": 5})
+        for sequence in slow.handle.sequences:
+            slowed(sequence, "accept", seconds)
+        steps = []
+        with llm._engine.observed(steps.append):
+            llm._engine.submit(healthy.handle, slow.handle)
+            assert Stream(llm, slow).result.usage.completion_tokens == 15
+            assert len(Stream(llm, healthy).result.tokens) == HEALTHY["max_tokens"]
+    widths = [len(step.work) - 1 for step in steps]
+    assert (max(widths), max(widths[1:]) == 1) == (most, bool(seconds))
