@@ -1,7 +1,10 @@
-"""Messages to tokens, and generated text to answers, reasoning and tool calls. Nothing here does I/O."""
+"""Turns chat messages into prompt tokens, and generated text into answers, reasoning and tool calls.
+
+Start at `format.ChatFormat`. Nothing in this package does I/O.
+"""
 
 from llamasrv.chat.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
-from llamasrv.chat.format import ChatFormat, Turn
+from llamasrv.chat.format import ChatFormat, ChatPrompt
 from llamasrv.chat.functions import FunctionTool, function_tool
 from llamasrv.chat.images import ImagePart
 from llamasrv.chat.options import ChatOptions, Choices, Gbnf, JsonSchema, Output, Regex
@@ -10,6 +13,7 @@ from llamasrv.chat.parser import Parser
 __all__ = [
     "ChatFormat",
     "ChatOptions",
+    "ChatPrompt",
     "Choices",
     "Event",
     "FunctionTool",
@@ -22,6 +26,5 @@ __all__ = [
     "Regex",
     "TextDelta",
     "ToolCallDelta",
-    "Turn",
     "function_tool",
 ]

@@ -1,42 +1,47 @@
-"""Compiles what a caller asks of a reply into constraints."""
+"""Compiles structured output options (JSON Schema, regex, choices, GBNF) into constraints."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from functools import cache
 
 from llguidance import regex_to_lark
 
 from llamasrv import native
-from llamasrv.chat.lark import Lark, one_of, quote
+from llamasrv.chat.lark import ANY_TEXT, LarkBuilder, one_of, quote
 from llamasrv.chat.options import Choices, Gbnf, JsonSchema, Output, Regex
 from llamasrv.chat.tokenizer import PromptTokenizer
-from llamasrv.engine.constraint import Constraint
-from llamasrv.engine.grammars.combine import Either, Free
-from llamasrv.engine.grammars.gbnf import compile_gbnf
-from llamasrv.engine.grammars.guided import GrammarCache
-from llamasrv.engine.grammars.schema import MAX_REGEX_BYTES, Schema, json_rule
-from llamasrv.engine.grammars.table import TokenTable
+from llamasrv.constraints.base import Constraint
+from llamasrv.constraints.combine import Concat, Either, TokenBudget, Unconstrained
+from llamasrv.constraints.gbnf import compile_gbnf
+from llamasrv.constraints.guided import GrammarCache
+from llamasrv.constraints.json_layout import JsonConstraint
+from llamasrv.constraints.schema.normalize import MAX_REGEX_BYTES, Schema, json_rule
+from llamasrv.constraints.token_table import TokenTable
 from llamasrv.errors import RequestError
 
 MAX_CHOICES_BYTES = 1 << 20
 
-Maker = Callable[[], Constraint]
+ConstraintFactory = Callable[[], Constraint]
 
 
-class Compiler:
-    """Makes constraints for one vocabulary. Threads may share it."""
+class ConstraintCompiler:
+    """Compiles grammars for one vocabulary. Thread-safe.
+
+    Methods return a factory, because a constraint has state and each sequence needs its own.
+    """
 
     def __init__(self, vocab: native.Vocab, tokenizer: PromptTokenizer) -> None:
         self.tokenizer = tokenizer
         self._table = TokenTable(vocab, tokenizer.markers.values(), tokenizer.encode_text)
         self._cache = GrammarCache(self._table)
 
-    def output(self, output: Output) -> Maker:
+    def output(self, output: Output) -> ConstraintFactory:
+        """Compile a structured output option, or raise `RequestError` if it is invalid."""
         match output:
             case JsonSchema():
-                schema = Schema.read(output.schema, "schema", output.strict)
-                return self.lark(schema, lambda _: json_rule(schema.enforceable()), "schema")
+                return self._json(Schema.parse(output.schema, "schema", output.strict))
             case Regex():
                 _check_text([output.pattern], MAX_REGEX_BYTES, "regex")
                 return self.lark(output, lambda _: f"/{regex_to_lark(output.pattern or '()', 'dw')}/", "regex")
@@ -47,24 +52,54 @@ class Compiler:
                 _check_text(values, MAX_CHOICES_BYTES, "choices")
                 return self.lark(json.dumps(values), lambda lark: lark.terminal(one_of(map(quote, values))), "choices")
             case Gbnf():
-                return compile_gbnf(output.grammar, self._table)
+                return compile_gbnf(output.grammar, self._table, self._cache)
         raise RequestError(
             f"output must be a JsonSchema, Regex, Choices or Gbnf, not {type(output).__name__}", "output"
         )
 
-    def lark(self, key: object, write: Callable[[Lark], str], param: str) -> Maker:
-        """The grammar of the expression that `write` returns. The `repr` of `key` must determine it."""
+    def lark(self, key: object, write: Callable[[LarkBuilder], str], param: str) -> ConstraintFactory:
+        """Compile the Lark expression that `write` returns.
+
+        The result is cached by `repr(key)`, which must determine the grammar. Errors name the request's `param`.
+        """
 
         def grammar() -> str:
-            lark = Lark(self.tokenizer)
+            lark = LarkBuilder(self.tokenizer)
             return lark.grammar(write(lark))
 
         return self._cache.get(f"{param} {key!r}", grammar, param)
 
-    def either(self, first: Maker, second: Maker | None, opening: str) -> Maker:
-        """`first` for a reply that starts with `opening`, and `second` for any other."""
-        decisive = len(opening.encode())
-        return lambda: Either(first(), (second or Free)(), decisive, self._table.pieces)
+    def either(
+        self, first: ConstraintFactory, second: ConstraintFactory | None, prefixes: list[str]
+    ) -> ConstraintFactory:
+        """Apply `first` to a reply that starts with one of `prefixes`, and `second` to any other."""
+        starts = tuple(prefix.encode() for prefix in prefixes)
+        return lambda: Either(first(), (second or Unconstrained)(), starts, self._table.pieces)
+
+    def after(self, header: str, text: ConstraintFactory | None) -> ConstraintFactory | None:
+        """Demand the trusted `header`, and then apply `text`."""
+        if not header:
+            return text
+        first = self.lark(("header", header), lambda lark: lark.with_markers(header), "messages")
+        return lambda: Concat(first(), (text or Unconstrained)())
+
+    def text_without(self, texts: list[str]) -> ConstraintFactory:
+        """Allow any text that has no marker and none of `texts`."""
+        unwanted = f"{ANY_TEXT} {one_of(map(quote, texts))} {ANY_TEXT}"
+        return self.lark(("without", texts), lambda lark: lark.terminal(f"{ANY_TEXT} & ~({unwanted})"), "tool_choice")
+
+    def with_budget(self, inner: ConstraintFactory, budget: int, closing: str) -> ConstraintFactory:
+        """Apply `inner`, and force the text `closing` after `budget` tokens."""
+        tokens, on_new_line = map(self.tokenizer.encode_with_markers, (closing, closing.lstrip("\n")))
+        return lambda: TokenBudget(inner(), budget, tokens, on_new_line, self._table.pieces)
+
+    def _json(self, schema: Schema) -> ConstraintFactory:
+        enforceable = cache(schema.enforceable)
+        flexible = self.lark(schema, lambda _: json_rule(enforceable(), "flexible"), schema.param)
+        compact = self._cache.matcher(
+            f"compact {schema!r}", lambda: f"start: {json_rule(enforceable())}", schema.param, over_bytes=True
+        )
+        return lambda: JsonConstraint(flexible(), compact.deep_copy(), self._table)
 
 
 def _check_text(texts: list[str], limit: int, param: str) -> None:

@@ -1,4 +1,4 @@
-"""What a reply is made of, piece by piece as it streams."""
+"""The events that a reply is parsed into as it streams."""
 
 from __future__ import annotations
 
@@ -7,21 +7,24 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class TextDelta:
-    """More of the answer."""
+    """The next piece of the answer."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningDelta:
-    """More of the thinking that comes before the answer."""
+    """The next piece of the reasoning that comes before the answer."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCallDelta:
-    """More of the call at `index`. Its first delta alone has `id` and `name`; the `arguments` join into JSON."""
+    """The next piece of the tool call at `index`.
+
+    Only a call's first delta has `id` and `name`. The `arguments` of all its deltas concatenate to JSON.
+    """
 
     index: int
     id: str | None

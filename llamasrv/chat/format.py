@@ -1,37 +1,41 @@
-"""One model's way of chatting: messages become a prompt, a constraint and a parser for the reply."""
+"""A model's chat format: turns messages into a prompt, plus a constraint and a parser for the reply."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 from llamasrv import native
-from llamasrv.chat.constraints import Compiler, Maker
-from llamasrv.chat.images import ImagePart, Images
-from llamasrv.chat.messages import add_instructions, fit_system, read_messages
+from llamasrv.chat.constraints import ConstraintCompiler, ConstraintFactory
+from llamasrv.chat.images import ImagePart, ImagePlaceholders
+from llamasrv.chat.layout import AnswerFormat, ReplyProbe
+from llamasrv.chat.messages import add_instructions, normalize_messages
 from llamasrv.chat.options import ChatOptions, Output
-from llamasrv.chat.parser import Parser, Reading, Scanner
-from llamasrv.chat.reasoning import HARMONY, Thinking, find_thinking, read_reasoning
+from llamasrv.chat.parser import Parser
+from llamasrv.chat.prefill import render_prompt
+from llamasrv.chat.reasoning import HARMONY, ReasoningFormat, find_reasoning_format, resolve_reasoning_options
+from llamasrv.chat.reply import ReplyFormat
+from llamasrv.chat.roles import RoleAdapter
 from llamasrv.chat.template import Message, Template
 from llamasrv.chat.tokenizer import PromptTokenizer
-from llamasrv.chat.tools import ToolFormat, Toolset, find_tool_format, shows_tools
-from llamasrv.engine.constraint import Constraint
-from llamasrv.engine.grammars.combine import Free, Then
+from llamasrv.chat.tools import NAMED_FORMATS, ToolFormat, Toolset, find_tool_format, renders_tools
+from llamasrv.constraints.base import Constraint
 from llamasrv.errors import RequestError
 
-Screen = Callable[[str, Callable[[str], list[int]]], None]
+PromptCheck = Callable[[str, Callable[[str], list[int]]], None]
+"""Checks a rendered prompt, given the function that tokenizes it, and raises to reject it."""
 
 
 @dataclass(frozen=True)
-class Turn:
-    """All that is needed to generate and read the assistant's next turn.
+class ChatPrompt:
+    """Everything needed to generate and parse the assistant's next message.
 
-    Each call of `constraint` or `parser` gives a fresh one, for one reply. The parser needs the text of the `visible`
-    control tokens, and of no others.
+    `constraint` and `parser` are factories: call each once per sequence. `visible` holds the control tokens whose text
+    the parser needs; the detokenizer must drop all others.
     """
 
     tokens: list[int]
@@ -39,122 +43,191 @@ class Turn:
     visible: frozenset[int]
     parser: Callable[[], Parser]
     images: list[tuple[int, ImagePart]]
-    """Each with the number of `tokens` that come before it."""
+    """Each image, with its position in `tokens`."""
 
 
 class ChatFormat:
-    """A vocabulary and a chat template. Threads may share one. It works out what it needs on first use."""
+    """A vocabulary and its chat template. Thread-safe; its parts are built on first use.
 
-    def __init__(self, vocab: native.Vocab, template: str | None) -> None:
+    `tool_template`, if given, replaces `template` in requests that offer tools. `tool_format`, if given, names the
+    syntax of tool calls, in place of the one that is detected.
+    """
+
+    def __init__(
+        self,
+        vocab: native.Vocab,
+        template: str | None,
+        tool_template: str | None = None,
+        tool_format: str | None = None,
+    ) -> None:
+        if tool_format is not None and tool_format not in NAMED_FORMATS:
+            raise RequestError(f"tool_format must be one of {', '.join(NAMED_FORMATS)}", "tool_format")
+        self._chosen_tool_format = tool_format
+        self._for_tools = ChatFormat(vocab, tool_template, tool_format=tool_format) if tool_template else None
         self._vocab = vocab
         bos, eos = ("" if token is None else vocab.text(token) for token in (vocab.bos, vocab.eos))
         self._template = Template(template, bos, eos)
+        self._roles = RoleAdapter(self._template)
         self._compiler_lock = threading.Lock()
-        self._built_compiler: Compiler | None = None
+        self._built_compiler: ConstraintCompiler | None = None
+
+    @property
+    def tool_format_name(self) -> str:
+        """The name of the syntax in which the model calls tools."""
+        return self._for_tools.tool_format_name if self._for_tools else self._tool_format.name
+
+    def describe_tools(self) -> str:
+        """Return the name of the tool call format, and a call in it."""
+        if self._for_tools:
+            return self._for_tools.describe_tools()
+        call = self._tool_format.write_calls([{"id": "ID", "function": {"name": "NAME", "arguments": {}}}])
+        return f"{self._tool_format.name}: {' '.join(call.split())}"
 
     def warm(self) -> None:
-        """Do now what the first requests would otherwise wait for."""
-        _ = self._template.takes_system, self._thinking
+        """Build the lazy parts now, so that the first requests do not wait for them."""
+        _ = self._template.supports_system, self._answer, self._tool_format
         # The request that needs what failed here will raise the error again.
         with suppress(RequestError):
             _ = self._compiler
+        if self._for_tools:
+            self._for_tools.warm()
 
     def prepare(
-        self, messages: Sequence[Mapping[str, Any]], options: ChatOptions, screen: Screen | None = None
-    ) -> Turn:
-        """Check, render and tokenize OpenAI-shaped `messages`, and compile the reply's constraint.
+        self, messages: Sequence[Mapping[str, Any]], options: ChatOptions, check_prompt: PromptCheck | None = None
+    ) -> ChatPrompt:
+        """Validate, render and tokenize OpenAI-style `messages`, and compile the reply's constraint.
 
-        `screen` gets the rendered prompt and the function that tokenizes it, and may raise to refuse it.
+        `check_prompt` is called before the prompt is tokenized, and may raise to reject it.
         """
-        tools = Toolset.read(options)
-        variables, budget = read_reasoning(options, self._thinking)
+        if self._for_tools and options.tools:
+            return self._for_tools.prepare(messages, options, check_prompt)
+        tools = Toolset.from_options(options)
+        variables, budget = resolve_reasoning_options(options, self._reasoning)
         if not isinstance(extra := options.chat_template_kwargs or {}, Mapping):
             raise RequestError("chat_template_kwargs must be an object", "chat_template_kwargs")
-        images = Images()
-        prompt = self._render(read_messages(messages, images), tools, {**variables, **extra})
-        if screen:
-            screen(prompt, self._tokenizer.encode)
-        thinking = None if self._thinking is None or self._thinking.is_closed(prompt) else self._thinking
-        is_open = thinking is not None and thinking.is_open(prompt)
-        constraint = self._constrain_answer(tools, options.output)
-        if thinking and (constraint or budget is not None):
-            constraint = thinking.before(constraint, self._compiler, is_open, budget)
-        calls = self._tool_format if tools or thinking is HARMONY else None
-        markers = (calls.markers if calls else ()) + ((thinking.start, thinking.end) if thinking else ())
-        visible = frozenset(part for part in self._tokenizer.split("".join(markers)) if isinstance(part, int))
-        reader = partial(_read, thinking, is_open, calls, tools, options.output is not None)
-        parser = partial(Parser, reader) if thinking or calls else Parser
-        opening, rest = images.split(prompt)
-        tokens, placed = self._tokenizer.encode(opening), []
-        for image, text in rest:
-            placed.append((len(tokens), image))
-            tokens += self._tokenizer.encode_fragment(text)
-        return Turn(tokens, constraint, visible, parser, placed)
+        images = ImagePlaceholders()
+        prompt, ends_in = render_prompt(
+            normalize_messages(messages, images),
+            options,
+            self._reasoning,
+            self._answer.header,
+            partial(self._render, tools=tools, variables={**variables, **extra}),
+            partial(self._tokenizer.escape, param="messages"),
+        )
+        if check_prompt:
+            check_prompt(prompt, self._tokenizer.encode)
+        reasoning = self._reasoning
+        if reasoning is not None and (ends_in == "answer" or reasoning.is_closed(prompt)):
+            reasoning = None  # It is over, or the template has turned it off for this reply.
+        is_open = reasoning is not None and (ends_in == "reasoning" or reasoning.is_open(prompt))
+        if tools and ends_in == "answer" and not self._tool_format.allows_text_before:
+            tools = None  # It is too late for a call.
+        # A continued answer has its header in the prompt.
+        answer = replace(self._answer, header="") if ends_in == "answer" else self._answer
+        allowed = tools.allowed if tools else {}
+        constraint = self._constrain_answer(tools, options.output, answer)
+        call_token = self._call_token() if allowed else None
+        if reasoning and (constraint or budget is not None):
+            constraint = reasoning.constrain(constraint, self._compiler, is_open, budget, call_token)
+        reply = ReplyFormat(
+            reasoning=reasoning,
+            starts_in_reasoning=is_open,
+            answer=answer,
+            is_structured=options.output is not None,
+            # Harmony puts even a plain answer on a channel, which its tool format parses.
+            tool_format=replace(self._tool_format, answer=answer) if allowed or reasoning is HARMONY else None,
+            tools=allowed,
+            calls_while_reasoning=call_token is not None,
+        )
+        parts = (part for text in reply.texts for part in self._tokenizer.split(text))
+        visible = frozenset(part for part in parts if isinstance(part, int))
+        tokens, positions = self._tokenize(prompt, images)
+        return ChatPrompt(tokens, constraint, visible, reply.parser, positions)
 
     def constrain(self, output: Output) -> Callable[[], Constraint]:
-        """The constraint for a plain completion, which needs no template."""
+        """Compile the constraint for a plain completion, which needs no template."""
         return self._compiler.output(output)
 
-    def _render(self, chat: list[Message], tools: Toolset | None, variables: Mapping[str, Any]) -> str:
-        if self._thinking and self._template.splits_at(self._thinking.end):
-            chat = list(map(self._thinking.lift, chat))
+    def _render(
+        self,
+        chat: list[Message],
+        tools: Toolset | None,
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """Render the prompt, with special tokens in the caller's text escaped."""
+        if self._reasoning and self._template.splits_at(self._reasoning.end):
+            chat = list(map(self._reasoning.split_content, chat))
         definitions = [tool.definition for tool in tools.offered] if tools else []
-        shield = self._tokenizer.shield
-        chat, definitions = shield(chat, "messages"), shield(definitions, "tools")
-        # What follows adds our own text, whose markers are meant as such.
+        escape = self._tokenizer.escape
+        chat, definitions = escape(chat, "messages"), escape(definitions, "tools")
+        # The text added from here on is our own, so its markers are not escaped.
         if any(message["role"] == "tool" or "tool_calls" in message for message in chat):
-            chat = self._tool_format.history(chat)
-        if definitions and not self._shows_tools:
+            chat = self._tool_format.format_history(chat)
+        if definitions and not self._renders_tools:
             chat, definitions = add_instructions(chat, self._tool_format.instructions(definitions)), []
-        variables = shield(variables, "chat_template_kwargs")
-        return self._template.render(fit_system(chat, self._template), definitions, variables)
+        variables = escape(variables, "chat_template_kwargs")
+        chat = self._roles.adapt(chat)
+        return self._template.render(chat, definitions, variables, add_generation_prompt=add_generation_prompt)
 
-    def _constrain_answer(self, tools: Toolset | None, output: Output | None) -> Maker | None:
+    def _tokenize(self, prompt: str, images: ImagePlaceholders) -> tuple[list[int], list[tuple[int, ImagePart]]]:
+        """Return the tokens of the prompt's text, and the position of each image among them."""
+        first_text, rest = images.split(prompt)
+        tokens, positions = self._tokenizer.encode(first_text), []
+        for image, text in rest:
+            positions.append((len(tokens), image))
+            tokens += self._tokenizer.encode_fragment(text)
+        return tokens, positions
+
+    def _constrain_answer(
+        self, tools: Toolset | None, output: Output | None, answer: AnswerFormat
+    ) -> ConstraintFactory | None:
+        """Return the constraint for what follows the reasoning, or None if that is free text."""
         text = self._compiler.output(output) if output is not None else None
-        if self._thinking and self._thinking.answer and (text or tools):
-            text = self._after(self._thinking.answer, text)
-        return self._tool_format.constrain(self._compiler, tools, text) if tools else text
+        if tools and tools.allowed:
+            return replace(self._tool_format, answer=answer).constrain(self._compiler, tools, text)
+        if tools and not text:
+            # Under tool_choice "none" the model still sees the tools, so it must be kept from calling them.
+            prefixes = self._tool_format.call_prefixes({tool.name: tool for tool in tools.offered})
+            triggers = [trigger.text for trigger in self._tool_format.syntax.triggers]
+            text = self._compiler.text_without(prefixes + triggers)
+        return self._compiler.after(answer.header, text) if text else None
 
-    def _after(self, header: str, text: Maker | None) -> Maker:
-        first = self._compiler.lark(header, lambda lark: lark.marked(header), "reasoning")
-        return lambda: Then(first(), (text or Free)())
+    def _call_token(self) -> int | None:
+        """Return the special token with which the model may start a call while it reasons, if there is one."""
+        if not self._tool_format.calls_while_reasoning:
+            return None
+        return self._tokenizer.markers.get(self._tool_format.syntax.triggers[0].text)
 
     @cached_property
     def _tokenizer(self) -> PromptTokenizer:
         return PromptTokenizer(self._vocab, self._template.source)
 
     @cached_property
-    def _thinking(self) -> Thinking | None:
-        return find_thinking(self._template)
+    def _reasoning(self) -> ReasoningFormat | None:
+        return find_reasoning_format(self._template)
+
+    @cached_property
+    def _probe(self) -> ReplyProbe:
+        return ReplyProbe(self._template, self._reasoning, [self._vocab.text(token) for token in self._vocab.eog])
+
+    @cached_property
+    def _answer(self) -> AnswerFormat:
+        return self._tool_format.answer if self._reasoning is HARMONY else self._probe.answer
 
     @cached_property
     def _tool_format(self) -> ToolFormat:
-        return find_tool_format(self._template)
+        return find_tool_format(self._template, self._probe, self._chosen_tool_format)
 
     @cached_property
-    def _shows_tools(self) -> bool:
-        return shows_tools(self._template, self._tool_format)
+    def _renders_tools(self) -> bool:
+        return renders_tools(self._template, self._tool_format)
 
     @property
-    def _compiler(self) -> Compiler:
-        # The one thing too costly to build twice when requests race for it.
+    def _compiler(self) -> ConstraintCompiler:
+        # Locked, unlike the cached properties: this is too costly to build twice when requests race.
         if self._built_compiler is None:
             with self._compiler_lock:
-                self._built_compiler = self._built_compiler or Compiler(self._vocab, self._tokenizer)
+                self._built_compiler = self._built_compiler or ConstraintCompiler(self._vocab, self._tokenizer)
         return self._built_compiler
-
-
-def _read(
-    thinking: Thinking | None,
-    is_open: bool,
-    calls: ToolFormat | None,
-    tools: Toolset | None,
-    is_structured: bool,
-    scanner: Scanner,
-) -> Reading[None]:
-    if thinking:
-        yield from thinking.read(scanner, is_open)
-    if calls:
-        yield from calls.read(scanner, tools.callable if tools else {}, is_structured)
-    else:
-        yield from scanner.rest(scanner.text)

@@ -1,4 +1,4 @@
-"""Makes a tool of a typed Python function."""
+"""Builds a tool definition from a typed Python function, for function calling."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SECTION = re.compile(r"^(?:(?:Args|Arguments|Parameters|Returns|Raises):?$|:(?:
 
 
 class FunctionTool:
-    """A function with the definition that a model needs to call it."""
+    """A Python function and its OpenAI-style tool definition."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -31,7 +31,7 @@ class FunctionTool:
         del schema["title"]
         for name, parameter in schema["properties"].items():
             parameter.pop("title", None)
-            if description := _describe(name, doc):
+            if description := _parameter_description(name, doc):
                 parameter.setdefault("description", description)
         summary = _SECTION.split(doc, maxsplit=1)[0].strip()
         self.definition: dict[str, Any] = {
@@ -40,7 +40,7 @@ class FunctionTool:
         }
 
     def call(self, arguments: str) -> Any:
-        """Check JSON `arguments` against the signature, and return what the function returns for them."""
+        """Validate the JSON `arguments` against the signature, call the function and return its result."""
         try:
             values = [value for _, value in self._model.model_validate_json(arguments or "{}")]
         except pydantic.ValidationError as error:
@@ -68,12 +68,13 @@ class FunctionTool:
 
 
 def function_tool(function: Callable[..., Any]) -> FunctionTool:
-    """The tool that `function` is, by its name, signature and docstring."""
+    """Build a tool from the name, signature and docstring of `function`."""
     return FunctionTool(function)
 
 
-def _describe(name: str, doc: str) -> str:
-    """What a docstring in Google's or Sphinx's style says of one parameter."""
+def _parameter_description(name: str, doc: str) -> str:
+    """Extract one parameter's description from a Google-style or Sphinx-style docstring."""
+    # Group 1 is the entry's indent. Group 2 is its text, with any following lines that are indented further.
     entry = rf"^( +|(?=:param ))(?::param (?:\S+ )?)?{name}(?: \(.*?\))?:(.*(?:\n\1 +\S.*)*)"
     found = re.search(entry, doc, re.M)
     return " ".join(found[2].split()) if found else ""

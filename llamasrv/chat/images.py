@@ -1,4 +1,4 @@
-"""Carries images through a chat template, which takes only text."""
+"""Carries images through a chat template, which takes only text, by replacing them with placeholders."""
 
 from __future__ import annotations
 
@@ -8,32 +8,41 @@ from typing import NamedTuple
 
 from llamasrv.errors import RequestError
 
-MOST_IMAGES = 500
+MAX_IMAGES = 500
 
 
 class ImagePart(NamedTuple):
+    """An image in a message."""
+
     source: object
-    """As the caller gave it, and not yet read."""
+    """The image or its URL as the caller gave it, not yet loaded."""
     is_low_detail: bool
     place: str
+    """Its path in the request, such as `messages[0].content[1]`, for error messages."""
 
 
-class Images:
-    """One chat's images. Their marks are digits, which no template changes, and too random for any text to forge."""
+class ImagePlaceholders:
+    """The images of one conversation, by placeholder.
+
+    A placeholder is a long random number: no template changes digits, and no message can forge it.
+    """
 
     def __init__(self) -> None:
         self._parts: dict[str, ImagePart] = {}
 
-    def mark(self, part: ImagePart) -> str:
-        if len(self._parts) == MOST_IMAGES:
+    def add(self, part: ImagePart) -> str:
+        """Record an image and return the placeholder that stands for it in the text."""
+        if len(self._parts) == MAX_IMAGES:
             raise RequestError(
-                f"A conversation may have {MOST_IMAGES} images, and {part.place} is one more.", part.place
+                f"A conversation may have {MAX_IMAGES} images, and {part.place} is one more.", part.place
             )
-        mark = str(10**30 + secrets.randbelow(10**30))
-        self._parts[mark] = part
-        return mark
+        placeholder = str(10**30 + secrets.randbelow(10**30))
+        self._parts[placeholder] = part
+        return placeholder
 
     def split(self, prompt: str) -> tuple[str, list[tuple[ImagePart, str]]]:
-        """The text before the first image, and then each image with the text that follows it."""
+        """Return the text before the first image, and each image with the text that follows it."""
         opening, *rest = re.split(f"({'|'.join(self._parts)})", prompt) if self._parts else [prompt]
-        return opening, [(self._parts[mark], text) for mark, text in zip(rest[::2], rest[1::2], strict=True)]
+        return opening, [
+            (self._parts[placeholder], text) for placeholder, text in zip(rest[::2], rest[1::2], strict=True)
+        ]

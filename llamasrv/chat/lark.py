@@ -10,11 +10,11 @@ from llamasrv.chat.tokenizer import PromptTokenizer
 ANY_TEXT = "/(?s:.*)/"
 
 
-class Lark:
-    """A grammar under construction. Methods return expressions, to be joined into larger ones.
+class LarkBuilder:
+    """Builds a grammar rule by rule. Methods return expressions, to be joined into larger ones.
 
-    llguidance's lexer is greedy and never backs up. So where one literal may be the start of another, as one tool's
-    name of another's, each must include what follows it.
+    llguidance's lexer is greedy and never backtracks. So where one literal may be a prefix of another, as with tool
+    names, each must include the text that follows it.
     """
 
     def __init__(self, tokenizer: PromptTokenizer) -> None:
@@ -22,48 +22,57 @@ class Lark:
         self._rules: list[str] = []
 
     def grammar(self, start: str) -> str:
-        """The whole grammar, which derives the expression `start`."""
+        """Return the text of the whole grammar, with `start` as the body of its start rule."""
         return "\n".join([f"start: {start}", *self._rules])
 
     def rule(self, body: str, options: str = "") -> str:
-        """A name for `body`."""
+        """Add a rule and return its name."""
         name = self.reserve()
         self.define(name, body, options)
         return name
 
     def reserve(self) -> str:
-        """A name to `define` later, so that its body can refer to it."""
+        """Return the name of a rule to `define` later, so that its body can be recursive."""
         self._rules.append("")
         return f"r{len(self._rules) - 1}"
 
     def define(self, name: str, body: str, options: str = "") -> None:
+        """Set the body of a reserved rule."""
         self._rules[int(name[1:])] = f"{name}{options}: {body}"
 
     def terminal(self, body: str) -> str:
-        """A name for `body` as one lexeme, in which regular expressions may be joined with `&` and `~`."""
+        """Add a terminal and return its name. In a terminal, regexes may be combined with `&` and `~`."""
         self._rules.append(f"T{len(self._rules)}: {body}")
         return f"T{len(self._rules) - 1}"
 
-    def marked(self, text: str) -> str:
-        """Our own `text`, with each marker in it as its token."""
+    def with_markers(self, text: str) -> str:
+        """Match the trusted `text` exactly, with each marker in it matched as its special token."""
         parts = self._tokenizer.split(text)
         return " ".join(f"<[{part}]>" if isinstance(part, int) else quote(part) for part in parts)
 
     def until(self, marker: str, text: str = ANY_TEXT) -> str:
-        """`text`, and then the first `marker`. A parser sees only text, so a marker spelled out counts as well."""
+        """Match the regex `text` and then the first `marker`.
+
+        The marker may be its special token or be spelled out in ordinary tokens, since the parser sees only text.
+        """
         if text != ANY_TEXT:
-            # Or a marker could come too early for `text`, and count as part of it.
+            # Exclude the marker from `text`, or one that comes too early would be matched as part of it.
             text = f"{text} & ~({ANY_TEXT} {quote(marker)} {ANY_TEXT})"
         spelled = self.rule(f"{self.terminal(text)} {quote(marker)}", "[lazy]")
-        if marker not in self._tokenizer.markers:
+        parts = self._tokenizer.split(marker)
+        if all(isinstance(part, str) for part in parts):
             return spelled
-        return self.rule(f"{spelled} | {self.terminal(text)} {self.marked(marker)}")
+        # Text at the start of the marker belongs to the lexeme before it, which would otherwise swallow it.
+        lead = parts[0] if isinstance(parts[0], str) else ""
+        before = self.terminal(f"({text}) {quote(lead)}" if lead else text)
+        return self.rule(f"{spelled} | {before} {self.with_markers(marker.removeprefix(lead))}")
 
 
 def quote(text: str) -> str:
-    """Exactly `text`, as text."""
+    """Return a literal that matches `text` as ordinary text, never as a special token."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def one_of(alternatives: Iterable[str]) -> str:
+    """Return an expression that matches any of `alternatives`."""
     return f"({' | '.join(alternatives)})"

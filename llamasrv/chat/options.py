@@ -1,4 +1,4 @@
-"""What a caller can ask of a reply's form."""
+"""The options of a chat request: structured output, tools and reasoning."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class JsonSchema:
-    """A JSON document valid under `schema`. What cannot be enforced is refused, or if not `strict` dropped."""
+    """A JSON document that is valid under `schema`.
+
+    A keyword that cannot be enforced is an error if `strict`, and is ignored otherwise.
+    """
 
     schema: Mapping[str, Any]
     strict: bool = True
@@ -31,7 +34,7 @@ class Choices:
 
 @dataclass(frozen=True)
 class Gbnf:
-    """Text that the rule `root` of a grammar in llama.cpp's GBNF derives."""
+    """Text that matches the `root` rule of a grammar in llama.cpp's GBNF."""
 
     grammar: str
 
@@ -41,7 +44,7 @@ Output = JsonSchema | Regex | Choices | Gbnf
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """Everything beside the messages that shapes the prompt or the reply. Tools are in OpenAI's shape."""
+    """Everything besides the messages that affects the prompt or the reply. Tools are in OpenAI's format."""
 
     tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: str | Mapping[str, Any] = "auto"
@@ -50,3 +53,5 @@ class ChatOptions:
     reasoning_effort: str | None = None
     reasoning_budget: int | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
+    """Whether the reply is the rest of the last message, which is the assistant's, and not a new one."""

@@ -1,7 +1,7 @@
-"""Turns a reply's text into events as it arrives.
+"""Parses a reply's text into events incrementally, as it is generated.
 
-A format is read by a generator that pulls from a `Scanner` and pauses whenever the text runs out. Only text that
-may be the start of a marker is held back, so the work per token does not grow with the reply.
+A format is parsed by a coroutine (a generator) that reads from a `Scanner` and yields whenever the text runs out. Only
+text that may be the start of a marker is held back, so the work per token does not grow with the reply.
 """
 
 from __future__ import annotations
@@ -17,143 +17,159 @@ from typing import TypeVar
 from llamasrv.chat.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
-Reader = Callable[["Scanner"], Reading[None]]
+ParseCoroutine = Generator[None, None, T]
+"""Yields to wait for more text, and returns a `T`. Call one with `yield from`."""
+ParseFunction = Callable[["Scanner"], ParseCoroutine[None]]
 Sink = Callable[[str], object]
 
 _JSON_STRUCTURE = re.compile(r'["\\{}\[\]]')
 
 
 class Parser:
-    """Reads one reply. Without a reader, all of it is the answer."""
+    """Parses one reply. Without a parse function, all of the text is the answer."""
 
-    def __init__(self, reader: Reader | None = None) -> None:
+    def __init__(self, parse: ParseFunction | None = None) -> None:
         self._scanner = Scanner()
-        self._reading = reader(self._scanner) if reader else None
+        self._coroutine = parse(self._scanner) if parse else None
 
     def feed(self, text: str) -> list[Event]:
-        """The events that `text` completes."""
-        if self._reading is None:
+        """Add generated text and return the events that it completes."""
+        if self._coroutine is None:
             return [TextDelta(text)] if text else []
         self._scanner.unread += text
         with suppress(EOFError):
-            next(self._reading, None)
+            next(self._coroutine, None)
         events, self._scanner.events = self._scanner.events, []
         return events
 
     def finish(self) -> list[Event]:
-        """The events for what was held back, once the reply has ended."""
+        """End the reply and return the events for any text that was held back."""
         self._scanner.ended = True
         return self.feed("")
 
 
 class Scanner:
-    """The unread text and the events so far. Waiting for more after the reply has ended raises `EOFError`."""
+    """A parse coroutine's input (the unread text) and output (the events so far).
+
+    Waiting for more text after the reply has ended raises `EOFError`, which ends the coroutine.
+    """
 
     def __init__(self) -> None:
         self.unread = ""
         self.ended = False
         self.events: list[Event] = []
-        self._calls = 0
+        self._n_calls = 0
 
-    def text(self, text: str) -> None:
+    def emit_text(self, text: str) -> None:
         self.events.append(TextDelta(text))
 
-    def reasoning(self, text: str) -> None:
+    def emit_reasoning(self, text: str) -> None:
         self.events.append(ReasoningDelta(text))
 
-    def call(self, name: str) -> None:
-        self.events.append(ToolCallDelta(self._calls, f"call_{secrets.token_hex(12)}", name, ""))
-        self._calls += 1
+    def start_call(self, name: str) -> None:
+        """Emit the first delta of a new tool call, with a random id."""
+        self.events.append(ToolCallDelta(self._n_calls, f"call_{secrets.token_hex(12)}", name, ""))
+        self._n_calls += 1
 
-    def arguments(self, text: str) -> None:
+    def emit_arguments(self, text: str) -> None:
+        """Append JSON text to the arguments of the current tool call."""
         last = self.events[-1] if self.events else None
         if isinstance(last, ToolCallDelta):
             self.events[-1] = ToolCallDelta(last.index, last.id, last.name, last.arguments + text)
         else:
-            self.events.append(ToolCallDelta(self._calls - 1, None, None, text))
+            self.events.append(ToolCallDelta(self._n_calls - 1, None, None, text))
 
-    def until(self, *markers: str, sink: Sink | None = None) -> Reading[str]:
-        """Pass text to `sink` up to the first of `markers`, and take and return that marker."""
+    def read_until(self, *markers: str, sink: Sink | None = None) -> ParseCoroutine[str]:
+        """Pass text to `sink` up to the first of `markers`, then consume and return that marker."""
         whole, partial = _patterns(markers)
         longest = max(map(len, markers))
         while not (found := whole.search(self.unread)):
             held = None if self.ended else partial.search(self.unread, max(0, len(self.unread) - longest))
-            self._pass(held.start() if held else len(self.unread), sink)
-            yield from self._more()
-        self._pass(found.start(), sink)
-        self._pass(len(found[0]), None)
+            self._advance(held.start() if held else len(self.unread), sink)
+            yield from self._wait_for_text()
+        self._advance(found.start(), sink)
+        self._advance(len(found[0]), None)
         return found[0]
 
-    def collect(self, *markers: str) -> Reading[tuple[str, str]]:
-        """The text before the first of `markers`, and that marker."""
+    def collect_until(self, *markers: str) -> ParseCoroutine[tuple[str, str]]:
+        """Consume up to and including the first of `markers`. Return the text before it, and the marker."""
         parts: list[str] = []
-        marker = yield from self.until(*markers, sink=parts.append)
+        marker = yield from self.read_until(*markers, sink=parts.append)
         return "".join(parts), marker
 
-    def rest(self, sink: Sink | None) -> Reading[None]:
-        """Pass all further text to `sink`."""
+    def read_rest(self, sink: Sink | None) -> ParseCoroutine[None]:
+        """Pass all remaining text to `sink`. This never returns."""
         while True:
-            self._pass(len(self.unread), sink)
-            yield from self._more()
+            self._advance(len(self.unread), sink)
+            yield from self._wait_for_text()
 
-    def sees(self, *markers: str) -> Reading[str]:
-        """The first of `markers` that comes next, if any does. It stays unread."""
+    def peek(self, *markers: str) -> ParseCoroutine[str]:
+        """Return the first of `markers` that comes next without consuming it, or "" if none does."""
         while True:
             for marker in markers:
                 if self.unread.startswith(marker):
                     return marker
                 if marker.startswith(self.unread) and not self.ended:
-                    break
+                    break  # Too early to tell: wait for more text.
             else:
                 return ""
             yield
 
-    def takes(self, *markers: str) -> Reading[str]:
-        """Take whichever of `markers` comes next, if any does."""
-        found = yield from self.sees(*markers)
-        self._pass(len(found), None)
+    def consume(self, *markers: str) -> ParseCoroutine[str]:
+        """Consume and return the first of `markers` that comes next, or return "" if none does."""
+        found = yield from self.peek(*markers)
+        self._advance(len(found), None)
         return found
 
-    def skip(self, characters: str) -> Reading[None]:
-        """Drop any run of `characters`."""
+    def skip(self, characters: str) -> ParseCoroutine[None]:
+        """Consume any leading run of `characters`."""
         while not (rest := self.unread.lstrip(characters)):
             self.unread = ""
-            yield from self._more()
+            yield from self._wait_for_text()
         self.unread = rest
 
-    def json_object(self, sink: Sink) -> Reading[None]:
+    def peek_match(self, run: re.Pattern[str]) -> ParseCoroutine[str]:
+        """Return the text that `run` matches next, without consuming it. Waits until other text follows."""
+        while True:
+            found = run.match(self.unread)
+            if self.unread and (not found or found.end() < len(self.unread)):
+                return found[0] if found else ""
+            yield from self._wait_for_text()
+
+    def read_json_object(self, sink: Sink) -> ParseCoroutine[None]:
         """Pass one JSON object to `sink`. Markers inside its strings are text."""
         yield from self.skip(" \n")
-        depth, quoted, position = 0, False, 0
+        depth, in_string, position = 0, False, 0
         while True:
             while found := _JSON_STRUCTURE.search(self.unread, position):
                 position = found.end()
                 if found[0] == "\\":
                     position += 1
                 elif found[0] == '"':
-                    quoted = not quoted
-                elif not quoted:
+                    in_string = not in_string
+                elif not in_string:
                     depth += 1 if found[0] in "{[" else -1
                     if depth == 0:
-                        self._pass(position, sink)
+                        self._advance(position, sink)
                         return
             position = max(0, position - len(self.unread))
-            self._pass(len(self.unread), sink)
-            yield from self._more()
+            self._advance(len(self.unread), sink)
+            yield from self._wait_for_text()
 
-    def json_string(self, end: str) -> Reading[None]:
-        """Add the raw text before `end` to the arguments, as a JSON string."""
-        self.arguments('"')
-        yield from self.until(end, sink=lambda text: self.arguments(json.dumps(text, ensure_ascii=False)[1:-1]))
-        self.arguments('"')
+    def read_raw_string(self, *ends: str) -> ParseCoroutine[None]:
+        """Emit the unescaped text before the first of `ends` as a JSON string in the arguments, and consume that."""
+        self.emit_arguments('"')
+        yield from self.read_until(
+            *ends, sink=lambda text: self.emit_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
+        )
+        self.emit_arguments('"')
 
-    def _pass(self, length: int, sink: Sink | None) -> None:
+    def _advance(self, length: int, sink: Sink | None) -> None:
         if length and sink:
             sink(self.unread[:length])
         self.unread = self.unread[length:]
 
-    def _more(self) -> Reading[None]:
+    def _wait_for_text(self) -> ParseCoroutine[None]:
         if self.ended:
             raise EOFError
         yield
@@ -161,7 +177,7 @@ class Scanner:
 
 @lru_cache(maxsize=128)
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """One pattern for the markers, and one for a text that ends in the start of one."""
+    """Return a pattern that matches any marker, and one that matches an incomplete marker at the end of a text."""
     starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
     whole = "|".join(map(re.escape, markers))
     return re.compile(whole), re.compile(f"(?:{'|'.join(map(re.escape, starts))})\\Z")

@@ -1,95 +1,152 @@
-"""The block of thinking that some models write before they answer."""
+"""Detects, parses and constrains the reasoning ("thinking") block that some models write before they answer."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llamasrv.chat.constraints import Compiler, Maker
-from llamasrv.chat.lark import Lark
+from llamasrv.chat.constraints import ConstraintCompiler, ConstraintFactory
+from llamasrv.chat.lark import LarkBuilder
+from llamasrv.chat.markup import common_start
 from llamasrv.chat.options import ChatOptions
-from llamasrv.chat.parser import Reading, Scanner
+from llamasrv.chat.parser import ParseCoroutine, Scanner
 from llamasrv.chat.template import Message, Template
-from llamasrv.engine.constraint import Constraint
-from llamasrv.engine.grammars.combine import Budget, Free, Then
+from llamasrv.constraints.base import Constraint
+from llamasrv.constraints.combine import Concat, Unconstrained
 from llamasrv.errors import RequestError
 
-# Templates that know of efforts know three.
+# OpenAI's values of reasoning_effort, mapped to the three that templates accept.
 _EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium", "high": "high", "xhigh": "high"}
 
 
 @dataclass(frozen=True)
-class Thinking:
-    """How a model marks its thinking. `gap` follows the block, and `answer` comes before any answer that is no call."""
+class ReasoningFormat:
+    """The markers around a model's reasoning block."""
 
     start: str
     end: str
-    gap: str = ""
-    answer: str = ""
+    suffix: str = ""
+    """The text that follows `end`."""
+    newline: str = ""
+    """The line break between each marker and the reasoning, if the template writes one."""
 
     def is_open(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.start.rstrip())
+        """Whether the prompt ends with `start`, so that the reply begins inside the block."""
+        return prompt.rstrip().endswith(self.start.strip())
 
     def is_closed(self, prompt: str) -> bool:
-        """Whether the prompt holds a whole block for this turn, as templates write to switch thinking off."""
+        """Whether the prompt ends with a complete block, which is how templates turn reasoning off."""
         return prompt.rstrip().endswith(self.end)
 
-    def lift(self, message: Message) -> Message:
-        """Move thinking that a client left in an answer to its own field, as the template would if it saw markers."""
+    def split_content(self, message: Message) -> Message:
+        """Move reasoning that a client left in an assistant message's content to `reasoning_content`.
+
+        The template would do this itself, but cannot find the markers once they are escaped.
+        """
         if message["role"] != "assistant" or self.end not in message["content"] or "reasoning_content" in message:
             return message
         parts = message["content"].split(self.end)
         thought = parts[0].split(self.start)[-1].strip("\n")
         return {**message, "content": parts[-1].lstrip("\n"), "reasoning_content": thought}
 
-    def read(self, scanner: Scanner, is_open: bool) -> Reading[None]:
-        """Read the block, if the reply has one."""
-        if is_open or (yield from scanner.takes(self.start, "\n" + self.start)):
+    def parse(self, scanner: Scanner, is_open: bool, call_opening: str = "") -> ParseCoroutine[None]:
+        """Parse the reasoning block, if the reply has one. `call_opening` ends the block too, and is left unread."""
+        start = self.start.lstrip("\n")
+        if is_open or (yield from scanner.consume(start, "\n" + start)):
             yield from scanner.skip("\n")
-            yield from scanner.until("\n" + self.end, self.end, sink=scanner.reasoning)
-            if self.gap:
-                yield from scanner.takes(self.gap, "\n")
+            ends = [newline + end for end in (self.end, call_opening) if end for newline in ("\n", "")]
+            found = yield from scanner.read_until(*ends, sink=scanner.emit_reasoning)
+            if not found.endswith(self.end):
+                scanner.unread = call_opening + scanner.unread
+            elif self.suffix:
+                yield from scanner.consume(self.suffix, "\n")
 
-    def before(self, answer: Maker | None, compiler: Compiler, is_open: bool, budget: int | None) -> Maker:
-        """Free thinking of at most `budget` tokens, and then what `answer` allows."""
+    def constrain(
+        self,
+        answer: ConstraintFactory | None,
+        compiler: ConstraintCompiler,
+        is_open: bool,
+        budget: int | None,
+        call_token: int | None = None,
+    ) -> ConstraintFactory:
+        """Allow free-form reasoning of at most `budget` tokens, and then what `answer` allows.
+
+        `call_token` ends the reasoning too, as the first token of the answer.
+        """
         start = "" if is_open else self.start
 
-        def write(lark: Lark) -> str:
-            return f"{lark.marked(start)} {lark.until(self.end)} {lark.marked(self.gap)}"
+        def write(lark: LarkBuilder) -> str:
+            return f"{lark.with_markers(start)} {lark.until(self.end)} {lark.with_markers(self.suffix)}"
 
         block = compiler.lark((self, start), write, "reasoning")
-        opening, closing = map(compiler.tokenizer.encode_marked, (start, self.end + self.gap))
+        if budget is not None:
+            # A model may not take the end marker as one unless it stands as the template writes it.
+            after_start = self.newline if budget == 0 and start and not start.endswith("\n") else ""
+            closing = after_start + self.newline + self.end + self.suffix
+            block = compiler.with_budget(block, len(compiler.tokenizer.encode_with_markers(start)) + budget, closing)
 
-        def think() -> Constraint:
-            thought = block() if budget is None else Budget(block(), len(opening) + budget, closing)
-            return Then(thought, (answer or Free)())
+        def with_reasoning() -> Constraint:
+            return Concat(block(), (answer or Unconstrained)(), call_token)
 
-        return think if is_open else compiler.either(think, answer, start)
-
-
-HARMONY = Thinking("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>")
-
-_STYLES = (
-    Thinking("<think>", "</think>", "\n\n"),
-    Thinking("<|channel>thought\n", "<channel|>"),
-    Thinking("[THINK]", "[/THINK]"),
-    Thinking("<seed:think>", "</seed:think>"),
-)
+        return with_reasoning if is_open else compiler.either(with_reasoning, answer, [start])
 
 
-def find_thinking(template: Template) -> Thinking | None:
-    """How the template's model marks its thinking, if it thinks."""
-    if HARMONY.start in template.source:
-        return HARMONY
-    style = next((style for style in _STYLES if style.end in template.source), None)
-    if style is None:
+HARMONY = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant")
+
+# The formats that are not a pair of tags named for thinking, each with the text that identifies its templates.
+_IRREGULAR = {
+    HARMONY.start: HARMONY,
+    "<channel|>": ReasoningFormat("<|channel>thought\n", "<channel|>"),  # Gemma 4
+    "<|inner_suffix|>": ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+    "<|begin|>assistant<|think|>": ReasoningFormat("<|think|>", "<|end|>", "<|begin|>assistant"),  # Solar
+    "<|content_thinking|>": ReasoningFormat("<|content_thinking|>", "<|end_message|>", "<|message_model|>"),  # Inkling
+    " to=self": ReasoningFormat(" to=self<|message|>", "<|eom|>", "<|start|>assistant"),  # Muse
+    "<|end_of_msg|>": ReasoningFormat("<|open|>think<|sep|>", "<|close|>think<|sep|>"),  # Kimi K3
+    "[BEGIN FINAL RESPONSE]": ReasoningFormat("Here are my reasoning steps:\n", "[BEGIN FINAL RESPONSE]", "\n"),
+}
+_CLOSING_TAG = re.compile(r"</[\w:|]*think(?::\w+)?>|\[/THINK\]|<\|END_THINKING\|>")
+_THOUGHT = "probe-thought"
+
+
+def find_reasoning_format(template: Template) -> ReasoningFormat | None:
+    """Detect the template's reasoning format, or return None if it has none."""
+    question = [{"role": "user", "content": "a"}]
+    answer = {"role": "assistant", "content": "probe-answer", "reasoning_content": _THOUGHT}
+    prompt = template.probe(question)
+    turn = template.probe([*question, answer], add_generation_prompt=False)
+    turn = turn.removeprefix(common_start(prompt, turn))
+    found = next((candidate for text, candidate in _IRREGULAR.items() if text in template.source), None)
+    if found and found.suffix.strip():
+        # The suffix starts a new message. If the prompt does not start the first one, the model does.
+        is_started = prompt.endswith(found.suffix) or not turn.startswith(found.suffix)
+        return found if is_started else ReasoningFormat(found.suffix + found.start, found.end)
+    # A template may put its tags together from parts, so what it renders comes first.
+    if not (found := found or _pair_of_tags(turn.partition(_THOUGHT)[2] + template.source)):
         return None
-    prompt = template.probe([{"role": "user", "content": "a"}], variables={"enable_thinking": False})
-    return replace(style, gap=prompt.rpartition(style.end)[2]) if style.is_closed(prompt) else style
+    source = template.source.replace("\\n", "\n")
+    if found.start + "\n" in source or "\n" + found.end in source:
+        found = replace(found, newline="\n")
+    if turn.startswith("\n" + found.start):
+        found = replace(found, start="\n" + found.start)
+    prompt = template.probe(question, variables={"enable_thinking": False})
+    if found.is_closed(prompt):
+        return replace(found, suffix=prompt.rpartition(found.end)[2])
+    gap = re.search(re.escape(found.end) + r"(\s*)probe-answer", turn)
+    return replace(found, suffix=gap[1]) if gap else found
 
 
-def read_reasoning(options: ChatOptions, thinking: Thinking | None) -> tuple[dict[str, Any], int | None]:
-    """The template's variables and the token budget that the options amount to."""
+def _pair_of_tags(text: str) -> ReasoningFormat | None:
+    if not (found := _CLOSING_TAG.search(text)):
+        return None
+    end = found[0]
+    return ReasoningFormat(end.replace("/", "").replace("END_", "START_"), end, "\n\n" if end == "</think>" else "")
+
+
+def resolve_reasoning_options(
+    options: ChatOptions, reasoning: ReasoningFormat | None
+) -> tuple[dict[str, Any], int | None]:
+    """Validate the reasoning options, and return the template variables and token budget they imply."""
     effort, budget = options.reasoning_effort, options.reasoning_budget
     if budget is not None and (not isinstance(budget, int) or isinstance(budget, bool) or budget < 0):
         raise RequestError("reasoning_budget must be a number of tokens, 0 or more", "reasoning_budget")
@@ -97,7 +154,7 @@ def read_reasoning(options: ChatOptions, thinking: Thinking | None) -> tuple[dic
         return {}, budget
     if not isinstance(effort, str) or effort not in _EFFORTS:
         raise RequestError(f"reasoning_effort must be one of {', '.join(_EFFORTS)}", "reasoning_effort")
-    if thinking is None and effort != "none":
+    if reasoning is None and effort != "none":
         raise RequestError(
             "This model's chat template has no reasoning. Leave out reasoning_effort", "reasoning_effort"
         )

@@ -1,10 +1,10 @@
-"""Renders a Jinja chat template in a sandbox, with what transformers gives it."""
+"""Renders a Jinja chat template in a sandbox, with the filters and globals that transformers provides."""
 
 from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -20,112 +20,149 @@ Message = dict[str, Any]
 MAX_RENDER_SECONDS = 5
 MAX_PROMPT_CHARACTERS = 64 << 20
 
-# No template can spell this name.
+# A context variable's name. The space keeps templates from reading or setting it.
 _DEADLINE = "the deadline"
 _PROBE = "a-text-to-look-for"
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
-_FIX = "Give another as the chat template, or use completions, which need none."
+_ADVICE = "Give another as the chat template, or use completions, which need none."
 
 
 class Template:
-    """One template, compiled on first use, and what it turns out to be able to render."""
+    """A chat template, compiled on first use. Its capabilities are detected by rendering probe messages."""
 
     def __init__(self, source: str | None, bos: str, eos: str) -> None:
         self.source = (source or "").removeprefix("\ufeff")
-        self._constants = {"bos_token": bos, "eos_token": eos, "add_generation_prompt": True}
+        self._constants = {"bos_token": bos, "eos_token": eos}
 
     def render(
         self,
         messages: Sequence[Message],
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
     ) -> str:
-        """The prompt that asks for the assistant's next turn."""
-        if taken := sorted(_RESERVED.intersection(variables or ())):
-            raise RequestError(f"chat_template_kwargs cannot set {', '.join(taken)}", "chat_template_kwargs")
-        if self._needs_parts:
-            messages = list(map(_in_parts, messages))
-        return self._run({**(variables or {}), "messages": messages, "tools": tools or self._no_tools})
+        """Render the messages and, if `add_generation_prompt`, the start of the assistant's next one."""
+        if reserved := sorted(_RESERVED.intersection(variables or ())):
+            raise RequestError(f"chat_template_kwargs cannot set {', '.join(reserved)}", "chat_template_kwargs")
+        prompt = self._render(messages, tools, {**(variables or {}), "add_generation_prompt": add_generation_prompt})
+        if self.drops_user_message:
+            raise RequestError(f"The chat template leaves the user's message out of the prompt. {_ADVICE}", "messages")
+        return prompt
 
     def probe(
         self,
         messages: Sequence[Message],
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
     ) -> str:
-        """The prompt, or nothing if the template refuses."""
+        """Like `render`, but return "" if the template rejects the messages."""
         try:
-            return self.render(messages, tools, variables)
+            return self.render(messages, tools, variables, add_generation_prompt=add_generation_prompt)
         except RequestError:
             return ""
 
     def splits_at(self, marker: str) -> bool:
-        """Whether the template takes messages apart at `marker`."""
+        """Whether the template splits message content at `marker`."""
         return f"split('{marker}'" in self.source or f'split("{marker}"' in self.source
 
     @cached_property
-    def takes_system(self) -> bool:
+    def drops_user_message(self) -> bool:
+        """Whether the prompt is the same whatever the user says, as it is for text that only looks like Jinja."""
+        try:
+            return self._render(_chat(user=_PROBE)) == self._render(_chat(user="Something else"))
+        except RequestError:  # It may take other messages, and says so itself when it does not.
+            return False
+
+    @cached_property
+    def supports_system(self) -> bool:
         """Whether a system message at the start reaches the prompt."""
         return _PROBE in self.probe(_chat(system=_PROBE, user="a"))
 
     @cached_property
-    def takes_later_system(self) -> bool:
-        """Whether a system message elsewhere reaches the prompt, beside the first."""
-        chat = _chat(system=_PROBE + "1", user="a", assistant="b") + _chat(system=_PROBE + "2", user="c")
-        prompt = self.probe(chat)
-        return _PROBE + "1" in prompt and _PROBE + "2" in prompt
+    def _needs_content_parts(self) -> bool:
+        """Whether content must be a list of parts: some vision models' templates ignore a string."""
 
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """Some templates of models that see loop over a message's parts, and make nothing of a string."""
-
-        def shows(message: Message) -> bool:
+        def is_rendered(message: Message) -> bool:
             with suppress(RequestError):
-                return _PROBE in self._run({"messages": [message], "tools": self._no_tools})
+                return _PROBE in self._execute({"messages": [message], "tools": self._empty_tools})
             return False
 
         (message,) = _chat(user=_PROBE)
-        return not shows(message) and shows(_in_parts(message))
+        return not is_rendered(message) and is_rendered(_with_content_parts(message))
 
     @cached_property
-    def _no_tools(self) -> list[Any] | None:
-        """None, as in transformers, unless the template is one made for tools, which loops over them regardless."""
+    def _assistant_adapter(self) -> Callable[[Message], Message]:
+        """The change that an assistant's message needs, if any, before the template will render its calls."""
+        function = {"name": _PROBE, "arguments": {"a": 1}}
+        call = {"id": "a1b2c3d4e", "type": "function", "function": function}
+        message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        for adapt in (dict, _with_reasoning, _with_text_arguments, _with_text_arguments_only):
+            with suppress(RequestError):
+                if _PROBE in self._execute(
+                    {"messages": [*_chat(user="a"), adapt(message)], "tools": self._empty_tools}
+                ):
+                    return adapt
+        return dict
+
+    @cached_property
+    def _empty_tools(self) -> list[Any] | None:
+        """The value of `tools` when there are none: None as in transformers, or [] if the template fails on None."""
         try:
-            self._run({"messages": _chat(user="a"), "tools": None})
+            self._execute({"messages": _chat(user="a"), "tools": None})
         except RequestError as error:
             return [] if isinstance(error.__cause__, TypeError) else None
         return None
 
-    def _run(self, variables: Mapping[str, Any]) -> str:
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        messages = [self._assistant_adapter(item) if item["role"] == "assistant" else item for item in messages]
+        if self._needs_content_parts:
+            messages = list(map(_with_content_parts, messages))
+        return self._execute({**(variables or {}), "messages": messages, "tools": tools or self._empty_tools})
+
+    def _execute(self, variables: Mapping[str, Any]) -> str:
         if isinstance(self._compiled, str):
             raise RequestError(self._compiled, "messages")
         try:
             deadline = {_DEADLINE: time.thread_time() + MAX_RENDER_SECONDS}
-            return _joined(self._compiled.generate({"documents": None, **variables, **self._constants, **deadline}))
+            defaults = {"documents": None, "add_generation_prompt": True}
+            return _join_within_limit(self._compiled.generate({**defaults, **variables, **self._constants, **deadline}))
         except Exception as error:  # A template is a program, and can fail as any program can.
             reason = str(error).encode(errors="ignore").decode()
             raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
 
     @cached_property
     def _compiled(self) -> jinja2.Template | str:
-        """The template, or why there is none."""
+        """The compiled template, or an error message if it is missing or invalid."""
         if not self.source.strip():
-            return f"This model has no chat template. {_FIX}"
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
-        )
-        environment.filters.update(tojson=_tojson, in_time=_in_time)
+            return f"This model has no chat template. {_ADVICE}"
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols])
+        environment.filters.update(tojson=_tojson, check_deadline=_check_deadline)
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
             tree = environment.parse(self.source)
             for loop in list(tree.find_all(nodes.For)):
-                loop.iter = nodes.Filter(loop.iter, "in_time", [], [], None, None, lineno=loop.lineno)
+                loop.iter = nodes.Filter(loop.iter, "check_deadline", [], [], None, None, lineno=loop.lineno)
             tree.set_environment(environment)
             return environment.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
-            return f"The chat template is broken at line {error.lineno}: {error.message} {_FIX}"
+            return f"The chat template is broken at line {error.lineno}: {error.message} {_ADVICE}"
         except (RecursionError, SyntaxError) as error:
-            return f"The chat template cannot be compiled: {error}. {_FIX}"
+            return f"The chat template cannot be compiled: {error}. {_ADVICE}"
+
+
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """Lets a template use a list as a stack, as Kimi K2's do. The lists that it is given are copies."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
 
 class _Generation(ext.Extension):
@@ -139,14 +176,18 @@ class _Generation(ext.Extension):
 
 
 @jinja2.pass_context
-def _in_time(context: runtime.Context, items: Any) -> Any:
-    """Runs as each loop starts. Some templates loop over all messages for each message."""
+def _check_deadline(context: runtime.Context, items: Any) -> Any:
+    """Abort a rendering that is over its time limit.
+
+    This filter is inserted at the start of every loop, because some templates are quadratic in the number of messages.
+    """
     if time.thread_time() > context[_DEADLINE]:
         raise jinja2.TemplateError(f"rendering them took more than {MAX_RENDER_SECONDS} s")
-    return items
+    # A copy, or a loop that appends to its own list would never end.
+    return items.copy() if isinstance(items, list) else items
 
 
-def _joined(pieces: Iterable[str]) -> str:
+def _join_within_limit(pieces: Iterable[str]) -> str:
     kept, size = [], 0
     for piece in pieces:
         if (size := size + len(piece)) > MAX_PROMPT_CHARACTERS:
@@ -159,8 +200,26 @@ def _chat(**contents: str) -> list[Message]:
     return [{"role": role, "content": content} for role, content in contents.items()]
 
 
-def _in_parts(message: Message) -> Message:
+def _with_content_parts(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_reasoning(message: Message) -> Message:
+    return {"reasoning_content": "", **message}
+
+
+def _with_text_arguments(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        {**call, "function": {**call["function"], "arguments": _tojson(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
+    ]
+    return {**message, "tool_calls": calls}
+
+
+def _with_text_arguments_only(message: Message) -> Message:
+    return {**_with_text_arguments(message), "content": None} if "tool_calls" in message else message
 
 
 def _tojson(
@@ -171,6 +230,7 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     # Jinja's own filter escapes for HTML and sorts keys.
+    value = list(value) if isinstance(value, Iterator) else value
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

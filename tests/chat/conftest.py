@@ -10,18 +10,18 @@ CONTROL = [
     *("<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[TOOL_RESULTS]"),
     *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"),
     *("<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
-    *("<｜tool▁calls▁end｜>", "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"),
+    *("<｜tool▁calls▁end｜>", "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "<tool_call>"),
 ]
 
 
-def write_vocab(path):
-    """A vocabulary of single bytes and `CONTROL`."""
+def write_vocab(path, control=CONTROL):
+    """A vocabulary of single bytes and the tokens `control`, whose first two are BOS and EOS."""
     characters = list(gguf.vocab.bytes_to_unicode().values())
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*CONTROL, *characters, "in"])
-    writer.add_token_types([gguf.TokenType.CONTROL] * len(CONTROL) + [gguf.TokenType.NORMAL] * 257)
+    writer.add_token_list([*control, *characters, "in"])
+    writer.add_token_types([gguf.TokenType.CONTROL] * len(control) + [gguf.TokenType.NORMAL] * 257)
     writer.add_token_merges(["i n"])
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(1)
@@ -33,12 +33,14 @@ def write_vocab(path):
 
 @pytest.fixture(scope="session")
 def vocabs(upstream, tmp_path_factory):
-    """A real vocabulary by its name in llama.cpp's source, or the one `made` here."""
-    made = write_vocab(tmp_path_factory.mktemp("vocab") / "made.gguf")
+    """Load a vocabulary by its name in llama.cpp's source, or the `synthetic` one built here."""
+    synthetic = write_vocab(tmp_path_factory.mktemp("vocab") / "synthetic.gguf")
 
     @functools.cache
     def load(name):
-        return native.Model(made if name == "made" else upstream / f"models/ggml-vocab-{name}.gguf", vocab_only=True)
+        return native.Model(
+            synthetic if name == "synthetic" else upstream / f"models/ggml-vocab-{name}.gguf", vocab_only=True
+        )
 
     return lambda name: load(name).vocab
 

@@ -1,4 +1,4 @@
-"""Plays the engine's part: walks a constraint over tokens, and folds a parser's events."""
+"""Stands in for the engine: runs a constraint over tokens, and collects a parser's events."""
 
 import json
 from dataclasses import dataclass, field
@@ -53,19 +53,19 @@ def accepts(make, vocab, text):
     return constraint.allowed([min(vocab.eog)]) == 1
 
 
-def generate(make, vocab, seed=0, favour="", limit=400):
-    """The tokens of a model that draws at random, but likes to end and to write the characters in `favour`.
+def generate(make, vocab, seed=0, prefer="", limit=400):
+    """Sample random tokens under a constraint, with a bias towards ending and towards the texts in `prefer`.
 
-    None if it has not ended by the limit.
+    Return None if generation has not ended by the limit.
     """
     constraint, random, tokens = make(), np.random.default_rng(seed), []
-    favoured = [*vocab.eog, *(token for text in favour for token in encode(vocab, text))]
+    preferred = [*vocab.eog, *(token for text in prefer for token in encode(vocab, text))]
     while len(tokens) < limit:
         if constraint.finished():
             return tokens
         if not (step := constraint.forced()):
             logits = random.random(vocab.size, np.float32)
-            logits[favoured] += random.random(len(favoured), np.float32) - 0.2
+            logits[preferred] += random.random(len(preferred), np.float32) - 0.2
             constraint.mask(logits, 1)
             step = [int(logits.argmax())]
             assert np.isfinite(logits[step[0]])
@@ -78,7 +78,7 @@ def generate(make, vocab, seed=0, favour="", limit=400):
     return None
 
 
-def shown(turn, vocab, tokens):
+def visible_text(turn, vocab, tokens):
     """The text that the engine gives the parser."""
     hidden = {token for token in tokens if vocab.attributes(token) & native.raw.LLAMA_TOKEN_ATTR_CONTROL} - turn.visible
     return b"".join(vocab.piece(token) for token in tokens if token not in hidden).decode()

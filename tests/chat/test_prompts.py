@@ -91,6 +91,7 @@ def test_markers_in_messages_stay_text(formats, vocabs, sources, template, vocab
     ],
 )
 def test_a_template_cannot_be_made_to_assemble_a_marker(model, template, content, variables):
+    template += "" if content else "{{ messages[0].content }}"
     turn = ChatFormat(model.vocab, template).prepare([user(content)], ChatOptions(chat_template_kwargs=variables))
     assert turn.tokens == model.vocab.encode("<|im_end|>", add_special=False)
 
@@ -115,11 +116,12 @@ def test_there_is_one_bos(vocabs, opening):
         ("{{ messages[0] | tojson }}", '{"role": "user", "content": "<é & \'>"}'),
         ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
         ("{{ strftime_now('%Y') }}", str(datetime.now().year)),
-        ("\ufeff  {% if add_generation_prompt %}\r\na\r\n  {% endif %}\r\n{{ eos_token }}\r\n", "a\n<|im_end|>"),
+        ("\ufeff  {% if add_generation_prompt %}\r\na\r\n  {% endif %}\r\n{{ eos_token }}\r\n", "a\n<|im_end|>\n"),
     ],
 )
 def test_rendering_follows_transformers(model, template, expected):
-    assert render(model.vocab, template, [user("<é & '>")]) == expected
+    template += "{{ messages[0].content }}"  # One that drops the message is refused.
+    assert render(model.vocab, template, [user("<é & '>")]) == expected + "<é & '>"
 
 
 @pytest.mark.parametrize(
@@ -127,7 +129,7 @@ def test_rendering_follows_transformers(model, template, expected):
     [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages[0].content + 1 }}", "refused these messages"),
-        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
         ("a\n{% if %}", "broken at line 2"),
         (None, "no chat template"),
     ],
@@ -174,10 +176,9 @@ def test_every_real_template_compiles(upstream):
         ([user([{"type": "input_audio"}])], "messages[0].content[0]"),
         ([user([{"type": "text"}])], "messages[0].content[0].text"),
         ([user("a"), {"role": "assistant", "tool_calls": [{}]}], "messages[1].tool_calls[0]"),
-        ([user("\udb7d")], "messages"),
     ],
 )
-def test_bad_messages_are_refused_by_place(smol, messages, param):
+def test_bad_messages_are_refused_with_the_parameter_path(smol, messages, param):
     with pytest.raises(RequestError) as error:
         smol.prepare(messages, PLAIN)
     assert error.value.param == param
@@ -186,3 +187,10 @@ def test_bad_messages_are_refused_by_place(smol, messages, param):
 def test_template_variables_cannot_replace_the_messages(smol):
     with pytest.raises(RequestError, match="cannot set messages"):
         smol.prepare([user("Hi")], ChatOptions(chat_template_kwargs={"messages": []}))
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("###", "a ### b <end> c"), ("<end>", "a ### b ")])
+def test_only_a_tag_after_the_templates_answers_ends_one(model, ending, expected):
+    template = "{% for m in messages %}{{ m.content }}" + ending + "{% endfor %}"
+    parser = ChatFormat(model.vocab, template).prepare([user("Hi")], PLAIN).parser()
+    assert "".join(event.text for event in parser.feed("a ### b <end> c") + parser.finish()) == expected

@@ -5,35 +5,35 @@ from hypothesis import strategies as st
 
 from llamasrv.chat import ChatOptions, Choices, Gbnf, JsonSchema, ReasoningDelta
 from llamasrv.errors import RequestError
-from tests.chat.replies import Reply, accepts, encode, generate, parse, shown
+from tests.chat.replies import Reply, accepts, encode, generate, parse, visible_text
 
 ASK = [{"role": "user", "content": "Why?"}]
 ON = {"reasoning_effort": "high"}
 QWEN3, QWEN35 = ("Qwen-Qwen3-0.6B", "qwen35"), ("Qwen3.5-4B", "qwen35")
-GPT_OSS = ("openai-gpt-oss-120b", "made")
-# Each with what its model writes before and after thinking.
-THINKERS = [
+GPT_OSS = ("openai-gpt-oss-120b", "synthetic")
+# Template, vocabulary, and what the model writes before and after its reasoning.
+REASONING_MODELS = [
     (*QWEN3, "<think>\n", "\n</think>\n\n"),
     (*QWEN35, "", "\n</think>\n\n"),
     ("Qwen3.5-4B", "llama-bpe", "", "\n</think>\n\n"),
-    ("deepseek-ai-DeepSeek-V3.1", "made", "", "</think>"),
+    ("deepseek-ai-DeepSeek-V3.1", "synthetic", "", "</think>"),
     ("google-gemma-4-31B-it", "gemma-4", "<|channel>thought\n", "\n<channel|>"),
     (*GPT_OSS, "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
 ]
-thinkers = pytest.mark.parametrize(("template", "vocab_name", "opening", "closing"), THINKERS)
+reasoning_models = pytest.mark.parametrize(("template", "vocab_name", "opening", "closing"), REASONING_MODELS)
 
 
-@thinkers
-def test_thinking_is_told_from_the_answer_at_every_split(formats, vocabs, template, vocab_name, opening, closing):
+@reasoning_models
+def test_reasoning_is_separated_from_the_answer_at_every_split(formats, vocabs, template, vocab_name, opening, closing):
     turn, vocab = formats(template, vocab_name).prepare(ASK, ChatOptions(**ON)), vocabs(vocab_name)
-    text = shown(turn, vocab, encode(vocab, f"{opening}Hm, a < b.\nSo{closing}Because."))
+    text = visible_text(turn, vocab, encode(vocab, f"{opening}Hm, a < b.\nSo{closing}Because."))
     for chunks in [text, *([text[:cut], text[cut:]] for cut in range(len(text)))]:
         assert parse(turn, chunks) == Reply("Because.", "Hm, a < b.\nSo")
     assert turn.parser().feed(opening + "Hm") == [ReasoningDelta("Hm")]
     assert turn.constraint is None
 
 
-@thinkers
+@reasoning_models
 @pytest.mark.parametrize("output", [JsonSchema({"const": 42}), Gbnf('root ::= "42"')])
 def test_the_constraint_starts_after_the_thinking(formats, vocabs, template, vocab_name, opening, closing, output):
     turn, vocab = formats(template, vocab_name).prepare(ASK, ChatOptions(output=output, **ON)), vocabs(vocab_name)
@@ -42,7 +42,7 @@ def test_the_constraint_starts_after_the_thinking(formats, vocabs, template, voc
     assert not accepts(turn.constraint, vocab, f"{opening}42")
 
 
-@thinkers
+@reasoning_models
 @pytest.mark.parametrize("budget", [0, 5])
 def test_the_budget_forces_the_end(formats, vocabs, template, vocab_name, opening, closing, budget):
     options = ChatOptions(output=Choices(["yes"]), reasoning_budget=budget, **ON)
@@ -61,13 +61,33 @@ def test_the_budget_forces_the_end(formats, vocabs, template, vocab_name, openin
     after_thinking().mask(logits, 0)
     assert np.flatnonzero(logits == 0).tolist() == after_thinking().forced()[:1]
     assert after_thinking().allowed([letter]) == 0
-    assert parse(turn, shown(turn, vocab, thought + generate(after_thinking, vocab))) == Reply("yes", "x" * budget)
+    assert parse(turn, visible_text(turn, vocab, thought + generate(after_thinking, vocab))) == Reply(
+        "yes", "x" * budget
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "budget", "thought", "closing"),
+    [
+        ("HuggingFaceTB-SmolLM3-3B", 2, "<think>\nSo", "\n</think>\n"),
+        ("Qwen-Qwen3-0.6B", 2, "<think>\nSo", "\n</think>\n\n"),
+        ("Qwen-Qwen3-0.6B", 3, "<think>\nSo\n", "</think>\n\n"),
+        ("Qwen-Qwen3-0.6B", 0, "<think>", "\n\n</think>\n\n"),
+        ("deepseek-ai-DeepSeek-V3.1", 1, "So", "</think>"),
+    ],
+)
+def test_the_budget_closes_the_block_as_the_template_does(formats, vocabs, template, budget, thought, closing):
+    vocab = vocabs("qwen35")
+    constraint = formats(template, "qwen35").prepare(ASK, ChatOptions(reasoning_budget=budget, **ON)).constraint()
+    for token in [token for part in thought.partition("<think>") for token in encode(vocab, part)]:
+        constraint.accept(token)
+    assert constraint.forced() == encode(vocab, closing)
 
 
 def test_the_budget_lets_a_character_finish(formats, vocabs):
-    turn = formats("deepseek-ai-DeepSeek-V3.1", "made").prepare(ASK, ChatOptions(reasoning_budget=1, **ON))
-    assert accepts(turn.constraint, vocabs("made"), "é</think>Anything")
-    assert not accepts(turn.constraint, vocabs("made"), "éa</think>Anything")
+    turn = formats("deepseek-ai-DeepSeek-V3.1", "synthetic").prepare(ASK, ChatOptions(reasoning_budget=1, **ON))
+    assert accepts(turn.constraint, vocabs("synthetic"), "é</think>Anything")
+    assert not accepts(turn.constraint, vocabs("synthetic"), "éa</think>Anything")
 
 
 def test_a_model_may_skip_thinking_that_the_prompt_did_not_open(formats, vocabs):
@@ -106,7 +126,7 @@ def test_gpt_oss_thinks_and_then_calls_with_the_channel_first(formats, vocabs):
     turn = formats(*GPT_OSS).prepare(ASK, ChatOptions([{"type": "function", "function": {"name": "f"}}]))
     text = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
     text += "<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}"
-    assert accepts(turn.constraint, vocabs("made"), text)
+    assert accepts(turn.constraint, vocabs("synthetic"), text)
     assert parse(turn, text) == Reply("", "Hm", [["f", "{}"]])
 
 
@@ -125,7 +145,7 @@ def test_any_text_parses_the_same_however_it_is_split(formats, parts):
 @pytest.mark.parametrize(
     "options", [{"reasoning_effort": "high"}, {"reasoning_effort": "lots"}, {"reasoning_budget": -1}]
 )
-def test_what_cannot_be_honoured_is_refused_by_name(smol, options):
+def test_unsupported_reasoning_options_are_refused_by_name(smol, options):
     with pytest.raises(RequestError) as error:
         smol.prepare(ASK, ChatOptions(**options))
     assert [error.value.param] == list(options)

@@ -1,37 +1,76 @@
-"""The ways that models write tool calls, and which one a template teaches."""
+"""Function calling: the formats in which models write tool calls, and detection of a template's format.
+
+Most formats need no code, since derive.py reads them off the template. Check that first: put the template's name in
+`NATIVE` in tests/chat/test_derived_formats.py. To add a format that cannot be derived:
+
+1. Describe the text around its calls as a `CallSyntax` (syntax.py). This one is `<call>f:{"a": 1}</call>`:
+
+       EXAMPLE = JsonCalls("example", CallSyntax("<call>", ":", "</call><call>", "</call>", (Trigger("<call>"),)))
+
+   If its arguments are neither JSON nor tags, subclass `ToolFormat` (base.py) in a new module, as pythonic.py does.
+2. Add it to `_SIGNATURES` below, with a text that only its templates have, and its name to `ToolFormatName`.
+3. Add a row to `FAMILIES` in tests/chat/test_tools.py, naming a template and a vocabulary from llama.cpp's source.
+   The tests of parsing, grammar, streaming and history then run on it. If llama.cpp has no vocabulary for the model,
+   use "synthetic" and add the format's special tokens to `CONTROL` in tests/chat/conftest.py.
+4. List the format in docs/guides/function-calling.md.
+"""
 
 from __future__ import annotations
 
-from llamasrv.chat.template import Message, Template
+from dataclasses import replace
+from typing import Literal
+
+from llamasrv.chat.layout import ReplyProbe
+from llamasrv.chat.template import Template
 from llamasrv.chat.tools.base import ToolFormat
-from llamasrv.chat.tools.gemma import Gemma
-from llamasrv.chat.tools.generic import Generic
-from llamasrv.chat.tools.harmony import Harmony
-from llamasrv.chat.tools.json_calls import DeepSeek, Hermes, Llama, Mistral
-from llamasrv.chat.tools.qwen_xml import QwenXml
+from llamasrv.chat.tools.derive import DESCRIPTION, PROBE_TOOLS, derive_tool_format
+from llamasrv.chat.tools.gemma import GEMMA
+from llamasrv.chat.tools.generic import GENERIC
+from llamasrv.chat.tools.harmony import HARMONY
+from llamasrv.chat.tools.json_calls import JsonCalls
+from llamasrv.chat.tools.pythonic import PYTHONIC
+from llamasrv.chat.tools.syntax import CallSyntax, Trigger
 from llamasrv.chat.tools.toolset import Toolset
 
-__all__ = ["ToolFormat", "Toolset", "find_tool_format", "shows_tools"]
+__all__ = ["NAMED_FORMATS", "ToolFormat", "ToolFormatName", "Toolset", "find_tool_format", "renders_tools"]
 
-FORMATS = (Hermes(), QwenXml(), Llama(), Mistral(), Gemma(), DeepSeek(), Harmony())
-GENERIC = Generic()
-
-_PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "a"}}, "required": ["a"]}
-_TOOL = {"type": "function", "function": {"name": "probe", "description": "A probe.", "parameters": _PARAMETERS}}
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe", "arguments": {"a": 1}}}
-_CHAT: list[Message] = [
-    {"role": "user", "content": "a"},
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": "a", "tool_call_id": _CALL["id"], "name": "probe"},
-]
+ToolFormatName = Literal["generic", "hermes", "granite-3", "pythonic", "gemma", "harmony"]
 
 
-def find_tool_format(template: Template) -> ToolFormat:
-    """The format in which the template renders a call. Many share markers, so their source does not tell."""
-    prompt = template.probe(_CHAT, [_TOOL])
-    return next((format_ for format_ in FORMATS if any(map(prompt.__contains__, format_.samples))), GENERIC)
+def _json_objects(name: str, tag: str, start: str, separator: str, closing: str) -> JsonCalls:
+    """Return a format whose calls are `{"name": ..., "arguments": ...}`, for templates that do not render calls."""
+    key = '{"name": "'
+    syntax = CallSyntax(tag + start + key, '", "arguments": ', f"}}{separator}{key}", "}" + closing)
+    return JsonCalls(name, replace(syntax, triggers=(Trigger(tag, start + key),)), renders_calls=False)
 
 
-def shows_tools(template: Template, tool_format: ToolFormat) -> bool:
-    """Whether the template itself can tell the model of its tools."""
-    return tool_format is not GENERIC and "A probe." in template.probe(_CHAT[:1], [_TOOL])
+_HERMES = _json_objects("hermes", "<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
+_GRANITE_3 = _json_objects("granite-3", "<|tool_call|>", "[", ", ", "]")
+
+# The formats that cannot be derived, by a text in the source of their templates.
+_SIGNATURES = {
+    "<|channel|>commentary": HARMONY,
+    "<|tool_call>call:": GEMMA,
+    "<|tool_call_start|>": PYTHONIC,
+    "List of tools: ": PYTHONIC,
+    "<|tool_call|> followed by a JSON list": _GRANITE_3,
+    "<tool_call></tool_call> XML tags": _HERMES,
+}
+NAMED_FORMATS = {tool_format.name: tool_format for tool_format in (*_SIGNATURES.values(), GENERIC)}
+
+
+def find_tool_format(template: Template, probe: ReplyProbe, name: str | None = None) -> ToolFormat:
+    """Return the template's format, or the one called `name`. Falls back to the generic one."""
+    found = next((candidate for text, candidate in _SIGNATURES.items() if text in template.source), GENERIC)
+    if found is not HARMONY:
+        found = derive_tool_format(probe) or found
+    if name is None or name == found.name:
+        return found
+    # The template would write earlier calls in its own syntax, and the model would copy that.
+    return replace(NAMED_FORMATS[name], renders_calls=False)
+
+
+def renders_tools(template: Template, tool_format: ToolFormat) -> bool:
+    """Whether the template puts tool definitions in the prompt. If not, we add them to the system message."""
+    prompt = template.probe([{"role": "user", "content": "a"}], PROBE_TOOLS)
+    return tool_format.name != GENERIC.name and DESCRIPTION in prompt

@@ -1,4 +1,4 @@
-"""Reads a tool's schema for the formats that write arguments in a syntax of their own, and not as JSON."""
+"""Inspects a tool's schema, for the formats that write arguments in their own syntax instead of JSON."""
 
 from __future__ import annotations
 
@@ -7,27 +7,28 @@ from typing import Any
 
 from llamasrv.chat.lark import ANY_TEXT
 from llamasrv.chat.tools.toolset import Tool
-from llamasrv.engine.grammars.schema_tree import MAX_SCHEMA_DEPTH, Node, lookup
+from llamasrv.constraints.schema.tree import MAX_SCHEMA_DEPTH, Node, lookup
 
-_RULES = {
+_VALIDATION_KEYWORDS = {
     *("type", "enum", "const", "anyOf", "oneOf", "allOf", "pattern", "format", "minLength", "maxLength"),
     *("items", "prefixItems", "additionalItems", "minItems", "maxItems", "properties", "required"),
     *("additionalProperties", "patternProperties", "minProperties", "maxProperties"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
-OBJECT_RULES = ("type", "properties", "required", "additionalProperties")
+OBJECT_KEYWORDS = ("type", "properties", "required", "additionalProperties")
 
 
-def rules(root: Node, node: Any) -> Node:
-    """The keywords that restrict the values of `node`, with references followed.
+def validation_keywords(root: Node, node: Any) -> Node:
+    """Return the keywords that restrict the values of `node`, following references.
 
-    Keywords on both ends of a reference are not merged exactly, and `$ref` stays among them to say so.
+    Keywords on both ends of a reference are not merged exactly. In that case the result has a `$ref` key to say so.
     """
     found: Node = {}
     for _ in range(MAX_SCHEMA_DEPTH):
         if not isinstance(node, dict):
             break
-        own = {keyword: value for keyword, value in node.items() if keyword in _RULES}
+        own = {keyword: value for keyword, value in node.items() if keyword in _VALIDATION_KEYWORDS}
+        # An allOf with a single schema is followed like a reference.
         target = own.pop("allOf")[0] if len(own.get("allOf", ())) == 1 and "$ref" not in node else None
         if own and found and found != {"type": own.get("type", "object")}:
             found["$ref"] = None
@@ -39,31 +40,33 @@ def rules(root: Node, node: Any) -> Node:
     return found
 
 
-def require_only(tool: Tool, root: Node, node: Any, path: str, known: Collection[str]) -> Node:
-    """The rules of `node`. For a strict tool, it is an error if any is not among the `known`."""
-    found = rules(root, node)
-    unknown = [keyword for keyword in found if keyword not in known]
+def check_keywords(tool: Tool, root: Node, node: Any, path: str, supported: Collection[str]) -> Node:
+    """Return the validation keywords of `node`. For a strict tool, raise if any is not in `supported`."""
+    found = validation_keywords(root, node)
+    unknown = [keyword for keyword in found if keyword not in supported]
     if unknown and tool.schema.strict:
         reason = "this model's syntax for calls cannot express it. Remove it, or set strict to false"
         tool.schema.refuse(f"{path}/{unknown[0]}", reason)
     return found
 
 
-def members(node: Node) -> dict[str, tuple[Any, bool]]:
-    """The schema of each named property of an object, and whether it is required."""
+def named_properties(node: Node) -> dict[str, tuple[Any, bool]]:
+    """Map each named property of an object to its schema and whether it is required."""
     required = node.get("required", [])
     properties = node.get("properties", {})
     named = properties | {name: node.get("additionalProperties", True) for name in required if name not in properties}
     return {name: (schema, name in required) for name, schema in named.items() if schema is not False}
 
 
-def constants(node: Node) -> list[Any] | None:
-    """The only values that `node` takes, if it lists them."""
+def allowed_values(node: Node) -> list[Any] | None:
+    """Return the values of `const` or `enum`, or None if `node` has neither."""
     return [node["const"]] if "const" in node else node.get("enum")
 
 
-def text_of_length(node: Node) -> str:
-    """A regular expression for any text of the length that `node` asks for."""
+def text_regex(node: Node) -> str:
+    """Return a regex for any text within the `minLength` and `maxLength` of `node`."""
     if not node.keys() & {"minLength", "maxLength"}:
         return ANY_TEXT
-    return f"/(?s:.{{{int(node.get('minLength', 0))},{int(node['maxLength']) if 'maxLength' in node else ''}}})/"
+    min_length = int(node.get("minLength", 0))
+    max_length = int(node["maxLength"]) if "maxLength" in node else ""
+    return f"/(?s:.{{{min_length},{max_length}}})/"

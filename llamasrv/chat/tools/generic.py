@@ -1,4 +1,4 @@
-"""Tools for a template that knows none, or none in a format that we can read: all of it goes in ordinary messages."""
+"""The fallback for templates with no known tool format: tools, calls and results go in ordinary messages."""
 
 from __future__ import annotations
 
@@ -7,12 +7,9 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from llamasrv.chat.lark import Lark, quote
-from llamasrv.chat.parser import Reading, Scanner
 from llamasrv.chat.template import Message
-from llamasrv.chat.tools.base import ToolFormat, Tools, json_arguments
-from llamasrv.chat.tools.json_calls import read_named_object
-from llamasrv.chat.tools.toolset import Tool
+from llamasrv.chat.tools.json_calls import JsonCalls
+from llamasrv.chat.tools.syntax import CallSyntax, Trigger
 
 # Small changes of wording decide whether a small model calls a tool for everything, or repeats a call for ever.
 # tests/chat/test_round_trip.py checks these on SmolLM2-1.7B-Instruct.
@@ -25,48 +22,38 @@ If one of the tools fits the request, call it like this:
 If none of them fits, do not call any: answer the question yourself, as you would without tools."""
 
 _RESULT = "The function {name} returned:\n{content}"
-_AFTER_RESULTS = "The call is done, so do not repeat it. If this is enough, tell me the answer in a plain sentence."
+_AFTER_RESULTS = (
+    "The call is done, so do not repeat it. If you need another tool, call it. "
+    "If this is enough, tell me the answer in a plain sentence."
+)
 
 
-class Generic(ToolFormat):
+class Generic(JsonCalls):
     """`<tool_call>[{"name": "f", "arguments": {...}}, ...]</tool_call>`, which SmolLM2 was trained on."""
-
-    samples = ()
-    markers = ("<tool_call>", "</tool_call>")
-    trigger = "<tool_call>"
-    separator = ", "
-    closing = "]</tool_call>"
-
-    def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        head = f'{{"name": "{tool.name}", "arguments": '
-        return f'{quote(head)} {json_arguments(lark, tool)} "}}"'
-
-    def calls_grammar(self, lark: Lark, call: str, parallel: bool) -> str:
-        return f'"[" {super().calls_grammar(lark, call, parallel)}'
-
-    def read_call(self, scanner: Scanner, tools: Tools) -> Reading[None]:
-        yield from scanner.until('"name": "')
-        yield from read_named_object(scanner)
 
     def instructions(self, definitions: Sequence[Mapping[str, Any]]) -> str:
         return _INSTRUCTIONS.format(tools=json.dumps(definitions, ensure_ascii=False))
 
-    def history(self, chat: list[Message]) -> list[Message]:
+    def format_history(self, chat: list[Message]) -> list[Message]:
         plain: list[Message] = []
         # Results join the user's messages beside them, since many templates insist that roles alternate.
         for _, group in groupby(chat, lambda message: message["role"] in ("user", "tool")):
             messages = list(group)
             has_results = any(message["role"] == "tool" for message in messages)
-            plain += [_results_as_text(messages)] if has_results else map(_calls_as_text, messages)
+            plain += [_results_as_text(messages)] if has_results else map(self._calls_as_text, messages)
         return plain
 
 
-def _calls_as_text(message: Message) -> Message:
-    message = dict(message)
-    if calls := message.pop("tool_calls", None):
-        listing = json.dumps([call["function"] for call in calls], ensure_ascii=False)
-        message["content"] += f"<tool_call>{listing}</tool_call>"
-    return message
+GENERIC = Generic(
+    "generic",
+    CallSyntax(
+        '<tool_call>[{"name": "',
+        '", "arguments": ',
+        '}, {"name": "',
+        "}]</tool_call>",
+        (Trigger("<tool_call>", '[{"name": "'),),
+    ),
+)
 
 
 def _results_as_text(messages: list[Message]) -> Message:

@@ -1,119 +1,49 @@
-"""The formats that write a name and then the arguments as JSON."""
+"""The tool call formats whose arguments are a JSON object."""
 
 from __future__ import annotations
 
-import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from llamasrv.chat.lark import Lark, quote
-from llamasrv.chat.parser import Reading, Scanner
-from llamasrv.chat.template import Message
-from llamasrv.chat.tools.base import ToolFormat, Tools, json_arguments
+from llamasrv.chat.lark import LarkBuilder, quote
+from llamasrv.chat.parser import ParseCoroutine, Scanner
+from llamasrv.chat.tools import fields
+from llamasrv.chat.tools.base import ToolFormat
+from llamasrv.chat.tools.members import Member, any_order
 from llamasrv.chat.tools.toolset import Tool
+from llamasrv.constraints.schema.normalize import json_rule
+from llamasrv.constraints.schema.tree import detach
+
+_PYTHON_TAG = "<|python_tag|>"
 
 
-def read_named_object(scanner: Scanner) -> Reading[None]:
-    """Read `name", "arguments": {...}`, the rest of a call that is one JSON object."""
-    name, _ = yield from scanner.collect('"')
-    scanner.call(name)
-    yield from scanner.until(":")
-    yield from scanner.json_object(scanner.arguments)
+@dataclass(frozen=True)
+class JsonCalls(ToolFormat):
+    """Such as Hermes's `<tool_call>{"name": "f", "arguments": {...}}</tool_call>`."""
 
+    def arguments_grammar(self, lark: LarkBuilder, tool: Tool) -> str:
+        # Models differ on a space after commas and colons, so it is optional.
+        root = tool.enforceable_schema()
+        node = fields.validation_keywords(root, root)
+        properties = fields.named_properties(node)
+        is_plain = node.keys() <= set(fields.OBJECT_KEYWORDS) and node.get("additionalProperties") is False
+        if not is_plain or len(properties) < 2:
+            return lark.rule(json_rule(root, "inline"))
+        members = []
+        for name, (schema, is_required) in properties.items():
+            key = lark.terminal(f'{quote(json.dumps(name, ensure_ascii=False) + ":")} " "?')
+            members.append(Member(f"{key} {lark.rule(json_rule(detach(root, schema), 'inline'))}", is_required))
+        return f'"{{" {any_order(lark, members, "/, ?/")} "}}"'
 
-class Hermes(ToolFormat):
-    """Hermes 2 and 3, Qwen2.5, Qwen3, Granite 4: `<tool_call>{"name": "f", "arguments": {...}}</tool_call>`."""
+    def parse_arguments(self, scanner: Scanner, tool: Tool | None) -> ParseCoroutine[None]:
+        yield from scanner.read_json_object(scanner.emit_arguments)
 
-    samples = ('<tool_call>\n{"name": "probe", "arguments": {"a": 1}',)
-    markers = ("<tool_call>", "</tool_call>")
-    trigger = "<tool_call>"
-    separator = "\n<tool_call>"
+    def write_arguments(self, arguments: Mapping[str, Any]) -> str:
+        return json.dumps(arguments, ensure_ascii=False)
 
-    def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        head, tail = f'\n{{"name": "{tool.name}", "arguments": ', "}\n</tool_call>"
-        return f"{quote(head)} {json_arguments(lark, tool)} {lark.marked(tail)}"
-
-    def read_call(self, scanner: Scanner, tools: Tools) -> Reading[None]:
-        yield from scanner.until('"name": "')
-        yield from read_named_object(scanner)
-
-
-class Llama(ToolFormat):
-    """Llama 3.1 to 3.3: the whole reply is `{"name": "f", "parameters": {...}}`."""
-
-    samples = ('<|end_header_id|>\n\n{"name": "probe", "parameters": {"a": 1}',)
-    markers = ()
-    trigger = '{"name": "'
-    separator = None
-    follows_text = False
-
-    def opening_grammar(self, lark: Lark) -> str:
-        # The model may announce a call with this control token, which has no text.
-        tag = lark.marked("<|python_tag|>")
-        return (f"{tag}? " if tag.startswith("<") else "") + quote(self.trigger)
-
-    def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        head = f'{tool.name}", "parameters": '
-        return f'{quote(head)} {json_arguments(lark, tool)} "}}"'
-
-    def read_call(self, scanner: Scanner, tools: Tools) -> Reading[None]:
-        if (yield from scanner.sees(*(f'{name}"' for name in tools))):
-            yield from read_named_object(scanner)
-        else:
-            scanner.text(self.trigger)
-            yield from scanner.rest(scanner.text)
-
-
-class Mistral(ToolFormat):
-    """Mistral Small 3.2, Devstral, Ministral 3: `[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{...}`, the id optional."""
-
-    samples = ("[TOOL_CALLS]probe[CALL_ID]", "[TOOL_CALLS]probe[ARGS]")
-    markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
-    trigger = "[TOOL_CALLS]"
-    separator = "[TOOL_CALLS]"
-
-    def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        with_id = f"{lark.marked(tool.name + '[CALL_ID]')} /[a-zA-Z0-9]{{9}}/ {lark.marked('[ARGS]')}"
-        return f"({with_id} | {lark.marked(tool.name + '[ARGS]')}) {json_arguments(lark, tool)}"
-
-    def read_call(self, scanner: Scanner, tools: Tools) -> Reading[None]:
-        name, marker = yield from scanner.collect("[CALL_ID]", "[ARGS]")
-        scanner.call(name)
-        if marker == "[CALL_ID]":
-            yield from scanner.until("[ARGS]")
-        yield from scanner.json_object(scanner.arguments)
-
-    def history(self, chat: list[Message]) -> list[Message]:
-        chat = [dict(message) for message in chat]
-        for message in chat:
-            if "tool_calls" in message:
-                message["tool_calls"] = [{**call, "id": _nine_characters(call["id"])} for call in message["tool_calls"]]
-            if "tool_call_id" in message:
-                message["tool_call_id"] = _nine_characters(message["tool_call_id"])
-        return chat
-
-
-def _nine_characters(call_id: str) -> str:
-    """The only kind of id that Mistral's templates take."""
-    if len(call_id) == 9 and call_id.isascii() and call_id.isalnum():
-        return call_id
-    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
-
-
-class DeepSeek(ToolFormat):
-    """DeepSeek V3.1: a block of calls, each a name, a separator and JSON."""
-
-    samples = ("<｜tool▁call▁begin｜>probe<｜tool▁sep｜>{",)
-    markers = ("<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>")
-    trigger = "<｜tool▁calls▁begin｜>"
-    separator = ""
-    closing = "<｜tool▁calls▁end｜>"
-    example = f"{trigger}<｜tool▁call▁begin｜>function_name<｜tool▁sep｜>{{JSON arguments}}<｜tool▁call▁end｜>{closing}"
-
-    def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        head = lark.marked(f"<｜tool▁call▁begin｜>{tool.name}<｜tool▁sep｜>")
-        return f"{head} {json_arguments(lark, tool)} {lark.marked('<｜tool▁call▁end｜>')}"
-
-    def read_call(self, scanner: Scanner, tools: Tools) -> Reading[None]:
-        yield from scanner.until("<｜tool▁call▁begin｜>")
-        name, _ = yield from scanner.collect("<｜tool▁sep｜>")
-        scanner.call(name)
-        yield from scanner.json_object(scanner.arguments)
+    def opening_grammar(self, lark: LarkBuilder) -> str:
+        # Llama may start a call with this control token, which has no text.
+        tag = lark.with_markers(_PYTHON_TAG)
+        return (f"{tag}? " if tag.startswith("<") else "") + super().opening_grammar(lark)

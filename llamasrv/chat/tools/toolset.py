@@ -1,25 +1,29 @@
-"""Checks the tools of a request, and which of them the reply may call."""
+"""Validates a request's `tools` and `tool_choice`."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llamasrv.chat.options import ChatOptions
-from llamasrv.engine.grammars.schema import MAX_SCHEMA_BYTES, Schema
-from llamasrv.engine.grammars.schema_tree import Node, resolve
+from llamasrv.chat.tools.repair import repair
+from llamasrv.constraints.schema.normalize import MAX_SCHEMA_BYTES, Schema
+from llamasrv.constraints.schema.tree import Node, resolve
 from llamasrv.errors import RequestError
 
 MAX_TOOLS = 512
+NAME_PATTERN = "[a-zA-Z0-9_.:-]"
 
-_NAME = re.compile(r"[a-zA-Z0-9_.:-]{1,128}")
+_NAME = re.compile(NAME_PATTERN + "{1,128}")
 
 
 @dataclass(frozen=True)
 class Tool:
+    """One validated tool."""
+
     name: str
     description: str
     schema: Schema
@@ -32,12 +36,12 @@ class Tool:
 
     @property
     def definition(self) -> dict[str, Any]:
-        """What a template is given. Some fail without a description or parameters."""
+        """The definition to give a template. It always has a description and parameters, which some require."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
-    def arguments(self) -> Node:
-        """The schema to enforce."""
+    def enforceable_schema(self) -> Node:
+        """Return the normalized schema of the arguments, which must describe an object."""
         schema = self.schema.enforceable()
         types = resolve(schema, schema).get("type", "object")
         if "object" not in (types if isinstance(types, list) else [types]):
@@ -47,19 +51,24 @@ class Tool:
 
 @dataclass(frozen=True)
 class Toolset:
-    """The tools that the prompt shows, those the reply may call, and whether it must call one or may call several."""
+    """The tools that the prompt shows (`offered`), those the reply may call (`allowed`), and how it may call them.
+
+    `tool_choice` changes only what is allowed, never what is offered, so that the prompt stays cached when it changes.
+    """
 
     offered: list[Tool]
-    callable: dict[str, Tool]
+    allowed: dict[str, Tool]
     required: bool
     parallel: bool
 
     @classmethod
-    def read(cls, options: ChatOptions) -> Toolset | None:
-        """None if the reply cannot call anything."""
+    def from_options(cls, options: ChatOptions) -> Toolset | None:
+        """Validate the tool options. Return None if there are no tools."""
         tools, choice = _read_tools(options.tools or ()), options.tool_choice
-        if choice == "none" or (choice == "auto" and not tools):
+        if choice in ("auto", "none") and not tools:
             return None
+        if choice == "none":
+            return cls(list(tools.values()), {}, required=False, parallel=False)
         if choice in ("auto", "required"):
             names, required, parallel = list(tools), choice == "required", options.parallel_tool_calls
         else:
@@ -86,24 +95,30 @@ def _read_tools(definitions: Any) -> dict[str, Tool]:
     size = 0
     for index, definition in enumerate(definitions):
         tool = _read_tool(definition, f"tools[{index}]")
-        if tools.setdefault(tool.name, tool) is not tool:
+        if tool.name in tools:
             raise RequestError(f"Two tools are named {tool.name}", f"tools[{index}].function.name")
-        if (size := size + len(tool.schema.text)) > MAX_SCHEMA_BYTES:
+        tools[tool.name] = tool
+        size += len(tool.schema.text)
+        if size > MAX_SCHEMA_BYTES:
             raise RequestError(f"The parameters of all tools are larger than {MAX_SCHEMA_BYTES:,} bytes", "tools")
     return tools
 
 
-def _read_tool(definition: Any, place: str) -> Tool:
+def _read_tool(definition: Any, param: str) -> Tool:
     is_function = isinstance(definition, Mapping) and definition.get("type", "function") == "function"
     if not is_function or not isinstance(function := definition.get("function"), Mapping):
-        raise RequestError(f'{place} must be {{"type": "function", "function": {{"name": ...}}}}', place)
-    place += ".function"
+        raise RequestError(f'{param} must be {{"type": "function", "function": {{"name": ...}}}}', param)
+    param += ".function"
     name, description = function.get("name"), function.get("description") or ""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise RequestError(f"{place}.name must be 1 to 128 letters, digits or any of _ . : -", f"{place}.name")
+        raise RequestError(f"{param}.name must be 1 to 128 letters, digits or any of _ . : -", f"{param}.name")
     if not isinstance(description, str):
-        raise RequestError(f"{place}.description must be a string", f"{place}.description")
+        raise RequestError(f"{param}.description must be a string", f"{param}.description")
     parameters = function.get("parameters") or {"type": "object", "properties": {}}
     if not isinstance(parameters, Mapping):
-        raise RequestError(f"{place}.parameters must be a JSON Schema, which is an object", f"{place}.parameters")
-    return Tool(name, description, Schema.read(parameters, f"{place}.parameters", bool(function.get("strict"))))
+        raise RequestError(f"{param}.parameters must be a JSON Schema, which is an object", f"{param}.parameters")
+    schema = Schema.parse(parameters, f"{param}.parameters", bool(function.get("strict")))
+    if not schema.strict:
+        repair(root := json.loads(schema.text))
+        schema = replace(schema, text=json.dumps(root, ensure_ascii=False))
+    return Tool(name, description, schema)

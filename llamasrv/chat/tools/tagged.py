@@ -1,0 +1,218 @@
+"""Tool call formats with a tag for each argument and strings without quotes, as Qwen3-Coder's and GLM's have."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from llamasrv.chat.lark import LarkBuilder, one_of, quote
+from llamasrv.chat.parser import ParseCoroutine, Scanner
+from llamasrv.chat.template import Message
+from llamasrv.chat.tools import fields
+from llamasrv.chat.tools.base import ToolFormat
+from llamasrv.chat.tools.members import Member, any_order
+from llamasrv.chat.tools.toolset import Tool
+from llamasrv.constraints.schema.normalize import json_rule
+from llamasrv.constraints.schema.tree import Node, detach
+
+QWEN_OPENING = "<tool_call>\n<function="
+
+# Some templates print these as Python does, so the models may too.
+_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
+_NULLS = ("null", "None")
+
+
+@dataclass(frozen=True)
+class ArgumentSyntax:
+    """An argument has the form `key_start key value_start value value_end`."""
+
+    key_start: str
+    text_start: str
+    """The `value_start` of a string."""
+    json_starts: tuple[str, ...]
+    """The `value_start` of other values. It is `text_start` unless the syntax names a value's type."""
+    value_end: str
+    gaps: tuple[str, ...]
+    """The white space that may come before an argument, and after the last."""
+    wrapper: tuple[str, str] | None = None
+    """What is written around a string that has markup in it, such as XML's CDATA."""
+
+    @property
+    def is_typed(self) -> bool:
+        return self.text_start not in self.json_starts
+
+
+class _Encoding(Enum):
+    """How an argument's value is written between its tags."""
+
+    TEXT = auto()
+    TEXT_OR_NULL = auto()
+    JSON = auto()
+    JSON_OR_TEXT = auto()
+
+
+@dataclass(frozen=True)
+class TaggedCalls(ToolFormat):
+    """Such as Qwen3-Coder's `<tool_call><function=f><parameter=a>value</parameter></function></tool_call>`."""
+
+    arguments: ArgumentSyntax
+
+    @property
+    def texts(self) -> list[str]:
+        tags = self.arguments
+        return [*super().texts, tags.key_start, tags.text_start, *tags.json_starts, tags.value_end]
+
+    @property
+    def calls_while_reasoning(self) -> bool:
+        return self.syntax.opening == QWEN_OPENING
+
+    def arguments_grammar(self, lark: LarkBuilder, tool: Tool) -> str:
+        root, parameters, tags = tool.enforceable_schema(), tool.parameters, self.arguments
+        node = fields.check_keywords(tool, root, root, "#", fields.OBJECT_KEYWORDS)
+        spaces = [quote(gap) for gap in tags.gaps if gap]
+        gap = lark.terminal(one_of(spaces)) + ("?" if "" in tags.gaps else "") if spaces else ""
+        key_start = lark.with_markers(tags.key_start)
+        members = []
+        for name, (schema, is_required) in fields.named_properties(node).items():
+            if any(start in name for start in (tags.text_start, *tags.json_starts)):
+                tool.schema.refuse("#/properties", f"this model's syntax for calls cannot express the name {name!r}")
+            value = self._value_grammar(lark, self._encoding_of(tool, parameters, name), root, schema)
+            members.append(Member(f"{key_start} {quote(name)} {value} {gap}", is_required))
+        if not members and node.get("additionalProperties", True) is True:
+            value = self._value_grammar(lark, _Encoding.JSON_OR_TEXT, root, True)
+            return f"{gap} ({key_start} /[a-zA-Z0-9_.-]+/ {value} {gap})*"
+        return f"{gap} {any_order(lark, members)}"
+
+    def parse_arguments(self, scanner: Scanner, tool: Tool | None) -> ParseCoroutine[None]:
+        tags, parameters, separator = self.arguments, tool.parameters if tool else {}, "{"
+        yield from scanner.skip(" \n")
+        while (yield from scanner.consume(tags.key_start)):
+            key, start = yield from scanner.collect_until(tags.text_start, *tags.json_starts)
+            scanner.emit_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
+            if tags.is_typed:
+                encoding = _Encoding.TEXT if start == tags.text_start else _Encoding.JSON
+            else:
+                encoding = self._encoding_of(tool, parameters, key) if tool else _Encoding.JSON_OR_TEXT
+            yield from self._parse_value(scanner, encoding)
+            separator = ", "
+            yield from scanner.skip(" \n")
+        scanner.emit_arguments("{}" if separator == "{" else "}")
+
+    def write_arguments(self, arguments: Mapping[str, Any]) -> str:
+        tags, gap = self.arguments, self.arguments.gaps[0]
+        values = {
+            key: tags.text_start + value if isinstance(value, str) else tags.json_starts[0] + _dump(value)
+            for key, value in arguments.items()
+        }
+        return gap + "".join(tags.key_start + key + value + tags.value_end + gap for key, value in values.items())
+
+    def format_history(self, chat: list[Message]) -> list[Message]:
+        chat = super().format_history(chat)
+        # Some templates would print lists and objects as Python does, which the model would then copy.
+        return chat if self.arguments.is_typed else list(map(_with_json_containers, chat))
+
+    def _encoding_of(self, tool: Tool, parameters: Node, name: str) -> _Encoding:
+        """Choose an argument's encoding from the caller's original schema, so that grammar and parser agree."""
+        properties = fields.named_properties(fields.validation_keywords(parameters, parameters))
+        branches = _branches(parameters, properties.get(name, (True, False))[0])
+        texts = [branch for branch in branches if branch.get("type") != "null"]
+        if len(texts) == 1 and _is_text(texts[0], tool.schema.strict, self.arguments.value_end):
+            if len(branches) == 1:
+                return _Encoding.TEXT
+            if not any(word in _NULLS for word in fields.allowed_values(texts[0]) or ()):
+                return _Encoding.TEXT_OR_NULL
+        return _Encoding.JSON_OR_TEXT if branches == [{}] else _Encoding.JSON
+
+    def _value_grammar(self, lark: LarkBuilder, encoding: _Encoding, root: Node, schema: Any) -> str:
+        """Return the expression for what follows a key."""
+        tags, branches = self.arguments, _branches(root, schema)
+        text_start, end = lark.with_markers(tags.text_start), lark.with_markers(tags.value_end)
+        json_start = one_of(map(lark.with_markers, tags.json_starts))
+        if encoding in (_Encoding.JSON, _Encoding.JSON_OR_TEXT):
+            types = [branch.get("type") for branch in branches if len(branch) == 1]
+            words = ["True", "False"] * ("boolean" in types) + ["None"] * ("null" in types)
+            value = one_of([lark.rule(json_rule(detach(root, schema), "inline")), *map(quote, words)])
+            as_json, as_text = f"{json_start} {value} {end}", f"{text_start} {lark.until(tags.value_end)}"
+            if encoding is _Encoding.JSON:
+                return as_json
+            return one_of([as_json, as_text]) if tags.is_typed else as_text
+        node = next(branch for branch in branches if branch.get("type") != "null")
+        if values := fields.allowed_values(node):
+            text = one_of(_word_grammar(lark, value, tags.value_end) for value in values)
+        else:
+            text = lark.until(tags.value_end, fields.text_regex(node))
+        nulls = [_word_grammar(lark, word, tags.value_end) for word in _NULLS]
+        if encoding is _Encoding.TEXT:
+            return f"{text_start} {text}"
+        return one_of([f"{text_start} {text}", f"{json_start} {one_of(nulls)}"])
+
+    def _parse_value(self, scanner: Scanner, encoding: _Encoding) -> ParseCoroutine[None]:
+        end, wrapper = self.arguments.value_end, self.arguments.wrapper
+        if encoding is _Encoding.TEXT_OR_NULL and (yield from scanner.consume(*(word + end for word in _NULLS))):
+            scanner.emit_arguments("null")
+        elif encoding is _Encoding.JSON:
+            if word := (yield from scanner.consume(*_PYTHON_LITERALS)):
+                scanner.emit_arguments(_PYTHON_LITERALS[word])
+            yield from scanner.read_until(end, sink=scanner.emit_arguments)
+        elif wrapper and (yield from scanner.consume(wrapper[0])):
+            yield from scanner.read_raw_string(wrapper[1] + end, end)
+        elif encoding is _Encoding.JSON_OR_TEXT:
+            text, _ = yield from scanner.collect_until(end)
+            scanner.emit_arguments(_as_json(text))
+        else:
+            yield from scanner.read_raw_string(end)
+
+
+def _word_grammar(lark: LarkBuilder, word: str, end: str) -> str:
+    """Return the expression for `word`, which is never a marker, and then `end`.
+
+    They share a lexeme if they can, because one word may be a prefix of another.
+    """
+    markers = lark.with_markers(end)
+    if markers == quote(end):
+        return quote(word + end)
+    return f"{quote(word)} {markers}" if word else markers
+
+
+def _with_json_containers(message: Message) -> Message:
+    def convert(call: Mapping[str, Any]) -> dict[str, Any]:
+        given = call["function"]["arguments"]
+        arguments = {key: _dump(value) if isinstance(value, dict | list) else value for key, value in given.items()}
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    return {**message, "tool_calls": list(map(convert, message["tool_calls"]))} if "tool_calls" in message else message
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _branches(root: Node, schema: Any) -> list[Node]:
+    """Return the alternatives of an `anyOf` or a list of types, or else the schema alone."""
+    node = fields.validation_keywords(root, schema)
+    if node.keys() == {"anyOf"}:
+        return [fields.validation_keywords(root, branch) for branch in node["anyOf"]]
+    if isinstance(node.get("type"), list) and fields.allowed_values(node) is None:
+        return [{**node, "type": name} for name in node["type"]]
+    return [node]
+
+
+def _is_text(node: Node, strict: bool, end: str) -> bool:
+    """Whether the value can go without quotes. Only as JSON can a pattern or a format be enforced."""
+    values = fields.allowed_values(node)
+    if values is not None:
+        is_plain = node.keys() <= {"type", "enum"} or node.keys() <= {"type", "const"}
+        are_words = all(isinstance(value, str) and end not in value for value in values)
+        return bool(values) and is_plain and are_words and node.get("type", "string") == "string"
+    return node.get("type") == "string" and (not strict or node.keys() <= {"type", "minLength", "maxLength"})
+
+
+def _as_json(text: str) -> str:
+    """Return `text` as JSON: the value that it parses to, or else a string."""
+    try:
+        return json.dumps(json.loads(_PYTHON_LITERALS.get(text, text)), ensure_ascii=False, allow_nan=False)
+    except (ValueError, RecursionError):
+        return json.dumps(text, ensure_ascii=False)
