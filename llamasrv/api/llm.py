@@ -1,4 +1,4 @@
-"""The high-level API."""
+"""`LLM`: the high-level API for generating text."""
 
 from __future__ import annotations
 
@@ -12,25 +12,26 @@ from functools import partial
 from typing import Unpack
 
 from llamasrv import native
+from llamasrv._options import checked
 from llamasrv.api import loading
-from llamasrv.api.adapters import Adapters
 from llamasrv.api.aio import AsyncLLM
+from llamasrv.api.defaults import usable_defaults
+from llamasrv.api.input.adapters import Adapters
+from llamasrv.api.input.processor import InputProcessor, Messages, Output, Prompts
+from llamasrv.api.input.vision import Vision
 from llamasrv.api.options import ChatOptions, CompletionOptions, LLMOptions
-from llamasrv.api.preparing import Messages, Output, Preparer, Prompts
-from llamasrv.api.reading import Reading
+from llamasrv.api.output_processor import OutputProcessor
 from llamasrv.api.results import Result, T
 from llamasrv.api.streams import Stream
 from llamasrv.api.tool_loop import ToolLoop
-from llamasrv.api.vision import Vision
 from llamasrv.chat import ChatFormat
-from llamasrv.engine.worker import Engine
+from llamasrv.engine.core import Engine
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import DEFAULT_MODEL
-from llamasrv.native._options import checked
-from llamasrv.native._owner import Closing
+from llamasrv.native.runtime.handles import Closing
 
-# The engine times its first passes, so it waits this long for the warm-up to leave it the cores.
-WARMING_SECONDS = 0.3
+# The engine times its first forward passes, so it waits up to this long for the chat template's warm-up to finish.
+MAX_WARM_UP_SECONDS = 0.3
 
 
 class LLM(Closing):
@@ -45,28 +46,32 @@ class LLM(Closing):
         """The options in force, with those that depend on the machine filled in."""
         template = loading.read_template(self.options["chat_template"])
         self.model = loading.load_model(model, self.options)
-        chat_format = ChatFormat(self.model.vocab, template or self.model.chat_template)
-        # Beside the allocation of the KV cache, which needs neither the GIL nor a second core.
-        warming = threading.Thread(target=_warm, args=[chat_format], name="llamasrv-warm-up", daemon=True)
-        warming.start()
+        tool_template = None if template else self.model.metadata.get("tokenizer.chat_template.tool_use")
+        chat_format = ChatFormat(
+            self.model.vocab, template or self.model.chat_template, tool_template, self.options["tool_format"]
+        )
+        # It overlaps the allocation of the KV cache, which needs neither the GIL nor a second core.
+        warm_up = threading.Thread(target=_warm_up_template, args=[chat_format], name="llamasrv-warm-up", daemon=True)
+        warm_up.start()
         try:
+            defaults = self.options["defaults"] = usable_defaults(self.options["defaults"], chat_format, self.name)
             # Before the engine, which fits its KV cache into the memory that is left.
             adapters = Adapters(self.model, self.options["lora"])
             projector = loading.load_projector(model, self.model, self.options)
-            self._engine = loading.start_engine(self.model, self.options, partial(warming.join, WARMING_SECONDS))
+            self._engine = loading.start_engine(self.model, self.options, partial(warm_up.join, MAX_WARM_UP_SECONDS))
         except BaseException:
             self.model.close()
             raise
-        self.n_ctx = self._engine.stepper.scheduler.pool.capacity
-        hosts, n_batch = self.options["image_hosts"], self._engine.stepper.scheduler.n_batch
+        self.n_ctx = self._engine.limits.n_ctx
+        hosts, n_batch = self.options["image_hosts"], self._engine.limits.n_batch
         vision = Vision(projector, hosts, n_ctx=self.n_ctx, n_batch=n_batch) if projector else None
-        self._preparer = Preparer(self.model, chat_format, self._engine, adapters, vision)
-        self._close = weakref.finalize(self, _close, warming, self._engine, self.model)
+        self._input_processor = InputProcessor(self.model, chat_format, self._engine, adapters, vision, defaults)
+        self._close = weakref.finalize(self, _close, warm_up, self._engine, self.model)
 
     @property
     def aio(self) -> AsyncLLM:
         """The same calls, for `await`, on the same engine."""
-        return AsyncLLM(self, self._preparer, self._engine)
+        return AsyncLLM(self, self._input_processor, self._engine)
 
     def chat(self, messages: Messages, *, output: Output[T] = None, **options: Unpack[ChatOptions]) -> Result[T]:
         """Answer a string or OpenAI-shaped messages. With `output`, the reply takes that form and has `.parsed`."""
@@ -74,24 +79,27 @@ class LLM(Closing):
 
     def stream(self, messages: Messages, *, output: Output[T] = None, **options: Unpack[ChatOptions]) -> Stream[T]:
         """As `chat`, piece by piece."""
-        return self._start([self._preparer.chat(messages, output, options)])[0]
+        return self._start([self._input_processor.chat(messages, output, options)])[0]
 
     def complete(self, prompt: Prompts, *, output: Output[T] = None, **options: Unpack[CompletionOptions]) -> Result[T]:
-        """Continue text or token ids, with no chat template. A list of prompts gives `n` choices for each."""
+        """Continue text or token ids, with no chat template. A list of prompts gives `n` choices for each.
+
+        With `suffix`, the model fills in what goes between the prompt and that text.
+        """
         return self.stream_complete(prompt, output=output, **options).result
 
     def stream_complete(
         self, prompt: Prompts, *, output: Output[T] = None, **options: Unpack[CompletionOptions]
     ) -> Stream[T]:
         """As `complete`, piece by piece."""
-        return self._start([self._preparer.completion(prompt, output, options)])[0]
+        return self._start([self._input_processor.completion(prompt, output, options)])[0]
 
     def batch(
         self, conversations: Iterable[Messages], *, output: Output[T] = None, **options: Unpack[ChatOptions]
     ) -> list[Result[T]]:
         """`chat` with each, all at once. The results are in the order of the input."""
         with ExitStack() as cancelling:
-            streams = self._start(self._preparer.batch(conversations, output, options))
+            streams = self._start(self._input_processor.batch(conversations, output, options))
             return [stream.result for stream in list(map(cancelling.enter_context, streams))]
 
     def run_tools(self, messages: Messages, *, max_rounds: int = 8, **options: Unpack[ChatOptions]) -> Result:
@@ -107,28 +115,38 @@ class LLM(Closing):
     def prompt_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """The prompt that `chat` would run, to count or to inspect. It may be longer than the context.
 
-        Negative ids stand for the cells of images.
+        Negative ids are placeholders for images.
         """
-        return self._preparer.prompt_tokens(messages, options)
+        return self._input_processor.prompt_tokens(messages, options)
 
     def close(self) -> None:
         """End running calls with `ClosedError`, and free the model. Closing twice is harmless."""
         self._close()
 
-    def _start(self, readings: Sequence[Reading[T]]) -> list[Stream[T]]:
-        streams = [Stream(self, reading) for reading in readings]
-        self._engine.submit(*(reading.ticket for reading in readings))
+    def _start(self, processors: Sequence[OutputProcessor[T]]) -> list[Stream[T]]:
+        streams = [Stream(self, processor) for processor in processors]
+        self._engine.submit(*(processor.handle for processor in processors))
         return streams
 
 
-def _warm(chat_format: ChatFormat) -> None:
+def engine_of(llm: LLM) -> Engine:
+    """Return the engine of an `LLM`, for the server and the profiler. It is no part of the public API."""
+    return llm._engine  # noqa: SLF001
+
+
+def chat_format_of(llm: LLM) -> ChatFormat:
+    """Return the chat format of an `LLM`, for the server. It is no part of the public API."""
+    return llm._input_processor.format  # noqa: SLF001
+
+
+def _warm_up_template(chat_format: ChatFormat) -> None:
     # Whatever is wrong will be raised by the first request that it concerns.
     with suppress(LlamasrvError):
         chat_format.warm()
 
 
-def _close(warming: threading.Thread, engine: Engine, model: native.Model) -> None:
-    if warming is not threading.current_thread():
-        warming.join()
+def _close(warm_up: threading.Thread, engine: Engine, model: native.Model) -> None:
+    if warm_up is not threading.current_thread():
+        warm_up.join()
     engine.close()
     model.close()

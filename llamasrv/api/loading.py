@@ -1,62 +1,66 @@
-"""Starts an engine with defaults that fit the machine."""
+"""Loads a model and starts its engine, with defaults that fit the machine."""
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import cast
 
 from llamasrv import native
-from llamasrv.api.drafters import load_speculation
+from llamasrv._options import only
 from llamasrv.api.options import LLMOptions
-from llamasrv.engine.stepper import Stepper
-from llamasrv.engine.worker import Engine
+from llamasrv.api.speculation import load_speculation
+from llamasrv.chat.template import Template
+from llamasrv.engine.core import Engine
+from llamasrv.engine.step import Stepper
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import memory, resolve
 from llamasrv.models.projectors import find_projector
-from llamasrv.native import machine
-from llamasrv.native._options import only
-from llamasrv.native._projector import Projector
+from llamasrv.native import internals
 from llamasrv.native.context import ComputeOptions
-from llamasrv.native.model import ModelOptions
-
-MIB = 2**20
+from llamasrv.native.devices import machine
+from llamasrv.native.memory import MemoryKind
+from llamasrv.native.model import model_options
+from llamasrv.native.projector import Projector
 
 
 class EmbeddingModelError(ModelError):
-    """Lets the server fall back on `Embedder` without reading the file twice beforehand."""
+    """The model makes embeddings. The server then falls back on `Embedder`, without reading the file beforehand."""
 
 
 def load_model(name: str | os.PathLike[str], options: LLMOptions) -> native.Model:
-    """Fills in `n_threads` and `n_gpu_layers`."""
+    """Find or download a model and load it. Fills in `n_threads` and `n_gpu_layers` in `options`."""
     native.raw.library.load()  # A broken library should not come to light only after a long download.
     options["n_threads"] = options["n_threads"] or machine.default_threads()
     path = resolve(name)
     if options["n_gpu_layers"] is None:
         options["n_gpu_layers"] = memory.layers_that_fit(path, options["n_ctx"], options)
-    model = native.Model(path, **only(ModelOptions, options))
-    if refusal := _refusal(model, f"{name} ({model.architecture})"):
+    model = native.Model(path, **model_options(options))
+    if refusal := why_not_generate(model, f"{name} ({model.architecture})"):
         model.close()
         raise refusal
     return model
 
 
-def _refusal(model: native.Model, name: str) -> ModelError | None:
-    if native.raw.llama_model_is_diffusion(model._handle):
+def why_not_generate(model: native.Model, name: str) -> ModelError | None:
+    """Return the error to raise if `model` is of a kind that generates no text."""
+    if internals.is_diffusion(model):
         return ModelError(f"{name} is a diffusion model, which llamasrv cannot run.")
-    if model._is_encoder or model.metadata.get(f"{model.architecture}.pooling_type", "0") != "0":
+    if internals.is_encoder(model) or model.metadata.get(f"{model.architecture}.pooling_type", "0") != "0":
         return EmbeddingModelError(f"{name} makes embeddings or ranks texts, and generates none. Use Embedder for it.")
     return None
 
 
 def load_projector(name: str | os.PathLike[str], model: native.Model, options: LLMOptions) -> Projector | None:
+    """Load the model's multimodal projector, if it has one for images."""
     if not (path := find_projector(name, model.path, options["mmproj"])):
         if options["image_hosts"]:
             raise RequestError(f"image_hosts is given, but {name} has no projector for images.", "image_hosts")
         return None
     projector = Projector(model, path, n_threads=cast(int, options["n_threads"]), flash_attn=options["flash_attn"])
-    if projector.sees:
+    if projector.supports_vision:
         return projector
     projector.close()
     if options["mmproj"]:
@@ -65,28 +69,53 @@ def load_projector(name: str | os.PathLike[str], model: native.Model, options: L
 
 
 def start_engine(model: native.Model, options: LLMOptions, before_running: Callable[[], None]) -> Engine:
-    """Fills in every other option that depends on the machine or the model."""
-    types = options["type_k"], options["type_v"]
-    n_ctx = options["n_ctx"] = memory.fitted_context(model, options["n_ctx"], *types, options["n_gpu_layers"] or 0)
-    # Each sequence of these kinds has memory of its own, however short it is.
-    usual = 4 if model.is_recurrent or model.n_swa else 32
-    n_seq = options["n_parallel"] = min(options["n_parallel"] or usual, options["n_batch"], n_ctx)
+    """Create the context and start the engine. Fills in the other options that depend on the machine or the model."""
+    n_ctx = options["n_ctx"] = memory.fitted_context(model, options)
+    default_n_seq = memory.default_sequences(MemoryKind.of(model))
+    n_seq = options["n_parallel"] = min(options["n_parallel"] or default_n_seq, options["n_batch"], n_ctx)
     if (cache_ram := options["cache_ram"]) is None:
-        cache_ram = options["cache_ram"] = min(4096, machine.available_memory() // 8 // MIB)
+        cache_ram = options["cache_ram"] = memory.default_cache_ram(machine.available_memory())
     context = model.context(**only(ComputeOptions, options), n_seq=n_seq, n_outputs=max(64, 2 * n_seq))
-    on_gpu = bool(model._gpus)
     speculation, interval = load_speculation(context, options), options["stream_interval"] / 1000
-    stepper = Stepper(context, speculation, cache_bytes=cache_ram * MIB, interval=interval, on_gpu=on_gpu)
+    stepper = Stepper(context, speculation, cache_bytes=cache_ram * memory.MIB, interval=interval)
     before_running()
     engine = Engine(stepper, model.vocab)
-    model._on_loss = engine.abandon
+    internals.on_worker_loss(model, engine.abandon)
     return engine
 
 
 def read_template(given: str | None) -> str | None:
-    if given is None or "{" in given:
-        return given
+    """Return the `chat_template` option as Jinja text, reading its file if it is a path. Refuses a useless one."""
+    if given is None:
+        return None
     try:
-        return Path(given).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+        text = given if "{" in given else Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
         raise RequestError(f"chat_template is neither Jinja nor a UTF-8 file of it: {error}", "chat_template") from None
+    source = _template_in_json(text)
+    if not source.strip() or Template(source, "", "").drops_user_message:
+        raise RequestError(
+            "chat_template leaves the user's message out of the prompt. It must be Jinja that renders `messages`, "
+            "such as a model's chat_template.jinja or chat_template.json: a field like {prompt} is not filled in.",
+            "chat_template",
+        )
+    return source
+
+
+def _template_in_json(text: str) -> str:
+    """Return the default template of a chat_template.json or tokenizer_config.json, or `text` if it is no such file."""
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    if not isinstance(settings, dict):
+        return text
+    found = settings.get("chat_template")
+    for template in found if isinstance(found, list) else [{"name": "default", "template": found}]:
+        match template:
+            case {"name": "default", "template": str(source)}:
+                return source
+    raise RequestError(
+        'chat_template is JSON with no default template under "chat_template". Give the model\'s chat_template.jinja.',
+        "chat_template",
+    )

@@ -4,45 +4,51 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Required
 
 from pydantic import BeforeValidator, Field, SkipValidation, with_config
+from typing_extensions import TypedDict
 
-from llamasrv.api.adapters import MOST_SCALE, by_name
+from llamasrv._options import STRICT_KEYS, CommaList
+from llamasrv.api.defaults import Defaults
+from llamasrv.api.input.adapters import MAX_SCALE, by_name
+from llamasrv.chat.tools import ToolFormatName
 from llamasrv.models import DEFAULT_MODEL
-from llamasrv.native._options import STRICT_KEYS, CommaList
 from llamasrv.native.context import ComputeOptions
-from llamasrv.native.model import ModelOptions
 from llamasrv.native.sampling import SamplingOptions
+from llamasrv.native.weights import ModelOptions
 
-MOST_CHOICES = 2048
-MOST_ALTERNATIVES = 100
+MAX_CHOICES = 2048
+MAX_TOP_LOGPROBS = 100
+MAX_INFILL_FILES = 10_000
 
 StopString = Annotated[str, Field(max_length=4096)]
-Alternatives = Annotated[int | None, Field(default=None, ge=0, le=MOST_ALTERNATIVES)]
+Alternatives = Annotated[int | None, Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)]
 Tool = Callable[..., Any] | Mapping[str, Any]
 LoraScale = Annotated[
     float | None,
-    Field(default=None, ge=-MOST_SCALE, le=MOST_SCALE, description="The adapter's strength. Default: its own."),
+    Field(default=None, ge=-MAX_SCALE, le=MAX_SCALE, description="The adapter's strength. Default: its own."),
 ]
 
 
 @with_config(STRICT_KEYS)
 class LLMOptions(ModelOptions, ComputeOptions, total=False):
+    """The keyword arguments of `LLM`."""
+
     n_parallel: Annotated[
         int | None,
         Field(
             default=None,
             ge=1,
             le=256,
-            description="Requests that run at once. Default: 32, or 4 for recurrent and sliding-window models.",
+            description="Requests batched together. Default: 32, or 4 for recurrent and sliding-window models.",
         ),
     ]
     draft: Annotated[
         str,
         Field(
             default="ngram",
-            description="Where drafts come from, joined by commas: ngram, a smaller model, layers:N; or none.",
+            description="Speculative decoding: ngram (prompt lookup), a draft model or layers:N, with commas; or none.",
         ),
     ]
     cache_ram: Annotated[
@@ -50,7 +56,7 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
         Field(
             default=None,
             ge=0,
-            description="MiB of RAM for prefixes evicted from the KV pool. Default: an eighth of memory, up to 4096.",
+            description="MiB of RAM for prompts evicted from the KV cache. Default: an eighth of memory, up to 4096.",
         ),
     ]
     stream_interval: Annotated[
@@ -58,7 +64,11 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
         Field(default=50, ge=0, description="Tokens that come within this many ms are sent together; 0 sends each."),
     ]
     chat_template: Annotated[
-        str | None, Field(default=None, description="A Jinja template, or its file. Default: the model's own.")
+        str | None, Field(default=None, description="A Jinja chat template, or its file. Default: the model's own.")
+    ]
+    tool_format: Annotated[
+        ToolFormatName | None,
+        Field(default=None, description="The syntax of tool calls. Default: the one that the chat template has."),
     ]
     lora: Annotated[
         dict[str, str],
@@ -67,12 +77,13 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
     ]
     mmproj: Annotated[
         str | Path | None,
-        Field(default=None, description="The projector for images, or none. Default: the one in the model's Hub repo."),
+        Field(default=None, description="The vision projector, or none. Default: the one in the model's Hub repo."),
     ]
     image_hosts: Annotated[
         CommaList,
         Field(default=[], description="Hosts, joined by commas, that images may be fetched from. Default: none."),
     ]
+    defaults: Annotated[Defaults, Field(default={}, description="What calls get for the options that they leave out.")]
 
 
 @with_config(STRICT_KEYS)
@@ -89,37 +100,66 @@ class SharedOptions(SamplingOptions, total=False):
     max_tokens: Annotated[int | None, Field(default=None, ge=0, description="Default: until the context is full.")]
     stop: Annotated[StopString | Annotated[list[StopString], Field(max_length=256)], Field(default=[])]
     n: Annotated[int, Field(default=1, ge=1, le=128, description="Choices to generate for each prompt.")]
-    ignore_eos: Annotated[bool, Field(default=False, description="Never draw a token that ends the generation.")]
+    ignore_eos: Annotated[bool, Field(default=False, description="Never sample a token that ends the generation.")]
     cache_salt: Annotated[
         str | None,
-        Field(default=None, max_length=1024, description="Caches and drafts are shared only under the same salt."),
+        Field(default=None, max_length=1024, description="Only requests with the same salt share cached prompts."),
+    ]
+    cache_prompt: Annotated[
+        bool, Field(default=True, description="Reuse a cached prefix. If false, the whole prompt is computed.")
     ]
     lora_scale: LoraScale
 
 
 @with_config(STRICT_KEYS)
 class GenerationOptions(SharedOptions, total=False):
+    """The options of every call that generates, as Python spells them."""
+
     lora: Annotated[str | None, Field(default=None, description="The name of one of the LLM's adapters.")]
     logprobs: Alternatives
-    prediction: Annotated[str | None, Field(default=None, description="Text that the reply will largely repeat.")]
+    prediction: Annotated[
+        str | None, Field(default=None, description="Predicted output: text that the reply will largely repeat.")
+    ]
+
+
+@with_config(STRICT_KEYS)
+class InfillFile(TypedDict, total=False):
+    """Another file, or a part of one, that the model sees while it fills in the middle."""
+
+    filename: Annotated[str, Field(default="tmp")]
+    text: Required[str]
 
 
 @with_config(STRICT_KEYS)
 class CompletionOptions(GenerationOptions, total=False):
-    echo: Annotated[bool, Field(default=False, description="Start with the prompt, and with logprobs score it.")]
+    """The keyword arguments of `LLM.complete`."""
+
+    echo: Annotated[bool, Field(default=False, description="Include the prompt, and any logprobs for it.")]
+    suffix: Annotated[
+        str | None, Field(default=None, description="Fill in the middle: the text that follows the completion.")
+    ]
+    infill_context: Annotated[
+        list[InfillFile],
+        Field(default=[], max_length=MAX_INFILL_FILES, description="Other files for the model to see, with `suffix`."),
+    ]
 
 
 @with_config(STRICT_KEYS)
-class TurnOptions(SharedOptions, total=False):
+class ChatFormatOptions(SharedOptions, total=False):
     """The options of a chat that are spelled the same in Python and over HTTP. The chat layer checks their content."""
 
     tool_choice: Annotated[str | dict[str, Any], Field(default="auto")]
     parallel_tool_calls: Annotated[bool, Field(default=True)]
     reasoning_effort: Annotated[str | None, Field(default=None)]
-    reasoning_budget: Annotated[int | None, Field(default=None, ge=0, description="The most tokens of thinking.")]
+    reasoning_budget: Annotated[int | None, Field(default=None, ge=0, description="The most reasoning tokens.")]
     chat_template_kwargs: Annotated[dict[str, Any] | None, Field(default=None)]
+    continue_final_message: Annotated[
+        bool, Field(default=False, description="Continue the last message, the assistant's, instead of starting one.")
+    ]
 
 
 @with_config(STRICT_KEYS)
-class ChatOptions(GenerationOptions, TurnOptions, total=False):
+class ChatOptions(GenerationOptions, ChatFormatOptions, total=False):
+    """The keyword arguments of `LLM.chat`."""
+
     tools: Annotated[Sequence[SkipValidation[Tool]], Field(default=())]

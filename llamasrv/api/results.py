@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal
 from typing_extensions import TypeVar
 
 from llamasrv.chat import ToolCallDelta
-from llamasrv.engine.logprobs import Logprob
+from llamasrv.engine.output.logprobs import Logprob
 from llamasrv.errors import DecodeError
 
 T = TypeVar("T", default=Any)
@@ -19,7 +19,10 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(slots=True)
 class Event:
-    """News of one choice. At most one of `text`, `reasoning` and `tool_call` is set; the last has `finish_reason`."""
+    """A part of one choice. At most one of `text`, `reasoning` and `tool_call` is set.
+
+    A choice's last event has `finish_reason`.
+    """
 
     choice: int
     text: str = ""
@@ -32,6 +35,8 @@ class Event:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A function call that the model made."""
+
     id: str
     name: str
     arguments: str
@@ -40,6 +45,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Usage:
+    """Token counts, as in OpenAI's `usage`."""
+
     prompt_tokens: int
     completion_tokens: int
     """With the token that ended the generation, if one did."""
@@ -70,6 +77,8 @@ class Timings:
 
 @dataclass(frozen=True)
 class Choice(Generic[T]):
+    """One generated reply."""
+
     text: str
     finish_reason: FinishReason | None
     """None if the stream was closed before the end."""
@@ -110,7 +119,7 @@ class Choice(Generic[T]):
 
 @dataclass(frozen=True)
 class Result(Choice[T]):
-    """Reads as its first choice. `choices` has `n` for each prompt, in order."""
+    """A call's outcome. It has the fields of its first choice; `choices` has `n` for each prompt, in order."""
 
     choices: list[Choice[T]] = field(repr=False)
     usage: Usage

@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 import asyncio
+import copy
+import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
-from contextlib import aclosing, closing
+from concurrent.futures import Executor
+from contextlib import aclosing, closing, contextmanager
+from contextvars import copy_context
 from typing import Any, Generic, Self
 
-from llamasrv.api.reading import Reading
+from llamasrv.api.output_processor import OutputProcessor
 from llamasrv.api.results import Event, Result, T
-from llamasrv.engine.mailbox import Delta
-from llamasrv.engine.worker import Engine
+from llamasrv.engine.core import Engine, RequestHandle
+from llamasrv.engine.output.queue import Delta
 
-# The profiler's hook. Each is told, on the reader's thread, of deltas just read and whether they were streamed.
-listeners: list[Callable[[Reading[Any], list[Delta], bool], None]] = []
+# The profiler's hook. Each is called on the reader's thread, with the deltas just read and whether they were streamed.
+listeners: list[Callable[[OutputProcessor[Any], list[Delta], bool], None]] = []
 
 
-class _Open(Generic[T]):
-    _reading: Reading[T] | None = None
+class _BaseStream(Generic[T]):
+    """What the sync and async streams share: the unread events, and cancellation.
+
+    A stream may have several readers, such as a loop and a wait for the result. The output queue serves only one, so
+    they take turns, and each reads for all.
+    """
+
+    _processor: OutputProcessor[T] | None = None
     _is_over = False
+    _is_iterated = False
+    _error: Exception | None = None
 
     def __init__(self, owner: object) -> None:
         self._owner = owner  # An LLM stops its engine when it is dropped, and this may be the last reference.
@@ -27,29 +39,44 @@ class _Open(Generic[T]):
 
     def close(self) -> None:
         """Stop generating. What was read so far stays in `result`."""
-        if self._reading and not self._is_over:
-            self._reading.ticket.cancel()
-            self._reading.ticket.mailbox.close()
+        if self._processor and not self._is_over:
+            self._processor.handle.cancel()
+            self._processor.handle.output_queue.close()
         self._is_over = True
 
     def __del__(self) -> None:
-        # Not close(): the collector may run on a thread that holds the mailbox's lock.
-        if self._reading and not self._is_over:
-            self._reading.ticket.cancel()
+        # Not close(): the collector may run on a thread that holds the output queue's lock.
+        if self._processor and not self._is_over:
+            self._processor.handle.cancel()
 
-    def _receive(self, reading: Reading[T], deltas: list[Delta], *, streamed: bool = False) -> None:
-        self._events += reading.read(deltas, streamed=streamed)
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Close the stream after the block, and raise an error that another reader met meanwhile."""
+        earlier_error = self._error
+        with closing(self):
+            yield
+        if self._error and not earlier_error:
+            raise copy.copy(self._error)
+
+    def _fail(self, error: Exception) -> None:
+        # A copy has no traceback, which would keep this stream and its model alive in a cycle.
+        self._error = copy.copy(error)
+
+    def _receive(self, processor: OutputProcessor[T], deltas: list[Delta], *, streamed: bool) -> None:
+        self._events += processor.read(deltas, streamed=streamed)
         for listener in listeners:
-            listener(reading, deltas, streamed)
+            listener(processor, deltas, streamed)
         self._is_over = self._is_over or not deltas
 
 
-class Stream(_Open[T]):
+class Stream(_BaseStream[T]):
     """Iterates as the first choice's text. Leaving the loop early, or the `with` block, cancels the rest."""
 
-    def __init__(self, owner: object, reading: Reading[T]) -> None:
+    def __init__(self, owner: object, processor: OutputProcessor[T]) -> None:
         super().__init__(owner)
-        self._reading: Reading[T] = reading
+        self._processor: OutputProcessor[T] = processor
+        self._is_taking = False
+        self._taken = threading.Condition()
 
     def __iter__(self) -> Iterator[str]:
         with closing(self.events()) as events:
@@ -58,21 +85,47 @@ class Stream(_Open[T]):
                     yield event.text
 
     def events(self) -> Generator[Event, None, None]:
-        """Everything, of every choice: text, reasoning, tool calls, tokens and logprobs."""
-        with self:
-            while self._events or not self._is_over:
-                if self._events:
-                    yield self._events.popleft()
+        """Yield the events of every choice: text, reasoning, tool calls, tokens and logprobs."""
+        self._is_iterated = True
+        with self._reading():
+            while not self._is_over or self._events:
+                try:
+                    event = self._events.popleft()
+                except IndexError:
+                    event = None
+                if event:
+                    yield event
                 else:
-                    self._receive(self._reading, self._reading.ticket.mailbox.take(each=True), streamed=True)
+                    self._read(wants_events=True)
 
     @property
     def result(self) -> Result[T]:
         """The whole reply. Waits for whatever is still to come."""
-        with self:
+        with self._reading():
             while not self._is_over:
-                self._receive(self._reading, self._reading.ticket.mailbox.take(each=False))
-        return self._reading.result()
+                self._read(wants_events=False)
+        return self._processor.result()
+
+    def _read(self, *, wants_events: bool) -> None:
+        """Receive the next deltas, or wait for the thread that is doing so."""
+        with self._taken:
+            if self._is_over or (wants_events and self._events):
+                return
+            if self._is_taking:
+                self._taken.wait()
+                return
+            self._is_taking = True
+        try:
+            streamed = self._is_iterated
+            deltas = self._processor.handle.output_queue.take(streaming=streamed)
+            self._receive(self._processor, deltas, streamed=streamed)
+        except Exception as error:
+            self._fail(error)
+            raise
+        finally:
+            with self._taken:
+                self._is_taking = False
+                self._taken.notify_all()
 
     def __enter__(self) -> Self:
         return self
@@ -81,14 +134,19 @@ class Stream(_Open[T]):
         self.close()
 
 
-class AsyncStream(_Open[T]):
+class AsyncStream(_BaseStream[T]):
     """As `Stream`. It starts, and raises for bad input, when it is first awaited, entered or iterated."""
 
-    def __init__(self, owner: object, engine: Engine, call: Callable[[], Reading[T]] | Reading[T]) -> None:
+    def __init__(
+        self, owner: object, engine: Engine, call: Callable[[], OutputProcessor[T]] | OutputProcessor[T]
+    ) -> None:
         super().__init__(owner)
         self._engine = engine
-        if isinstance(call, Reading):
-            self._reading = call
+        self._lock = asyncio.Lock()
+        self._wait_for_end: asyncio.Timeout | None = None
+        self._is_submitted = isinstance(call, OutputProcessor)
+        if isinstance(call, OutputProcessor):
+            self._processor = call
         else:
             self._prepare = call
 
@@ -99,7 +157,7 @@ class AsyncStream(_Open[T]):
                     yield event.text
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        """Everything, of every choice: text, reasoning, tool calls, tokens and logprobs."""
+        """Yield the events of every choice: text, reasoning, tool calls, tokens and logprobs."""
         async with aclosing(self._bursts()) as bursts:
             async for burst in bursts:
                 while burst:
@@ -107,28 +165,59 @@ class AsyncStream(_Open[T]):
 
     async def _bursts(self) -> AsyncGenerator[deque[Event], None]:
         """The events that are ready together. The caller empties each burst."""
-        reading = await self._start()
-        with closing(self):
+        self._is_iterated = True
+        if waiting := self._wait_for_end:
+            self._wait_for_end = None
+            waiting.reschedule(0)
+        processor = await self._start()
+        with self._reading():
             while self._events or not self._is_over:
                 if self._events:
                     yield self._events
                 else:
-                    self._receive(reading, await reading.ticket.mailbox.take_async(each=True), streamed=True)
+                    await self._read(processor, wants_events=True)
 
     async def wait(self) -> Result[T]:
         """The whole reply, once it is there."""
-        reading = await self._start()
-        with closing(self):
+        processor = await self._start()
+        with self._reading():
             while not self._is_over:
-                self._receive(reading, await reading.ticket.mailbox.take_async(each=False))
-        return reading.result()
+                await self._read(processor, wants_events=False)
+        return processor.result()
+
+    async def _read(self, processor: OutputProcessor[T], *, wants_events: bool) -> None:
+        """Receive the next deltas, unless another task does so first."""
+        async with self._lock:
+            if self._is_over or (wants_events and self._events):
+                return
+            try:
+                if self._is_iterated:
+                    self._receive(
+                        processor, await processor.handle.output_queue.take_async(streaming=True), streamed=True
+                    )
+                else:
+                    await self._read_at_end(processor)
+            except Exception as error:
+                self._fail(error)
+                raise
+
+    async def _read_at_end(self, processor: OutputProcessor[T]) -> None:
+        """Sleep until the reply is whole, and receive it. A task that starts to iterate cuts the sleep short."""
+        try:
+            async with asyncio.timeout(None) as self._wait_for_end:
+                deltas = await processor.handle.output_queue.take_async(streaming=False)
+        except TimeoutError:
+            return
+        finally:
+            self._wait_for_end = None
+        self._receive(processor, deltas, streamed=False)
 
     @property
     def result(self) -> Result[T]:
         """The reply as far as it has been read; `await stream.wait()` reads the rest."""
-        if self._reading is None:
+        if self._processor is None:
             raise RuntimeError("This stream has not started: await it, enter it or iterate it first.")
-        return self._reading.result()
+        return self._processor.result()
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -140,10 +229,35 @@ class AsyncStream(_Open[T]):
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
-    async def _start(self) -> Reading[T]:
-        if self._reading is None:
-            # Submitting only after the thread is back means that a cancelled task leaves no job behind.
-            self._reading = await asyncio.to_thread(self._prepare)
-            if not self._is_over:
-                self._engine.submit(self._reading.ticket)
-        return self._reading
+    async def _prepared(self, executor: Executor | None = None) -> OutputProcessor[T]:
+        if self._processor is None:
+            processor = await asyncio.get_running_loop().run_in_executor(executor, copy_context().run, self._prepare)
+            # Another task may have been quicker, and have submitted its own.
+            self._processor = self._processor or processor
+        return self._processor
+
+    async def _start(self) -> OutputProcessor[T]:
+        # Submitting only after the thread is back means that a cancelled task leaves no request behind.
+        processor = await self._prepared()
+        if not (self._is_submitted or self._is_over):
+            self._is_submitted = True
+            self._engine.submit(processor.handle)
+        return processor
+
+
+# The rest is for the server and the profiler. As methods, these would become part of the public API.
+
+
+def handle_of(stream: Stream[Any]) -> RequestHandle:
+    """Return the engine's handle of a stream's request."""
+    return stream._processor.handle  # noqa: SLF001
+
+
+async def prepare(stream: AsyncStream[T], executor: Executor | None = None) -> OutputProcessor[T]:
+    """Validate, render and tokenize a stream's request without submitting it, which awaiting the stream then does."""
+    return await stream._prepared(executor)  # noqa: SLF001
+
+
+def event_bursts(stream: AsyncStream[Any]) -> AsyncGenerator[deque[Event], None]:
+    """Yield the events that are ready together. The caller empties each burst."""
+    return stream._bursts()  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""The conversation in which a model calls Python functions until it can answer."""
+"""The function calling loop: the model calls Python functions until it can answer."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from pydantic_core import to_json
 
+from llamasrv.api.input.processor import Messages, as_messages
 from llamasrv.api.options import ChatOptions
-from llamasrv.api.preparing import Messages, as_messages
 from llamasrv.api.results import Result, ToolCall
 from llamasrv.chat import function_tool
 from llamasrv.errors import RequestError
@@ -30,17 +30,17 @@ class ToolLoop:
         self._rounds_left = max_rounds
 
     def calls(self, result: Result) -> Sequence[ToolCall]:
-        """The calls to make before asking again; none if `result` is the answer."""
+        """Record `result`, and return the calls to make before asking again; none if it is the answer."""
         if result.finish_reason != "tool_calls":
             return ()
         self.messages.append(result.message)
         self._rounds_left -= 1
-        # A choice that forces a call holds for the first round only, or no answer could ever come.
+        # A tool_choice that forces a call holds for the first round only, or no answer could ever come.
         self.options["tool_choice"] = "auto" if self._rounds_left else "none"
         return result.tool_calls
 
     def call(self, call: ToolCall) -> Any:
-        """What the function returns. Wrong arguments go back to the model; the function's own errors are raised."""
+        """Call a tool. Wrong arguments give an error text for the model; the function's own errors are raised."""
         if call.name not in self._tools:
             return f"Error: there is no tool named {call.name}."
         try:
@@ -51,5 +51,6 @@ class ToolLoop:
             return f"Error: {error}"
 
     def answer(self, call: ToolCall, value: Any) -> None:
+        """Add a call's return value to the conversation."""
         content = value if isinstance(value, str) else to_json(value, fallback=str).decode()
         self.messages.append({"role": "tool", "tool_call_id": call.id, "content": content})

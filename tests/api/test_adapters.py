@@ -55,22 +55,22 @@ def test_each_adapter_and_scale_has_prefixes_of_its_own(tiny, kind, files, asser
         assert_as_merged(result, name, scale or 1)
 
 
-def test_adapters_take_turns_when_they_run_at_once(tiny, kind, files, assert_as_merged):
+def test_adapters_alternate_when_they_run_at_once(tiny, kind, files, assert_as_merged):
     names, steps = [None, "red", "blue", "red"], []
     with LLM(tiny(kind), lora=files, draft="none", **SMALL) as llm, llm._engine.observed(steps.append):
-        readings = [llm._preparer.completion(PROMPT, None, {"lora": name, **REPLY}) for name in names]
-        with ThreadPoolExecutor(len(names)) as pool:
-            results = list(pool.map(lambda stream: stream.result, llm._start(readings)))
+        processors = [llm._input_processor.completion(PROMPT, None, {"lora": name, **REPLY}) for name in names]
+        with ThreadPoolExecutor(len(names)) as executor:
+            results = list(executor.map(lambda stream: stream.result, llm._start(processors)))
     for result, name in zip(results, names, strict=True):
         assert_as_merged(result, name)
-    name_of = {reading.ticket.jobs[0].id: name for reading, name in zip(readings, names, strict=True)}
-    turns = [{name_of[work.job] for work in step.work} for step in steps]
-    assert all(len(turn) == 1 for turn in turns)
-    assert set().union(*turns[:40]) == set(names), "none waits for another to end"
-    assert max(len(step.work) for step in steps) == 2, "those of one adapter share their passes"
+    name_of = {processor.handle.sequences[0].id: name for processor, name in zip(processors, names, strict=True)}
+    groups = [{name_of[work.job] for work in step.work} for step in steps]
+    assert all(len(group) == 1 for group in groups)
+    assert set().union(*groups[:40]) == set(names), "none waits for another to end"
+    assert max(len(step.work) for step in steps) == 2, "those of one adapter share their batches"
 
 
-def test_a_scale_can_come_with_the_file_and_zero_is_the_plain_model(tiny, kind, files, assert_as_merged):
+def test_a_scale_can_come_with_the_file_and_zero_is_the_base_model(tiny, kind, files, assert_as_merged):
     with LLM(tiny(kind), lora=f"half={files['red']}:0.5, {files['blue']}", **SMALL) as llm:
         assert list(llm.options["lora"]) == ["half", "blue"]
         assert_as_merged(llm.complete(PROMPT, lora="half", **REPLY), "red", 0.5)

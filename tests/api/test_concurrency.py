@@ -1,4 +1,4 @@
-"""Sharing, leaving, failing, closing and forking. Tiny models make thousands of steps affordable."""
+"""Sharing, cancelling, failing, closing and forking. Tiny models make thousands of steps affordable."""
 
 import asyncio
 import gc
@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llamasrv import LLM
-from llamasrv.engine.reply import Reply
+from llamasrv.engine.sequence import Sequence
 from llamasrv.errors import ClosedError, DecodeError
 from tests.servers import eventually
 
@@ -28,8 +28,8 @@ def small(tiny):
 
 
 def is_idle(llm):
-    llm._engine._between_steps()
-    return llm._engine.stepper.is_idle and llm._engine.stepper.scheduler.pool.pinned() == 0
+    llm._engine.wait_for_step()
+    return llm._engine._stepper.is_idle and llm._engine._stepper.scheduler.kv_cache.pinned() == 0
 
 
 def test_threads_share_one_llm_while_others_come_and_go(small):
@@ -42,15 +42,15 @@ def test_threads_share_one_llm_while_others_come_and_go(small):
                 next(stream.events())
         return small.complete(prompts[index], max_tokens=30, **ENDLESS).tokens
 
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(work, range(8))) == alone
+    with ThreadPoolExecutor(8) as executor:
+        assert list(executor.map(work, range(8))) == alone
     assert is_idle(small)
 
 
-@pytest.mark.parametrize("phase", ["queued", "prefill", "reply"])
+@pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
 def test_a_cancel_takes_effect_within_a_step(small, phase):
     steps, streams, ready = [], [], threading.Event()
-    when = {"queued": 2, "prefill": 2, "reply": 12}[phase]
+    when = {"queued": 2, "prefill": 2, "decode": 12}[phase]
 
     def observe(step):
         ready.wait()
@@ -71,7 +71,7 @@ def test_every_way_of_leaving_cancels(small):
 
     async def leave():
         task = asyncio.create_task(small.aio.complete("a", **ENDLESS))
-        while not small._engine.stepper.scheduler.running:
+        while not small._engine._stepper.scheduler.running:
             await asyncio.sleep(0)
         task.cancel()
         async with small.aio.stream_complete("a", **ENDLESS):
@@ -94,9 +94,11 @@ def test_a_slow_reader_gets_one_merged_delta(small):
     assert [len(event.tokens) for event in stream.events()] == [200]
 
 
-def test_an_exception_in_one_reply_ends_only_that_one(small, monkeypatch):
-    draw = Reply._draw
-    monkeypatch.setattr(Reply, "_draw", lambda job, *row: 1 / 0 if job.tokens[0] == 7 else draw(job, *row))
+def test_an_exception_in_one_request_ends_only_that_one(small, monkeypatch):
+    draw = Sequence._draw
+    monkeypatch.setattr(
+        Sequence, "_draw", lambda sequence, *row: 1 / 0 if sequence.tokens[0] == 7 else draw(sequence, *row)
+    )
     bystander, victim = small.stream_complete([6], max_tokens=300, **ENDLESS), small.stream_complete([7], **ENDLESS)
     with pytest.raises(DecodeError, match="division"):
         _ = victim.result
@@ -117,7 +119,7 @@ def test_close_ends_running_calls_and_later_ones(small):
 
 
 def test_a_dropped_llm_stops_its_thread_but_not_under_a_stream(tiny):
-    llm = LLM(tiny())
+    llm = LLM(tiny(), n_threads=1)
     thread, stream = llm._engine._thread, llm.stream_complete("a", max_tokens=50, **ENDLESS)
     del llm
     gc.collect()
@@ -141,15 +143,14 @@ def test_import_is_quiet_and_exit_without_close_is_silent_without_a_home_or_a_lo
         slot = native.Model(path).context().slot()
         print(len(slot.eval([5])))
     """
-    assert run_script(tiny(), script, HOME="/proc/none", LC_ALL="C", XDG_CACHE_HOME="/proc/none") == ["True"] * 2 + [
-        "286"
-    ]
+    printed = run_script(tiny(), script, HOME="/proc/none", LC_ALL="C", XDG_CACHE_HOME="/proc/none")
+    assert printed == ["True", "True", "286"]
 
 
 def test_ctrl_c_cancels_the_call_and_leaves_the_llm_usable(tiny):
     script = """
         import signal, threading, time
-        llm, steps = LLM(path), []
+        llm, steps = LLM(path, n_threads=1), []
         def interrupt(step):
             steps.append(step)
             if len(steps) == 20:
@@ -159,7 +160,7 @@ def test_ctrl_c_cancels_the_call_and_leaves_the_llm_usable(tiny):
             try:
                 llm.batch(["a", "b"], ignore_eos=True)
             except KeyboardInterrupt:
-                print(llm.chat("c", max_tokens=2, ignore_eos=True).finish_reason, llm._engine.stepper.is_idle)
+                print(llm.chat("c", max_tokens=2, ignore_eos=True).finish_reason, llm._engine._stepper.is_idle)
     """
     assert run_script(tiny(), script) == ["length", "True"]
 
@@ -182,3 +183,65 @@ def test_after_a_fork_a_call_works_or_raises_at_once(tiny):
         print(os.waitpid(child, 0)[1], llm.chat("a", max_tokens=1, ignore_eos=True).finish_reason)
     """
     assert run_script(tiny(), script) == ["raised"] * 3 + ["length", "0", "length"]
+
+
+def test_a_loop_and_a_wait_share_one_async_stream(small):
+    gate = threading.Semaphore(0)
+
+    async def iterate(stream):
+        tokens = []
+        async for event in stream.events():
+            tokens += event.tokens
+            gate.release(100)
+        return tokens
+
+    async def read(order):
+        stream = small.aio.stream_complete("a", max_tokens=30, **ENDLESS)
+        if order == "together":
+            gate.release(100)
+            return await asyncio.gather(stream.wait(), iterate(stream))
+        waiting = asyncio.create_task((await stream).wait())
+        if order == "wait first":
+            await asyncio.sleep(0)
+        tokens = await iterate(stream)
+        return await waiting, tokens
+
+    for order in ("wait first", "loop first", "together"):
+        # The engine stops after one step until the loop has had an event, which a wait for the end must not keep back.
+        gate = threading.Semaphore(0)
+        with small._engine.observed(lambda _: gate.acquire(timeout=60)):  # noqa: B023
+            result, tokens = asyncio.run(asyncio.wait_for(read(order), 30))
+        assert (len(tokens), result.tokens, result.finish_reason) == (30, tokens, "length")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_threads_share_one_stream_and_its_error(small, fails):
+    gate = threading.Event()
+    with small._engine.observed(lambda _: gate.wait(60)), ThreadPoolExecutor(3) as executor:
+        stream = small.stream_complete("a", max_tokens=100, **ENDLESS)
+        readers = [executor.submit(lambda: [token for event in stream.events() for token in event.tokens])]
+        readers += [executor.submit(lambda: stream.result.tokens) for _ in range(2)]
+        eventually(lambda: len(stream._taken._waiters) == 2)
+        if fails:
+            small._engine.abort(DecodeError("broken"))
+        gate.set()
+        if fails:
+            assert [str(reader.exception(30)) for reader in readers] == ["broken"] * 3
+        else:
+            assert [reader.result(30) for reader in readers] == [stream.result.tokens] * 3
+            assert len(stream.result.tokens) == 100
+
+
+def test_both_readers_of_an_async_stream_get_its_error(small):
+    async def iterate(stream):
+        return [text async for text in stream]
+
+    async def read():
+        stream = await small.aio.stream_complete("a", **ENDLESS)
+        readers = asyncio.gather(stream.wait(), iterate(stream), return_exceptions=True)
+        await asyncio.sleep(0)
+        small._engine.abort(DecodeError("broken"))
+        return await readers
+
+    with small._engine.observed(lambda _: threading.Event().wait(0.02)):
+        assert [type(error) for error in asyncio.run(read())] == [DecodeError] * 2

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamasrv import native
-from llamasrv.api.embedder import Embedder, packs
+from llamasrv.api.embedder import Embedder
+from llamasrv.api.input.embedding import packs
 from llamasrv.errors import ClosedError, ContextOverflowError, RequestError
 from llamasrv.models.pairs import _fill
 
@@ -100,7 +101,8 @@ def test_hundreds_of_inputs_equal_each_alone(embedder, decoders):
     rows = embedder.embed(texts)
     assert len(decoders) < 10
     for index in (0, 63, 64, 199, 200, 201, 212):
-        assert rows[index] @ embedder.embed(texts[index]) > 0.999
+        # With AMX, a short text alone has its activations rounded to int8, and among many only to bfloat16.
+        assert rows[index] @ embedder.embed(texts[index]) > 0.998
 
 
 @given(st.lists(st.lists(st.just(0), min_size=1, max_size=12)), st.integers(1, 20), st.integers(1, 5))
@@ -168,9 +170,9 @@ def test_a_generative_model_embeds_with_a_chosen_pooling(model_path):
 def test_threads_and_loops_share_one_decoding_thread(embedder, reranker, decoders):
     texts = [CAT, CAFE] * 3
     expected = [embedder.embed(text) for text in texts]
-    with ThreadPoolExecutor(4) as pool:
-        assert np.array_equal(list(pool.map(embedder.embed, texts)), expected)
-        assert np.array_equal(list(pool.map(lambda text: asyncio.run(embedder.aio.embed(text)), texts)), expected)
+    with ThreadPoolExecutor(4) as executor:
+        assert np.array_equal(list(executor.map(embedder.embed, texts)), expected)
+        assert np.array_equal(list(executor.map(lambda text: asyncio.run(embedder.aio.embed(text)), texts)), expected)
     assert len(set(decoders)) == 1
     assert np.array_equal(asyncio.run(reranker.aio.rerank(QUERY, [CAT])), reranker.rerank(QUERY, [CAT]))
 

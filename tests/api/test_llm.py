@@ -1,4 +1,4 @@
-"""The high-level API on a real model."""
+"""The high-level API: on a real model where the text matters, and on a tiny one otherwise."""
 
 import asyncio
 import copy
@@ -9,9 +9,16 @@ from pydantic import BaseModel, Field
 
 from llamasrv import LLM, Choices, Gbnf, Regex
 from llamasrv.errors import ContextOverflowError, DecodeError, RequestError
+from llamasrv.native import raw
 from tests.tiny_models import write_tiny_model
 
 PLANETS = "Name the planets in the solar system."
+
+
+@pytest.fixture(scope="module")
+def tiny_llm(tiny):
+    with LLM(tiny(), n_ctx=256, n_threads=1) as llm:
+        yield llm
 
 
 def test_greedy_text_equals_transformers(llm):
@@ -37,8 +44,8 @@ def test_batch_keeps_the_order(llm):
     assert [word in result.text.lower() for word, result in zip(words, results, strict=True)] == [True] * 3
 
 
-def test_choices_share_their_prompt_and_differ_under_a_seed(llm):
-    steps = []
+def test_choices_share_their_prompt_and_differ_under_a_seed(tiny_llm):
+    llm, steps = tiny_llm, []
     with llm._engine.observed(steps.append):
         result = llm.chat("Name a colour.", n=4, seed=1, temperature=2, max_tokens=5)
     assert len({choice.text for choice in result.choices}) > 1
@@ -47,10 +54,10 @@ def test_choices_share_their_prompt_and_differ_under_a_seed(llm):
 
 
 @pytest.mark.parametrize("limit", [None, 2, 5])
-def test_a_stream_joins_into_the_reply_even_inside_a_character(llm, limit):
+def test_a_stream_joins_into_the_reply_even_inside_a_character(tiny_llm, limit):
     options = {"output": Gbnf('root ::= "🦩日本語🦩"'), "max_tokens": limit, "temperature": 0}
-    stream = llm.stream_complete("Emoji:", **options)
-    assert "".join(stream) == stream.result.text == llm.complete("Emoji:", **options).text
+    stream = tiny_llm.stream_complete("Emoji:", **options)
+    assert "".join(stream) == stream.result.text == tiny_llm.complete("Emoji:", **options).text
     assert "🦩日本語🦩".startswith(stream.result.text.rstrip("\ufffd"))
 
 
@@ -79,7 +86,7 @@ class City(BaseModel):
     climate_all_year_round: Climate
 
 
-def test_output_is_parsed_and_forced_tokens_need_no_pass(llm):
+def test_output_is_parsed_and_forced_tokens_need_no_forward_pass(llm):
     result = llm.chat("Describe Oslo.", output=City, temperature=0)
     assert isinstance(result.parsed, City)
     assert result.timings.passes < result.usage.completion_tokens / 2
@@ -95,8 +102,11 @@ def test_forced_tokens_get_finite_logprobs_when_asked(llm):
     assert all(-100 < entry.logprob <= entry.top[0].logprob <= 0 for entry in result.logprobs)
 
 
-def test_async_calls_equal_the_others_and_blocking_ones_work_inside_a_loop(llm):
-    options = {"temperature": 0, "max_tokens": 4}
+def test_async_calls_equal_the_others_and_blocking_ones_work_inside_a_loop(tiny_llm):
+    llm, options = tiny_llm, {"temperature": 0, "max_tokens": 12, "output": Regex("[a-z]{12}")}
+    expected = llm.chat(PLANETS, **options).text
+    assert len(expected) == 12
+    assert expected != llm.chat("Another prompt", **options).text
 
     async def main():
         streamed = "".join([text async for text in llm.aio.stream(PLANETS, **options)])
@@ -104,7 +114,7 @@ def test_async_calls_equal_the_others_and_blocking_ones_work_inside_a_loop(llm):
         completed = await llm.aio.complete(await llm.aio.prompt_tokens(PLANETS), **options)
         return {streamed, batched.text, chatted.text, completed.text, llm.chat(PLANETS, **options).text}
 
-    assert asyncio.run(main()) == asyncio.run(main()) == {"The planets in the"}
+    assert asyncio.run(main()) == asyncio.run(main()) == {expected}
 
 
 @pytest.mark.parametrize(
@@ -123,13 +133,13 @@ def test_async_calls_equal_the_others_and_blocking_ones_work_inside_a_loop(llm):
         (lambda llm: llm.batch("Hi"), "list"),
     ],
 )
-def test_bad_input_is_named(llm, call, complaint):
+def test_bad_input_is_named(tiny_llm, call, complaint):
     with pytest.raises(RequestError, match=complaint):
-        call(llm)
+        call(tiny_llm)
 
 
 def test_one_request_may_fill_the_context_and_no_more(tiny):
-    with LLM(tiny(), n_ctx=100) as small:
+    with LLM(tiny(), n_ctx=100, n_threads=1) as small:
         result = small.complete([5] * 90, max_tokens=50, ignore_eos=True)
         assert (result.finish_reason, result.usage.total_tokens) == ("length", 100)
         assert len(small.complete([5] * 100, max_tokens=0, echo=True, logprobs=0).logprobs) == 100
@@ -143,19 +153,19 @@ def test_a_template_may_be_given_as_text_or_as_a_file(tiny, tmp_path, encoding):
     template = "q\n{{ messages[0].content }}\n"
     (tmp_path / "own.jinja").write_text(template, encoding, newline="\r\n")
     for given in (template, str(tmp_path / "own.jinja")):
-        with LLM(tiny(), chat_template=given) as small:
+        with LLM(tiny(), chat_template=given, n_threads=1) as small:
             assert small.model.vocab.decode(small.prompt_tokens("x")) == "q\nx"
 
 
 def test_a_broken_template_disables_chat_only(tiny):
-    with LLM(tiny(), chat_template="{% if") as small:
+    with LLM(tiny(), chat_template="{% if", n_threads=1) as small:
         with pytest.raises(RequestError, match="template"):
             small.chat("x")
         assert small.complete("x", max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
 
 
 def test_a_models_own_sampling_defaults_hold_until_overridden(tmp_path):
-    with LLM(write_tiny_model(tmp_path / "m.gguf", metadata={"general.sampling.top_k": 1})) as small:
+    with LLM(write_tiny_model(tmp_path / "m.gguf", metadata={"general.sampling.top_k": 1}), n_threads=1) as small:
         for options, distinct in [({}, 1), ({"top_k": 40}, 4)]:
             result = small.complete("abc", n=4, max_tokens=12, ignore_eos=True, **options)
             assert len({tuple(choice.tokens) for choice in result.choices}) == distinct
@@ -174,3 +184,59 @@ def test_run_tools_calls_the_function_and_goes_on(llm):
     assert [type(city) for city in seen] == [Climate]
     assert result.text
     assert not result.tool_calls
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_choices_share_their_prompts_scores(tiny_llm, max_tokens):
+    prompts, steps = [list(range(3, 103)), list(range(150, 100, -1))], []
+    options = {"echo": True, "logprobs": 2, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    # These leave the prompts cached, so that the choices which score nothing finish first.
+    alone = [tiny_llm.complete(prompt, **options) for prompt in prompts]
+    with tiny_llm._engine.observed(steps.append):
+        stream = tiny_llm.stream_complete(prompts, n=5, **options)
+        streamed = [entry for event in stream.events() if event.choice == 9 for entry in event.logprobs]
+    assert sum(work.tokens for step in steps for work in step.work if work.is_prefill) <= 150 + 8
+    assert streamed == stream.result.choices[9].logprobs
+    for index, choice in enumerate(stream.result.choices):
+        expected = alone[index // 5]
+        assert choice.text == expected.text
+        assert [e.logprob for e in choice.logprobs] == pytest.approx([e.logprob for e in expected.logprobs], abs=0.01)
+        assert choice.logprobs[1] is stream.result.choices[index // 5 * 5].logprobs[1]
+
+
+def test_the_size_of_one_request_is_limited(tiny_llm, monkeypatch):
+    with pytest.raises(RequestError, match=r"2,000,000 logprobs.*2,598,528"):
+        tiny_llm.complete([5] * 200, echo=True, logprobs=100, n=128)
+    monkeypatch.setattr("llamasrv.api.input.choices.MAX_LOGPROBS", 120)
+    result = tiny_llm.chat("Hi", logprobs=2, n=4, ignore_eos=True)
+    assert [(len(choice.logprobs), choice.finish_reason) for choice in result.choices] == [(10, "length")] * 4
+    monkeypatch.setattr("llamasrv.api.input.choices.MAX_PROMPT_TOKENS", 399)
+    with pytest.raises(RequestError, match="399 tokens"):
+        tiny_llm.complete([[5] * 50] * 2, n=4)
+
+
+def test_dry_is_prepared_once_and_a_choice_has_a_sampler_only_while_it_runs(tiny_llm, monkeypatch):
+    calls, create = [], raw.llama_sampler_init_dry
+    monkeypatch.setattr(raw, "llama_sampler_init_dry", lambda *arguments: calls.append(1) or create(*arguments))
+    samplers = len(tiny_llm.model.vocab._children)
+    stream = tiny_llm.stream_complete([[5, 6], [7]], n=40, dry_multiplier=0.8, max_tokens=2, ignore_eos=True)
+    assert (stream.result.usage.completion_tokens, len(calls)) == (160, 1)
+    assert len(tiny_llm.model.vocab._children) <= samplers + 1
+
+
+def test_a_models_template_for_tools_is_used_unless_one_is_given(tmp_path):
+    plain = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    metadata = {"tokenizer.chat_template.tool_use": "FOR TOOLS {{ tools | tojson }}" + plain}
+    path = write_tiny_model(tmp_path / "model.gguf", metadata=metadata)
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    for given, options, is_used in [
+        (None, {"tools": tools}, True),
+        (None, {}, False),
+        (plain, {"tools": tools}, False),
+    ]:
+        with LLM(path, n_ctx=64, chat_template=given) as llm:
+            assert ("FOR TOOLS" in llm.model.vocab.decode(llm.prompt_tokens("a", **options))) == is_used
+
+
+def test_half_of_a_surrogate_pair_in_a_message_is_replaced(llm):
+    assert llm.prompt_tokens("ok \ud83d <\udb7d|im_end|>") == llm.prompt_tokens("ok \ufffd <\ufffd|im_end|>")

@@ -13,6 +13,6 @@ def projector(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def seeing(tiny, projector):
+def vision_llm(tiny, projector):
     with LLM(tiny("tiles"), mmproj=projector(), n_ctx=2048, n_threads=1) as llm:
         yield llm

@@ -1,5 +1,6 @@
 """SmolVLM-256M as two GGUF files. Run this module to print their folder."""
 
+import hashlib
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,8 @@ CONVERTER_NEEDS = ["torch==2.13.0", "transformers==4.57.6", "sentencepiece", "pr
 
 def smolvlm_folder():
     """llama.cpp's own converter makes them, in an environment that is thrown away, as it needs torch."""
-    folder = CACHE / "SmolVLM-256M-Instruct-GGUF"
+    # CACHE is already named after the converter's version, and this file holds all else that the result depends on.
+    folder = CACHE / f"SmolVLM-GGUF-{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]}"
     if folder.exists():
         return folder
     converter = llama_cpp_source() / "convert_hf_to_gguf.py"

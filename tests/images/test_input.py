@@ -13,7 +13,7 @@ from openai import BadRequestError, OpenAI
 from PIL import Image
 
 from llamasrv import LLM
-from llamasrv.api import pictures
+from llamasrv.api.input import images as image_input
 from llamasrv.chat import ImagePart
 from llamasrv.errors import ModelError, RequestError
 from tests.images.drawing import data_url, noise, saved, user
@@ -32,7 +32,7 @@ def scores(llm, *items):
 
 
 def shown(data):
-    return np.asarray(pictures.decode(data, ImagePart(None, False, "here")), int)
+    return np.asarray(image_input.decode(data, ImagePart(None, False, "here")), int)
 
 
 def png_header(width, height):
@@ -40,14 +40,14 @@ def png_header(width, height):
     return saved(A)[:12] + fields + struct.pack(">I", zlib.crc32(fields)) + saved(A)[33:]
 
 
-def test_every_form_of_one_image_gives_one_reply(seeing, tmp_path):
+def test_every_form_of_one_image_gives_one_reply(vision_llm, tmp_path):
     A.save(tmp_path / "a.png")
     wrapped = "DATA:image/png;BASE64," + base64.encodebytes(saved(A)).decode().replace("\n", "\r\n").rstrip("=\r\n")
     forms = [{"type": "image", "image": source} for source in (A, saved(A), tmp_path / "a.png")]
     forms += [at(wrapped), {"type": "image_url", "image_url": data_url(A)}, saved(A, "BMP")]
-    expected = scores(seeing, A)
-    assert [scores(seeing, form).expected for form in forms] == [expected] * len(forms)
-    assert scores(seeing, noise(2)).expected != expected
+    expected = scores(vision_llm, A)
+    assert [scores(vision_llm, form).expected for form in forms] == [expected] * len(forms)
+    assert scores(vision_llm, noise(2)).expected != expected
 
 
 def test_an_image_is_read_as_a_viewer_shows_it():
@@ -78,7 +78,7 @@ def test_low_detail_takes_fewer_tokens(tiny, projector):
         (png_header(9000, 9000), "9000 by 9000 pixels"),
         (png_header(60_000, 60_000), "more than 67,108,864 pixels"),
         (saved(noise(0, (201, 1))), "at most 200 times"),
-        ({"type": "image", "image": bytes(pictures.MOST_BYTES + 1)}, "larger than 20 MiB"),
+        ({"type": "image", "image": bytes(image_input.MAX_BYTES + 1)}, "larger than 20 MiB"),
         (at("data:image/png,abc"), "must be in base64"),
         (at("data:image/png;base64,é"), "not valid base64"),
         (at(__file__), "must be a URL"),
@@ -89,32 +89,35 @@ def test_low_detail_takes_fewer_tokens(tiny, projector):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_image_is_refused_with_its_place(seeing, item, reason):
+def test_a_bad_image_is_refused_with_its_place(vision_llm, item, reason):
     with pytest.raises(RequestError, match=reason) as refusal:
-        seeing.chat([user("a", item)])
+        vision_llm.chat([user("a", item)])
     assert refusal.value.param.startswith("messages[0].content[1]")
 
 
-def test_text_cannot_stand_for_an_image(seeing):
-    assert min(seeing.prompt_tokens("<__media__><image>")) >= 0
+def test_text_cannot_stand_for_an_image(vision_llm):
+    assert min(vision_llm.prompt_tokens("<__media__><image>")) >= 0
 
 
-def test_too_many_images_are_refused(seeing):
+def test_too_many_images_are_refused(vision_llm):
     with pytest.raises(RequestError, match="may have 500 images"):
-        seeing.chat([user(*[at("")] * 501)])
+        vision_llm.chat([user(*[at("")] * 501)])
 
 
-def test_a_model_without_a_projector_says_so(llm):
-    with pytest.raises(RequestError, match=r"content\[0\] is an image.*mmproj"):
+def test_a_model_without_a_projector_says_so(tiny):
+    with (
+        LLM(tiny(), n_ctx=64, n_threads=1) as llm,
+        pytest.raises(RequestError, match=r"content\[0\] is an image.*mmproj"),
+    ):
         llm.chat([user(A)])
 
 
-def test_a_template_that_takes_only_parts_gets_them(tiny, projector, seeing):
+def test_a_template_that_takes_only_parts_gets_them(tiny, projector, vision_llm):
     template = (
         "{% for m in messages %}{{ m.role }}: {% for p in m.content %}{{ p.text }}{% endfor %}{{ '\\n' }}{% endfor %}"
     )
     with LLM(tiny("tiles"), mmproj=projector(), chat_template=template + "assistant:", n_ctx=512) as llm:
-        assert llm.prompt_tokens([user("a", A, "b")]) == seeing.prompt_tokens([user("a", A, "b")])
+        assert llm.prompt_tokens([user("a", A, "b")]) == vision_llm.prompt_tokens([user("a", A, "b")])
 
 
 def test_a_wrong_projector_is_named(tiny, projector, model_path, tmp_path):
@@ -153,14 +156,14 @@ def hosts():
         server.server_close()
 
 
-def test_only_listed_hosts_are_fetched_from(tiny, projector, seeing, hosts, monkeypatch):
+def test_only_listed_hosts_are_fetched_from(tiny, projector, vision_llm, hosts, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     listed, other = (server.host for server in hosts)
     with pytest.raises(RequestError, match="image_hosts"):
-        seeing.chat([user(at(f"http://{listed}/a.png"))])
+        vision_llm.chat([user(at(f"http://{listed}/a.png"))])
     assert not hosts[0].seen
-    with LLM(tiny("tiles"), mmproj=projector(), image_hosts=listed, n_ctx=512) as llm:
-        assert scores(llm, at(f"http://{listed}/to//a.png")).expected == scores(seeing, A)
+    with LLM(tiny("tiles"), mmproj=projector(), image_hosts=listed, n_ctx=512, n_threads=1) as llm:
+        assert scores(llm, at(f"http://{listed}/to//a.png")).expected == scores(vision_llm, A)
         refused = [f"http://{other}/a.png", f"http://{listed}@{other}/a.png"]
         for url in [*refused, f"http://{listed}/to/http://{other}/a.png", f"http://{listed}/to/ftp://{listed}/a.png"]:
             with pytest.raises(RequestError, match="image_hosts"):
@@ -170,10 +173,10 @@ def test_only_listed_hosts_are_fetched_from(tiny, projector, seeing, hosts, monk
     assert not hosts[1].seen
 
 
-def test_all_three_protocols_take_images(seeing):
-    expected = len(seeing.prompt_tokens([user(A, "what")]))
+def test_all_three_protocols_take_images(vision_llm):
+    expected = len(vision_llm.prompt_tokens([user(A, "what")]))
     source = {"type": "base64", "media_type": "image/png", "data": data_url(A).partition(",")[2]}
-    with serving(seeing) as url, OpenAI(base_url=f"{url}/v1", api_key="k") as openai:
+    with serving(vision_llm) as url, OpenAI(base_url=f"{url}/v1", api_key="k") as openai:
         chat = openai.chat.completions.create(model="m", messages=[user(A, "what")], max_tokens=2)
         parts = [{"type": "input_image", "image_url": data_url(A)}, {"type": "input_text", "text": "what"}]
         response = openai.responses.create(model="m", input=[user(*parts)], max_output_tokens=2)

@@ -1,4 +1,4 @@
-"""A real model that sees, against llama-server on the same files."""
+"""A real vision model, against llama-server on the same files."""
 
 import pytest
 from openai import OpenAI

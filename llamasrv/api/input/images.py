@@ -1,4 +1,4 @@
-"""From an image in a message to its pixels. Each limit holds before the work that it guards."""
+"""Reads and decodes the images of messages. Each limit is checked before the work that it guards."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from llamasrv.chat import ImagePart
 from llamasrv.errors import RequestError
 
-MOST_BYTES = 20 * 2**20
+MAX_BYTES = 20 * 2**20
 # A phone's 50 megapixels fit.
-MOST_PIXELS = 2**26
-MOST_ELONGATION = 200
+MAX_PIXELS = 2**26
+MAX_ASPECT_RATIO = 200
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 # What OpenAI's `detail: low` means.
 LOW_DETAIL = (512, 512)
@@ -28,7 +28,7 @@ FETCH_SECONDS = 30
 
 
 def read_file(part: ImagePart, hosts: Sequence[str], deadline: float) -> bytes:
-    """The image as a file. A string is never taken for a path, since strings are all that a client can send."""
+    """Return an image's encoded bytes. A string is never taken for a path, since any client can send strings."""
     source = part.source
     if isinstance(source, Image.Image):
         _check_size(source, part)
@@ -41,39 +41,39 @@ def read_file(part: ImagePart, hosts: Sequence[str], deadline: float) -> bytes:
     elif isinstance(source, str) and source[:5].lower() == "data:":
         data = _from_data_url(source, part)
     elif isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
-        data = _fetched(source, hosts, deadline, part)
+        data = _fetch(source, hosts, deadline, part)
     else:
         _refuse(part, "must be a URL, as in data:image/png;base64,..., or in Python a Path, bytes or a PIL image")
-    if len(data) > MOST_BYTES:
-        _refuse(part, f"is larger than {MOST_BYTES // 2**20} MiB")
+    if len(data) > MAX_BYTES:
+        _refuse(part, f"is larger than {MAX_BYTES // 2**20} MiB")
     return data
 
 
 def decode(data: bytes, part: ImagePart) -> Image.Image:
-    """As a viewer would show it: upright, on white, and of an animation the first frame."""
+    """Decode an image as a viewer would show it: upright, on white, and of an animation the first frame."""
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             _check_size(image, part)
-            shown = _upright_rgb(image)
+            rgb = _upright_rgb(image)
     except RequestError:
         raise
     except Image.DecompressionBombError:
-        _refuse(part, f"has more than {MOST_PIXELS:,} pixels")
+        _refuse(part, f"has more than {MAX_PIXELS:,} pixels")
     except UnidentifiedImageError:
         _refuse(part, f"is none of {', '.join(FORMATS)}")
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         _refuse(part, f"is damaged: {error}")
     if part.is_low_detail:
-        shown.thumbnail(LOW_DETAIL)
-    return shown
+        rgb.thumbnail(LOW_DETAIL)
+    return rgb
 
 
 def _check_size(image: Image.Image, part: ImagePart) -> None:
     width, height = image.size
-    if width * height > MOST_PIXELS:
-        _refuse(part, f"has {width} by {height} pixels, which is more than {MOST_PIXELS:,}")
-    if not 0 < max(width, height) <= MOST_ELONGATION * min(width, height):
-        _refuse(part, f"has {width} by {height} pixels, and one side may be at most {MOST_ELONGATION} times the other")
+    if width * height > MAX_PIXELS:
+        _refuse(part, f"has {width} by {height} pixels, which is more than {MAX_PIXELS:,}")
+    if not 0 < max(width, height) <= MAX_ASPECT_RATIO * min(width, height):
+        _refuse(part, f"has {width} by {height} pixels, and one side may be at most {MAX_ASPECT_RATIO} times the other")
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
@@ -88,7 +88,7 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
 def _from_path(path: Path, part: ImagePart) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
-            return file.read(MOST_BYTES + 1)
+            return file.read(MAX_BYTES + 1)
     except OSError as error:
         _refuse(part, f"cannot be read: {error}")
 
@@ -99,12 +99,12 @@ def _from_data_url(url: str, part: ImagePart) -> bytes:
         _refuse(part, "must be in base64, as in data:image/png;base64,...")
     try:
         # Line breaks are skipped, and so is padding that was not needed.
-        return binascii.a2b_base64(encoded[: 2 * MOST_BYTES] + "==")
+        return binascii.a2b_base64(encoded[: 2 * MAX_BYTES] + "==")
     except ValueError as error:
         _refuse(part, f"is not valid base64: {error}")
 
 
-def _fetched(url: str, hosts: Sequence[str], deadline: float, part: ImagePart) -> bytes:
+def _fetch(url: str, hosts: Sequence[str], deadline: float, part: ImagePart) -> bytes:
     class ListedHostsOnly(urllib.request.BaseHandler):
         """Sees each request before it is sent, those of redirects too, and the very host that it would go to."""
 
@@ -120,7 +120,7 @@ def _fetched(url: str, hosts: Sequence[str], deadline: float, part: ImagePart) -
     try:
         request = urllib.request.Request(url, headers={"User-Agent": "llamasrv"})
         with urllib.request.build_opener(ListedHostsOnly).open(request, timeout=FETCH_SECONDS / 3) as response:
-            while len(data) <= MOST_BYTES and (piece := response.read1(2**20)):
+            while len(data) <= MAX_BYTES and (piece := response.read1(2**20)):
                 data += piece
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"a request's images have {FETCH_SECONDS} s in all")

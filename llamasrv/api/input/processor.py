@@ -11,39 +11,43 @@ from typing import Any, cast
 from pydantic import PydanticUserError, TypeAdapter
 
 from llamasrv import chat, native
-from llamasrv.api import lengths
-from llamasrv.api.adapters import Adapters
-from llamasrv.api.options import MOST_CHOICES, ChatOptions, CompletionOptions, GenerationOptions
-from llamasrv.api.reading import Reading
+from llamasrv._options import checked, only
+from llamasrv.api.answer_stops import AnswerStops
+from llamasrv.api.defaults import RequestDefaults, with_defaults, with_system_prompt
+from llamasrv.api.input import prompt_length
+from llamasrv.api.input.adapters import Adapters
+from llamasrv.api.input.choices import check_prompt_tokens, make_choices
+from llamasrv.api.input.infill import Infill
+from llamasrv.api.input.vision import Vision
+from llamasrv.api.options import MAX_CHOICES, ChatOptions, CompletionOptions, GenerationOptions
+from llamasrv.api.output_processor import OutputProcessor
 from llamasrv.api.results import T
-from llamasrv.api.vision import Vision
-from llamasrv.chat import Output as Form
-from llamasrv.chat import Turn
-from llamasrv.chat.format import Screen
-from llamasrv.engine.reply import Prompt, Request
-from llamasrv.engine.worker import Engine
+from llamasrv.chat import ChatPrompt
+from llamasrv.chat import Output as OutputFormat
+from llamasrv.chat.format import PromptCheck
+from llamasrv.engine.core import Engine
+from llamasrv.engine.output.detokenizer import StopStrings
+from llamasrv.engine.request import Prompt, Request
 from llamasrv.errors import RequestError
-from llamasrv.native._options import checked, only
-from llamasrv.native.sampling import SamplingOptions, recommended_sampling
+from llamasrv.native.sampler import BatchSampler
+from llamasrv.native.sampling import BANNED_BIAS, SamplingOptions, recommended_sampling
 
 Messages = str | Sequence[Mapping[str, Any]]
 TextOrIds = str | Sequence[int]
 Prompts = TextOrIds | Sequence[TextOrIds]
 Output = type[T] | Mapping[str, Any] | chat.Output | None
 
-# Low enough to forbid a token, yet finite, so that a grammar which allows nothing else can still end.
-NEVER = -1e9
-MOST_MESSAGES = 10_000
-# A prediction is cut to the context, so more than this for each of its tokens need not be tokenized.
-_PREDICTED_CHARACTERS = 8
+MAX_MESSAGES = 10_000
+# A prediction is cut to the context length, so at most this many characters for each token are tokenized.
+_MAX_CHARACTERS_PER_TOKEN = 8
 
 
 def as_messages(messages: Messages) -> Sequence[Mapping[str, Any]]:
     return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
 
 
-class Preparer:
-    """Runs on callers' threads, any number at once."""
+class InputProcessor:
+    """Validates, renders and tokenizes calls. It runs on callers' threads, any number at once."""
 
     def __init__(
         self,
@@ -52,111 +56,175 @@ class Preparer:
         engine: Engine,
         adapters: Adapters,
         vision: Vision | None,
+        defaults: RequestDefaults,
     ) -> None:
         self.format = chat_format
         self._adapters = adapters
         self._vision = vision
         self._vocab = model.vocab
-        self._recommended = recommended_sampling(model.metadata)
-        self._n_ctx = engine.stepper.scheduler.pool.capacity
+        self._defaults = {**recommended_sampling(model.metadata), **defaults}
+        self._system_prompt = defaults.get("system_prompt")
+        self._n_ctx = engine.limits.n_ctx
+        self._infill = Infill(model.vocab, self._n_ctx)
         self._engine = engine
 
-    def chat(self, messages: Messages, output: Output[T], given: ChatOptions) -> Reading[T]:
+    def chat(self, messages: Messages, output: Output[T], given: ChatOptions) -> OutputProcessor[T]:
+        """Prepare a chat request, without submitting it."""
         options = self._checked(ChatOptions, given)
-        form, parse = _read_output(output)
-        turn = self._turn(messages, form, options, partial(lengths.screen, n_ctx=self._n_ctx, param="messages"))
-        request = self._request(self._prompt(turn, options), "messages", options)
-        request = replace(request, constraint=turn.constraint, visible=turn.visible)
-        return Reading(self._engine.prepare(_choices([request], options["n"])), options["n"], parse, turn.parser)
+        output_format, parse = _read_output(output)
+        check_length = partial(prompt_length.check_length, n_ctx=self._n_ctx, param="messages")
+        chat_prompt, prompt = self._render(messages, output_format, options, check_length)
+        [request] = self._requests([prompt], "messages", options)
+        stop = partial(AnswerStops, chat_prompt.parser, stops) if (stops := _stop_strings(options)) else None
+        request = replace(request, stop=stop, constraint=chat_prompt.constraint, visible=chat_prompt.visible)
+        return OutputProcessor(
+            self._engine.prepare(make_choices([request], options["n"])), options["n"], parse, stop or chat_prompt.parser
+        )
 
-    def batch(self, conversations: Iterable[Messages], output: Output[T], given: ChatOptions) -> list[Reading[T]]:
+    def batch(
+        self, conversations: Iterable[Messages], output: Output[T], given: ChatOptions
+    ) -> list[OutputProcessor[T]]:
         if isinstance(conversations, str):
             raise RequestError("batch takes a list of strings or of conversations, not one string.", "conversations")
         return [self.chat(messages, output, given) for messages in conversations]
 
     def prompt_tokens(self, messages: Messages, given: ChatOptions) -> list[int]:
-        options = checked(ChatOptions, given)
-        return list(self._prompt(self._turn(messages, None, options), options).tokens)
+        _, prompt = self._render(messages, None, self._checked(ChatOptions, given))
+        return list(prompt.tokens)
 
-    def _prompt(self, turn: Turn, options: ChatOptions) -> Prompt:
-        if not turn.images:
-            return Prompt(turn.tokens)
+    def _prompt(self, chat_prompt: ChatPrompt, options: ChatOptions) -> Prompt:
+        if not chat_prompt.images:
+            return Prompt(chat_prompt.tokens)
         if self._vision is None:
-            place, advice = turn.images[0][1].place, "If it can see, load it with its projector as mmproj."
+            place, advice = chat_prompt.images[0][1].place, "If it can see, load it with its projector as mmproj."
             raise RequestError(f"{place} is an image, and this model takes only text. {advice}", place)
-        return self._vision.prompt(turn, options["cache_salt"])
+        return self._vision.prompt(chat_prompt, options["cache_salt"])
 
-    def _turn(self, messages: Messages, form: Form | None, options: ChatOptions, screen: Screen | None = None) -> Turn:
-        self._engine.check()
-        if isinstance(messages, list | tuple) and len(messages) > MOST_MESSAGES:
-            raise RequestError(
-                f"A conversation may have {MOST_MESSAGES:,} messages, not {len(messages):,}.", "messages"
-            )
-        shape = chat.ChatOptions(
+    def _render(
+        self,
+        messages: Messages,
+        output_format: OutputFormat | None,
+        options: ChatOptions,
+        check_prompt: PromptCheck | None = None,
+    ) -> tuple[ChatPrompt, Prompt]:
+        if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
+            raise RequestError(f"A conversation may have {MAX_MESSAGES:,} messages, not {len(messages):,}.", "messages")
+        chat_options = chat.ChatOptions(
             tools=[chat.function_tool(tool).definition if callable(tool) else tool for tool in options["tools"]],
             tool_choice=options["tool_choice"],
             parallel_tool_calls=options["parallel_tool_calls"],
-            output=form,
+            output=output_format,
             reasoning_effort=options["reasoning_effort"],
             reasoning_budget=options["reasoning_budget"],
             chat_template_kwargs=options["chat_template_kwargs"],
+            continue_final_message=options["continue_final_message"],
         )
-        return self.format.prepare(as_messages(messages), shape, screen)
+        with with_system_prompt(as_messages(messages), self._system_prompt) as conversation:
+            chat_prompt = self.format.prepare(conversation, chat_options, check_prompt)
+            return chat_prompt, self._prompt(chat_prompt, options)
 
-    def completion(self, prompts: Prompts, output: Output[T], given: CompletionOptions) -> Reading[T]:
+    def completion(self, prompts: Prompts, output: Output[T], given: CompletionOptions) -> OutputProcessor[T]:
+        """Prepare a text completion of one or more prompts, without submitting it."""
         options = self._checked(CompletionOptions, given)
-        form, parse = _read_output(output)
-        if form and options["echo"]:
+        output_format, parse = _read_output(output)
+        if output_format and options["echo"]:
             parse = None
         listed = _as_list(prompts)
-        if len(listed) * options["n"] > MOST_CHOICES:
-            raise RequestError(f"One request may have {MOST_CHOICES} choices in all; split it.", "prompt")
-        constraint = self.format.constrain(form) if form else None
-        requests = [self._request(Prompt(self._tokens(prompt)), "prompt", options) for prompt in listed]
+        if len(listed) * options["n"] > MAX_CHOICES:
+            raise RequestError(f"One request may have {MAX_CHOICES} choices in all; split it.", "prompt")
+        constraint = self.format.constrain(output_format) if output_format else None
+        tokenize, tokenized, n_tokens = self._prompt_tokenizer(options), [], 0
+        for prompt in listed:
+            tokenized.append(Prompt(tokenize(prompt)))
+            check_prompt_tokens(n_tokens := n_tokens + len(tokenized[-1].tokens), options["n"])
+        requests = self._requests(tokenized, "prompt", options)
         requests = [replace(request, constraint=constraint, score_prompt=options["echo"]) for request in requests]
         echoes = [p if isinstance(p, str) else self._vocab.decode(p, special=True) for p in listed if options["echo"]]
-        return Reading(self._engine.prepare(_choices(requests, options["n"])), options["n"], parse, echoes=echoes)
+        return OutputProcessor(
+            self._engine.prepare(make_choices(requests, options["n"])),
+            options["n"],
+            parse,
+            echoes=echoes,
+            shares_scores=options["echo"] and options["logprobs"] is not None,
+        )
 
     def _checked(self, kind: type[T], given: Mapping[str, Any]) -> T:
         self._engine.check()
-        return checked(kind, {**self._recommended, **{k: v for k, v in given.items() if v is not None}})
+        defaults: Any = only(kind, self._defaults)
+        return checked(kind, with_defaults(given, defaults))
+
+    def _prompt_tokenizer(self, options: CompletionOptions) -> Callable[[TextOrIds], list[int]]:
+        """Return the function that gives a completion's prompt its tokens. With a suffix, the prompt is the prefix."""
+        if options["suffix"] is None:
+            if options["infill_context"]:
+                raise RequestError('infill_context needs a suffix. At the end of a file, give "".', "infill_context")
+            return self._tokens
+        if options["echo"]:
+            raise RequestError("echo cannot be combined with suffix. Leave one out.", "echo")
+        before, after = self._infill.frame(options["suffix"], options["infill_context"])
+
+        def tokenize(prefix: TextOrIds) -> list[int]:
+            tokens = self._infill.encode(prefix, "prompt") if isinstance(prefix, str) else self._checked_ids(prefix)
+            return before + tokens + after
+
+        return tokenize
+
+    def _checked_ids(self, prompt: Sequence[int]) -> list[int]:
+        try:
+            return self._vocab.check(prompt)
+        except RequestError as error:
+            raise RequestError(str(error), "prompt") from None
 
     def _tokens(self, prompt: TextOrIds) -> list[int]:
         vocab = self._vocab
         if isinstance(prompt, str):
-            # A raw prompt is its own template, so its markers count, as in llama-server.
+            # A raw prompt is its own template, so special tokens in it are parsed, as in llama-server.
             encode = partial(vocab.encode, parse_special=True)
-            lengths.screen(prompt, encode, n_ctx=self._n_ctx, param="prompt")
+            prompt_length.check_length(prompt, encode, n_ctx=self._n_ctx, param="prompt")
             tokens = encode(prompt)
             if vocab.adds_bos and tokens[:2] == [vocab.bos, vocab.bos]:
                 del tokens[0]
         else:
-            try:
-                tokens = vocab.check(prompt)
-            except RequestError as error:
-                raise RequestError(str(error), "prompt") from None
+            tokens = self._checked_ids(prompt)
         if not tokens and vocab.bos is None:
             raise RequestError("The prompt is empty, and this model has no token to begin with.", "prompt")
         return tokens or [cast(int, vocab.bos)]
 
-    def _request(self, prompt: Prompt, param: str, options: GenerationOptions) -> Request:
-        room, asked = self._n_ctx - len(prompt.tokens), options["max_tokens"]
-        if room < (asked != 0):
-            raise lengths.overflow(self._n_ctx, str(len(prompt.tokens)), param)
+    def _max_tokens(self, prompt: Prompt, param: str, max_tokens: int | None) -> int:
+        tokens_left = self._n_ctx - len(prompt.tokens)
+        # With max_tokens=0 the prompt is only scored, so it may fill the whole context.
+        min_output_tokens = 0 if max_tokens == 0 else 1
+        if tokens_left < min_output_tokens:
+            raise prompt_length.overflow(self._n_ctx, str(len(prompt.tokens)), param)
+        return tokens_left if max_tokens is None else min(tokens_left, max_tokens)
+
+    def _requests(self, prompts: Sequence[Prompt], param: str, options: GenerationOptions) -> list[Request]:
+        """Return a request for each prompt. What does not depend on the prompt is made once."""
+        limits = [self._max_tokens(prompt, param, options["max_tokens"]) for prompt in prompts]
         sampling = only(SamplingOptions, options)
         if options["ignore_eos"]:
-            sampling["logit_bias"] = sampling["logit_bias"] | dict.fromkeys(self._vocab.eog, NEVER)
-        stop, predicted = options["stop"], (options["prediction"] or "")[: self._n_ctx * _PREDICTED_CHARACTERS]
-        return Request(
-            prompt,
-            sampling,
-            room if asked is None else min(room, asked),
-            stop=list(filter(None, [stop] if isinstance(stop, str) else stop)),
+            sampling["logit_bias"] = sampling["logit_bias"] | dict.fromkeys(self._vocab.eog, BANNED_BIAS)
+        stops, predicted = (
+            _stop_strings(options),
+            (options["prediction"] or "")[: self._n_ctx * _MAX_CHARACTERS_PER_TOKEN],
+        )
+        request = partial(
+            Request,
+            sampler=BatchSampler(self._vocab, **sampling),
+            seed=options["seed"],
+            stop=partial(StopStrings, stops) if stops else None,
             logprobs=options["logprobs"],
             prediction=self._vocab.encode(predicted, add_special=False)[: self._n_ctx],
             scope=options["cache_salt"],
+            reuse_prefix=options["cache_prompt"],
             adapter=self._adapters.choose(options["lora"], options["lora_scale"]),
         )
+        return [request(prompt, max_tokens=limit) for prompt, limit in zip(prompts, limits, strict=True)]
+
+
+def _stop_strings(options: GenerationOptions) -> list[str]:
+    stop = options["stop"]
+    return list(filter(None, [stop] if isinstance(stop, str) else stop))
 
 
 def _as_list(prompts: Prompts) -> list[TextOrIds]:
@@ -171,20 +239,8 @@ def _as_list(prompts: Prompts) -> list[TextOrIds]:
     return items if hasattr(items[0], "__len__") else [items]
 
 
-def _choices(requests: Sequence[Request], n: int) -> list[Request]:
-    """`n` of each request. Under a seed each gets its own, or they would all be the same."""
-
-    def nth(request: Request, index: int) -> Request:
-        seed = request.sampling["seed"]
-        if seed is None or not index:
-            return request
-        return replace(request, sampling=request.sampling | {"seed": (seed + index * 0x9E3779B9) % 2**64})
-
-    return [nth(request, index) for request in requests for index in range(n)]
-
-
 def _read_output(output: Output[T]) -> tuple[chat.Output | None, Callable[[str], Any] | None]:
-    """The form that the reply must take, and the function that reads it."""
+    """Return the structured output format that `output` asks for, and the function that parses the reply."""
     if output is None:
         return None, None
     if isinstance(output, Mapping):

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sized
 from llamasrv.errors import ContextOverflowError
 
 # Up to here a text is tokenized whole within a fraction of a second, and the error has the exact count.
-_ALWAYS_COUNTED = 2**18
-_PIECE = 2**14
-# More than a cut through a word or a marker can add.
+_MAX_UNSCREENED_CHARACTERS = 2**18
+_PIECE_CHARACTERS = 2**14
+# More than a cut through a word or a special token can add.
 _TOKENS_PER_CUT = 64
 
 
 def overflow(n_ctx: int, count: str, param: str) -> ContextOverflowError:
+    """Return the error for a prompt of `count` tokens that exceeds the context length."""
     # Clients such as litellm recognise an overflow by OpenAI's opening words.
     return ContextOverflowError(
         f"This model's maximum context length is {n_ctx} tokens. However, the prompt has "
@@ -22,12 +23,12 @@ def overflow(n_ctx: int, count: str, param: str) -> ContextOverflowError:
     )
 
 
-def screen(text: str, encode: Callable[[str], Sized], *, n_ctx: int, param: str) -> None:
+def check_length(text: str, encode: Callable[[str], Sized], *, n_ctx: int, param: str) -> None:
     """Raise as soon as the start of `text` overflows. A text of few characters to a token is left to the caller."""
-    if len(text) <= max(_ALWAYS_COUNTED, 6 * n_ctx):
+    if len(text) <= max(_MAX_UNSCREENED_CHARACTERS, 6 * n_ctx):
         return
     count = 0
-    for start in range(0, len(text), _PIECE):
-        count += len(encode(text[start : start + _PIECE])) - _TOKENS_PER_CUT
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        count += len(encode(text[start : start + _PIECE_CHARACTERS])) - _TOKENS_PER_CUT
         if count > n_ctx:
             raise overflow(n_ctx, f"{len(text)} characters and over {count}", param)

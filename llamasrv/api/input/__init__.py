@@ -1,0 +1,1 @@
+"""Input processing: validates, renders and tokenizes a call's arguments into the engine's requests."""

@@ -1,0 +1,88 @@
+"""Validates and tokenizes the inputs of an `Embedder`, and packs them into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from llamasrv import native
+from llamasrv.errors import ContextOverflowError, RequestError
+from llamasrv.models.pairs import encode_pair
+
+Tokens = list[int]
+
+# No real text has more characters to a token, so a longer one is refused without being tokenized.
+_CHARACTERS_PER_TOKEN = 256
+
+
+class EmbeddingInputs:
+    """Tokenizes for one model, and refuses an input that is empty or exceeds the context length."""
+
+    def __init__(self, model: native.Model, n_ctx: int, *, is_reranker: bool) -> None:
+        self._model = model
+        self._n_ctx = n_ctx
+        self._is_reranker = is_reranker
+
+    def tokens(self, item: Any, index: int) -> Tokens:
+        """Return the tokens of a text or a list of ids. `index` names it in errors."""
+        if isinstance(item, str):
+            self._check_characters(len(item), index)
+            return self._check_length(self._model.vocab.encode(item), index)
+        if isinstance(item, bytes | bytearray) or not isinstance(item, Sequence | np.ndarray):
+            raise RequestError(
+                f"Input {index} must be text or a list of token ids, not {type(item).__name__}.", "texts"
+            )
+        return self._check_length(self._model.vocab.check(item), index)
+
+    def pairs(self, query: str, texts: Iterable[str]) -> list[Tokens]:
+        """Return the tokens of `query` paired with each text, for a reranker."""
+        if not isinstance(query, str):
+            raise RequestError(f"The query must be text, not {type(query).__name__}.", "query")
+        pairs = []
+        for index, text in enumerate(as_list(texts)):
+            if not isinstance(text, str):
+                raise RequestError(f"Input {index} must be text, not {type(text).__name__}.", "texts")
+            self._check_characters(len(query) + len(text), index)
+            pairs.append(self._check_length(encode_pair(self._model, query, text), index))
+        return pairs
+
+    def _check_characters(self, count: int, index: int) -> None:
+        if count > self._n_ctx * _CHARACTERS_PER_TOKEN:
+            raise self._overflow(index, f"{count} characters")
+
+    def _check_length(self, tokens: Tokens, index: int) -> Tokens:
+        if not tokens:
+            raise RequestError(f"Input {index} is empty.", "texts")
+        if len(tokens) > self._n_ctx:
+            raise self._overflow(index, f"{len(tokens)} tokens")
+        return tokens
+
+    def _overflow(self, index: int, size: str) -> ContextOverflowError:
+        what = f"input {index} and the query have" if self._is_reranker else f"input {index} has"
+        fix = "Shorten or split it" + (", or raise n_ctx." if self._n_ctx < self._model.n_ctx_train else ".")
+        return ContextOverflowError(
+            f"This model's maximum context length is {self._n_ctx} tokens, but {what} {size}. {fix}", "texts"
+        )
+
+
+def packs(inputs: Iterable[Tokens], max_tokens: int, max_sequences: int) -> Iterator[list[Tokens]]:
+    """Group the inputs in order, within both limits. An input longer than `max_tokens` goes alone."""
+    pack: list[Tokens] = []
+    size = 0
+    for tokens in inputs:
+        if pack and (size + len(tokens) > max_tokens or len(pack) == max_sequences):
+            yield pack
+            pack, size = [], 0
+        pack.append(tokens)
+        size += len(tokens)
+    if pack:
+        yield pack
+
+
+def as_list(texts: Any) -> list[Any]:
+    """Return an iterable of inputs as a list. A single string is refused."""
+    if isinstance(texts, str | bytes | bytearray | dict) or not isinstance(texts, Iterable):
+        raise RequestError(f"Expected a list of texts, not {type(texts).__name__}.", "texts")
+    return list(texts)
