@@ -1,4 +1,6 @@
-"""Keeps a server of its own under mixed load, and checks that it stays correct and that its memory levels off.
+"""Soak test: starts a server, keeps it under mixed load, and checks that it stays correct and its memory levels off.
+
+Then it starts another, and measures how long badly behaved clients hold up a healthy one.
 
 Prints a Markdown table, and exits with 0 if every check held. Other flags go to `llamasrv serve`.
 """
@@ -22,13 +24,16 @@ from typing import Any
 
 import httpx
 import psutil
+from soak_neighbours import MAX_QUEUE, SECOND_MODEL, run_neighbours
 
 Json = dict[str, Any]
 
-# Small, so that prefixes are evicted, archived and dropped all the time, and so that warm-up ends.
+# Small, so that prefixes are evicted to the host cache and dropped from it all the time, and so that warm-up ends.
 SERVER_FLAGS = ["--n-ctx", "2048", "--cache-ram", "16"]
-MOST_GROWTH = 0.02
-LOST_AFTER = 600
+MAX_GROWTH = 0.02
+# Caches and the allocator's arenas fill with requests and not with time, so a slow machine warms up for longer.
+MIN_WARM_UP_REQUESTS = 1000
+TIMEOUT_SECONDS = 600
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SYSTEMS = ["Be brief.", "You are a ship's cook who answers in one line.", "Answer as a patient teacher of history."]
 MALFORMED = [
@@ -46,33 +51,33 @@ MALFORMED = [
 ]
 
 
-class Wrong(Exception):
-    """A reply that is lost, cut short or someone else's."""
+class BadResponse(Exception):
+    """A response that is lost, truncated or meant for another request."""
 
 
 def expect(condition: object, problem: str) -> None:
     if not condition:
-        raise Wrong(problem)
+        raise BadResponse(problem)
 
 
 class Client:
-    """Each request has a random name that its reply must bear, so a crossed reply cannot pass."""
+    """Sends random requests. Each has a random name that its response must contain, to catch mixed-up ones."""
 
-    def __init__(self, http: httpx.AsyncClient, seed: int, tally: Counter[str]) -> None:
+    def __init__(self, http: httpx.AsyncClient, seed: int, counts: Counter[str]) -> None:
         self._http = http
         self._random = random.Random(seed)
-        self._tally = tally
+        self._counts = counts
         self._name = ""
 
-    async def run(self, until: float, leaves: bool, problems: list[str]) -> None:
+    async def run(self, done: asyncio.Event, disconnects: bool, problems: list[str]) -> None:
         kinds = [self.stream, self.stream_pattern, self.structured, self.complete, self.malformed]
-        while time.monotonic() < until:
+        while not done.is_set():
             self._name = f"{self._random.getrandbits(32):08x}"
-            kind = self.leave if leaves else self._random.choice(kinds)
+            kind = self.disconnect if disconnects else self._random.choice(kinds)
             try:
                 await kind()
-                self._tally[kind.__name__] += 1
-            except (Wrong, httpx.HTTPError, ValueError, LookupError) as error:
+                self._counts[kind.__name__] += 1
+            except (BadResponse, httpx.HTTPError, ValueError, LookupError) as error:
                 problems.append(f"{kind.__name__} {self._name}: {error!r}")
                 await asyncio.sleep(1)
 
@@ -105,8 +110,8 @@ class Client:
         self._check(response, 400)
         expect(response.json()["error"]["message"], "an error has no message")
 
-    async def leave(self) -> None:
-        """At any moment: while queued, during the prompt, or in the middle of a reply that would fill the context."""
+    async def disconnect(self) -> None:
+        """Disconnect at a random moment: while queued, in prefill, or in a generation that would fill the context."""
         body = self._chat(ignore_eos=True, stream=self._random.random() < 0.7)
         with suppress(TimeoutError):
             async with (
@@ -127,7 +132,7 @@ class Client:
         return {"content-type": "application/json", "x-request-id": self._name}
 
     def _check(self, response: httpx.Response, status: int) -> None:
-        self._tally["5xx"] += response.status_code >= 500
+        self._counts["5xx"] += response.status_code >= 500
         expect(response.status_code == status, f"the status is {response.status_code}")
         expect(response.headers["x-request-id"] == self._name, "a response is another's")
 
@@ -140,10 +145,10 @@ class Client:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         # Keep-alive comments would hold a plain read timeout off for ever.
         try:
-            async with asyncio.timeout(LOST_AFTER):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 response = await self._http.post(CHAT, json=body, headers=self._headers())
         except TimeoutError:
-            raise Wrong("a stream never ended") from None
+            raise BadResponse("a stream never ended") from None
         self._check(response, 200)
         *events, last = re.findall(r"(?m)^data: (.*)$", response.text)
         chunks = list(map(json.loads, events))
@@ -153,28 +158,28 @@ class Client:
 
 
 @contextmanager
-def own_server(flags: Sequence[str], log: Path) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
+def start_server(flags: Sequence[str], log: Path) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
     command = [sys.executable, "-m", "llamasrv.server", *SERVER_FLAGS, *flags, "--host", "127.0.0.1", "--port", "0"]
     with log.open("w") as sink, subprocess.Popen(command, stderr=sink) as process:
         try:
-            while not (found := re.search(r"serving at (http://[^/]+)", log.read_text())):
+            while not (found := re.search(r"serving at (http://[^/]+)", log.read_text(errors="replace"))):
                 if process.poll() is not None:
-                    raise SystemExit(log.read_text())
+                    raise SystemExit(log.read_text(errors="replace"))
                 time.sleep(0.1)
             yield process, found[1]
         finally:
             process.kill()
 
 
-async def figures(http: httpx.AsyncClient) -> dict[str, float]:
+async def scrape(http: httpx.AsyncClient) -> dict[str, float]:
     text = (await http.get("/metrics")).text
     return {name: float(value) for name, value in re.findall(r"(?m)^llamasrv_(\S+) (\S+)$", text)}
 
 
 async def held_slots(http: httpx.AsyncClient) -> int:
-    """The last clients to leave are let go a step later."""
+    """Return how many slots and queue entries stay held. The last disconnects take effect a step later."""
     for _ in range(60):
-        now = await figures(http)
+        now = await scrape(http)
         if not (held := int(now["running"] + now["queued"] + now["slots_busy"])):
             break
         await asyncio.sleep(0.5)
@@ -182,23 +187,27 @@ async def held_slots(http: httpx.AsyncClient) -> int:
 
 
 async def soak(url: str, server: psutil.Process, seconds: float, clients: int) -> list[tuple[str, str, bool]]:
-    """The rows of the report: what was looked at, what was found, and whether that is good."""
-    tally, until = Counter[str](), time.monotonic() + seconds
+    """Run the load, and return the report's rows: the check, its result, and whether it passed."""
+    counts, done = Counter[str](), asyncio.Event()
     problems: list[str] = []
     resident: list[float] = []
     limits = httpx.Limits(max_connections=None)
-    async with httpx.AsyncClient(base_url=url, timeout=LOST_AFTER, limits=limits, trust_env=False) as http:
-        await figures(http)
+    async with httpx.AsyncClient(base_url=url, timeout=TIMEOUT_SECONDS, limits=limits, trust_env=False) as http:
+        await scrape(http)
         async with asyncio.TaskGroup() as group:
             for seed in range(clients):
-                group.create_task(Client(http, seed, tally).run(until, seed % 5 == 4, problems))
-            while (left := until - time.monotonic()) > 0:
-                if left < seconds * 2 / 3:
-                    resident.append(server.memory_info().rss / 2**20)
+                group.create_task(Client(http, seed, counts).run(done, seed % 5 == 4, problems))
+            await asyncio.sleep(seconds / 3)
+            while counts.total() < MIN_WARM_UP_REQUESTS and not problems:
                 await asyncio.sleep(1)
+            until = time.monotonic() + seconds * 2 / 3
+            while time.monotonic() < until:
+                resident.append(server.memory_info().rss / 2**20)
+                await asyncio.sleep(1)
+            done.set()
         print(*problems[:20], sep="\n", file=sys.stderr)
-        held, end = await held_slots(http), await figures(http)
-    failures = tally.pop("5xx", 0) + sum(n for name, n in end.items() if 'status="5' in name)
+        held, end = await held_slots(http), await scrape(http)
+    failures = counts.pop("5xx", 0) + sum(n for name, n in end.items() if 'status="5' in name)
     low, high = min(resident), max(resident)
     # Caches that turn over make it dip and recover, so growth is of the peak: the second half's over the first's.
     half = len(resident) // 2
@@ -206,28 +215,55 @@ async def soak(url: str, server: psutil.Process, seconds: float, clients: int) -
     memory = f"peak grew {growth:+.2%}; range {low:.1f} to {high:.1f} MiB ({high / low - 1:.2%})"
     work = f"{end['generated_tokens_total']:.0f} tokens, {end['preemptions_total']:.0f} preemptions"
     return [
-        ("Requests", f"{tally.total()}: " + ", ".join(f"{n} {kind}" for kind, n in tally.items()), tally.total() > 0),
+        (
+            "Requests",
+            f"{counts.total()}: " + ", ".join(f"{n} {kind}" for kind, n in counts.items()),
+            counts.total() > 0,
+        ),
         ("Work", work, end["generated_tokens_total"] > 0),
         ("5xx", f"{failures:.0f}", not failures),
         ("Lost, crossed or wrong replies", str(len(problems)), not problems),
         ("Slots held at the end", str(held), not held),
-        ("Resident memory after the first third", memory, growth <= MOST_GROWTH),
+        ("Resident memory after warm-up", memory, growth <= MAX_GROWTH),
     ]
+
+
+def neighbour_flags(model: str, folder: Path) -> list[str]:
+    """Return the flags that serve `model` twice: once for good, and once only while it is in use."""
+    config = folder / "neighbours.toml"
+    # `--model` replaces the tables' own.
+    tables = {"first": 0, SECOND_MODEL: 0.01}
+    config.write_text(
+        "".join(f'[models.{name}]\nmodel = "-"\nidle_timeout = {idle}\n' for name, idle in tables.items())
+    )
+    return ["--config", str(config), "--max-queue", str(MAX_QUEUE), *(f"--model={name}={model}" for name in tables)]
+
+
+def stop(server: subprocess.Popen[bytes], after: str) -> tuple[str, str, bool]:
+    server.terminate()
+    return f"Exit status on SIGTERM after {after}", str(server.wait(60)), server.returncode == 0
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--clients", type=int, default=64, help="A fifth of them leave every request early.")
-    parser.add_argument("--log", type=Path, help="Keep the server's log in this file.")
+    parser.add_argument("--minutes", type=float, default=30, help="Of mixed load; 0 skips it.")
+    parser.add_argument("--neighbour-seconds", type=float, default=8, help="For each bad client; 0 skips them.")
+    parser.add_argument("--clients", type=int, default=64, help="A fifth of them disconnect from every request.")
+    parser.add_argument("--log", type=Path, help="Keep the server's log in this file, and the second one's beside it.")
     arguments, flags = parser.parse_known_args()
-    flags += ["--model", arguments.model]
-    with tempfile.TemporaryDirectory() as folder, own_server(flags, arguments.log or Path(folder, "log")) as started:
-        server, url = started
-        rows = asyncio.run(soak(url, psutil.Process(server.pid), arguments.minutes * 60, arguments.clients))
-        server.terminate()
-        rows.append(("Exit status after SIGTERM", str(server.wait(60)), server.returncode == 0))
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        log = arguments.log or Path(folder, "log")
+        if arguments.minutes:
+            with start_server([*flags, "--model", arguments.model], log) as (server, url):
+                rows += asyncio.run(soak(url, psutil.Process(server.pid), arguments.minutes * 60, arguments.clients))
+                rows.append(stop(server, "the mixed load"))
+        if arguments.neighbour_seconds:
+            flags += neighbour_flags(arguments.model, Path(folder))
+            with start_server(flags, Path(f"{log}.neighbours")) as (server, url):
+                rows += asyncio.run(run_neighbours(url, arguments.neighbour_seconds))
+                rows.append(stop(server, "the neighbours"))
     print(f"| {arguments.minutes:g} minutes, {arguments.clients} clients | Found | |\n|---|---|---|")
     for name, found, is_good in rows:
         print(f"| {name} | {found} | {'ok' if is_good else 'FAILED'} |")

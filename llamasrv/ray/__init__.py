@@ -13,23 +13,23 @@ except ModuleNotFoundError as error:
     ) from error
 
 from llamasrv.errors import RequestError
-from llamasrv.ray._front import Front
+from llamasrv.ray._ingress import Ingress
 from llamasrv.ray._replica import Replica
-from llamasrv.ray._settings import light_deployment, replica_deployment, split
-from llamasrv.ray._stored import SharedStore
+from llamasrv.ray._response_store import SharedStore
+from llamasrv.ray._settings import auxiliary_deployment, replica_deployment, split_options
 
 __all__ = ["build"]
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
-    """The application for `serve.run`. `args` holds the server's options, and Ray's own for the replicas."""
-    options, scaling = split(args)
+    """Return the application for `serve.run`. `args` holds the server's options, and Ray's for the replicas."""
+    options, scaling = split_options(args)
     settings = replica_deployment(options, scaling)
     try:
         replicas = serve.deployment(Replica, name="replica", **settings)
     except (TypeError, ValueError) as error:
         raise RequestError(f"Ray Serve refuses these options: {error}") from None
-    store = serve.deployment(SharedStore, name="responses", **light_deployment(options))
-    front = serve.deployment(serve.ingress()(Front), name="front", **light_deployment(options))
-    application: serve.Application = front.bind(options, replicas.bind(options), store.bind())
+    store = serve.deployment(SharedStore, name="responses", **auxiliary_deployment(options))
+    ingress = serve.deployment(serve.ingress()(Ingress), name="front", **auxiliary_deployment(options))
+    application: serve.Application = ingress.bind(options, replicas.bind(options), store.bind())
     return application

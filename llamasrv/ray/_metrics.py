@@ -1,4 +1,4 @@
-"""Joins the replicas' answers to `/metrics`."""
+"""Merges the replicas' responses to `/metrics`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Message
 
 
-class Labelled(Collector):
-    """Each series keeps its replica as a label. A sum would fall when a replica ends, which reads as a reset."""
+class ReplicaCollector(Collector):
+    """Labels each series with its replica. A sum would fall when a replica ends, which looks like a reset."""
 
     def __init__(self, texts: Mapping[str, bytes]) -> None:
         self._texts = texts
@@ -27,11 +27,11 @@ class Labelled(Collector):
         return families.values()
 
 
-def merged(answers: Mapping[str, list[Message]]) -> list[Message]:
-    """Takes each replica's start and body, by its id. A refusal goes on as it is."""
-    for start, body in answers.values():
+def merge_scrapes(responses: Mapping[str, list[Message]]) -> list[Message]:
+    """Merge the start and body messages of each replica, given by its id. An error response is passed on as it is."""
+    for start, body in responses.values():
         if start["status"] != 200:
             return [start, body]
-    text = generate_latest(Labelled({replica: body["body"] for replica, (_, body) in answers.items()}))
+    text = generate_latest(ReplicaCollector({replica: body["body"] for replica, (_, body) in responses.items()}))
     MutableHeaders(scope=start)["content-length"] = str(len(text))
     return [start, {"type": "http.response.body", "body": text}]

@@ -1,4 +1,4 @@
-"""Passes a replica's answer on to the client, and ends it with an error if the replica cannot."""
+"""Relays a replica's response to the client, and ends it with an error if the replica fails."""
 
 from __future__ import annotations
 
@@ -14,13 +14,16 @@ from starlette.requests import Request
 from starlette.types import Message, Send
 
 from llamasrv.errors import ClosedError
-from llamasrv.server.messages import reply as anthropic
-from llamasrv.server.replies import Json, describe, json_reply, sse
+from llamasrv.server.http.encoding import sse
+from llamasrv.server.http.responses import Json, describe_error, json_response
+from llamasrv.server.routes.anthropic import response as anthropic
 
 logger = logging.getLogger("ray.serve")
 
 
-class Answer:
+class ResponseRelay:
+    """Forwards one response's ASGI messages, and tracks how much of it has been sent."""
+
     def __init__(self, send: Send) -> None:
         self._send = send
         self._start: Message | None = None
@@ -33,7 +36,7 @@ class Answer:
             del MutableHeaders(scope=message)["x-request-id"]
             self._start = message
             return
-        # Held back until now, so that a reply which never comes can still have an error's status.
+        # Held back until now, so that a response which never comes can still have an error's status.
         if self._start and not self._is_started:
             self._is_started = True
             await self._send(self._start)
@@ -43,19 +46,23 @@ class Answer:
         await self._send(message)
 
     async def fail(self, request: Request, route: str, cause: Exception) -> None:
-        error = _explained(cause)
-        status, fields = describe(error)
+        """Report `cause` as an error response, or as a last event if a stream has begun."""
+        error = _client_error(cause)
+        status, fields = describe_error(error)
         document = anthropic.error(error)[1] if route.startswith("/v1/messages") else {"error": fields}
         if not self._is_started:
-            reply = json_reply(document, status, getattr(error, "headers", None))
+            response = json_response(document, status, getattr(error, "headers", None))
             origins = request.app.state.options["cors_origins"]
-            readable = CORSMiddleware(reply, origins, ["*"], ["*"], expose_headers=["Retry-After", "X-Request-Id"])
-            await readable(request.scope, request.receive, self._send)
+            with_cors = CORSMiddleware(response, origins, ["*"], ["*"], expose_headers=["Retry-After", "X-Request-Id"])
+            await with_cors(request.scope, request.receive, self._send)
         elif not self._is_complete:
-            # Only streams come in parts, and each part is whole events.
-            await self._send({"type": "http.response.body", "body": self._event(route, document)})
+            assert self._start
+            if "event-stream" not in MutableHeaders(scope=self._start)["content-type"]:
+                raise cause  # Part of a large JSON document has been sent, so only a broken connection can tell.
+            # Each part of a stream is whole events.
+            await self._send({"type": "http.response.body", "body": self._error_event(route, document)})
 
-    def _event(self, route: str, document: Json) -> bytes:
+    def _error_event(self, route: str, document: Json) -> bytes:
         if route == "/v1/responses":
             # This API's event has its fields at the top, but OpenAI's client raises only if it finds `error` too.
             numbers = re.findall(rb'"sequence_number":(\d+)', self._last_events) or [-1]
@@ -63,8 +70,8 @@ class Answer:
         return sse(document, document.get("type"))
 
 
-def _explained(error: Exception) -> Exception:
-    """Ray's own messages hold addresses and tracebacks, which are for the log and not for clients."""
+def _client_error(error: Exception) -> Exception:
+    """Return the error to show a client. Ray's own messages hold addresses and tracebacks, so they are only logged."""
     if isinstance(error, HTTPException):
         return error
     if isinstance(error, BackPressureError):

@@ -1,4 +1,4 @@
-"""Names the conversation that a request belongs to. Ray's router hashes that name to a replica."""
+"""Derives a session id from a request's conversation. Ray's router hashes that id to a replica."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from llamasrv.server.replies import Json
+from llamasrv.server.http.responses import Json
 
 
-def session_of(body: Json) -> str:
-    """Empty if there is no conversation, and Ray then picks any replica. The body has not been validated."""
+def session_id(body: Json) -> str:
+    """Return the session id of an unvalidated body. It is empty without a conversation, and Ray picks any replica."""
     if key := body.get("prompt_cache_key"):
         return _digest(key)
-    opening = list(_opening(body))
-    return _digest(opening) if opening else ""
+    prefix = list(_conversation_prefix(body))
+    return _digest(prefix) if prefix else ""
 
 
-def _opening(body: Json) -> Iterator[Any]:
-    """What every turn repeats and other conversations do not: all up to the end of the user's first message."""
+def _conversation_prefix(body: Json) -> Iterator[Any]:
+    """Yield the content up to the end of the first user message, which every turn of a conversation repeats."""
     messages = body.get("messages") or body.get("input")
     if not isinstance(messages, list):
         messages = [{"role": "user", "content": messages}] if messages else []
@@ -34,7 +34,7 @@ def _opening(body: Json) -> Iterator[Any]:
 
 
 def _parts(content: Any) -> Iterator[Any]:
-    """Between turns, clients move their `cache_control` marks, and turn a list of one text into a string."""
+    """Yield normalized content. Between turns, clients move `cache_control` and turn a one-text list into a string."""
     for part in content if isinstance(content, list) else [content]:
         if isinstance(part, dict):
             yield part.get("text") or {name: value for name, value in part.items() if name != "cache_control"}

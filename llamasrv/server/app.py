@@ -1,12 +1,13 @@
-"""Puts the routes together, behind the checks that they all share."""
+"""Builds the FastAPI application: its state, middleware, error handlers and routes."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
@@ -14,40 +15,37 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llamasrv import __version__
 from llamasrv.errors import LlamasrvError
-from llamasrv.server import (
-    catalog,
-    chat_completions,
-    completions,
-    embeddings,
-    extras,
-    health,
-    messages,
-    metrics,
-    page,
-    reference,
-    responses,
-)
-from llamasrv.server.access import BrowserGate, require_key, require_key_or_password
-from llamasrv.server.replies import error_reply
-from llamasrv.server.responses.store import Store
-from llamasrv.server.served import Served
+from llamasrv.server.http.admission import AdmissionLimits
+from llamasrv.server.http.auth import CrossOriginGuard, require_key, require_key_or_password
+from llamasrv.server.http.executors import create_executors
+from llamasrv.server.http.middleware import RequestMiddleware
+from llamasrv.server.http.responses import error_response
+from llamasrv.server.metrics import Metrics
+from llamasrv.server.registry.model_registry import ModelRegistry
+from llamasrv.server.routes import anthropic, api_docs, chat_page, extras, health, llamacpp, metrics, ollama
+from llamasrv.server.routes.openai import chat_completions, completions, embeddings, model_list, responses
+from llamasrv.server.routes.openai.responses.store import ResponseStore
 from llamasrv.server.settings import ServerOptions
-from llamasrv.server.traffic import Room, Traffic
 
-GUARDED = (chat_completions, completions, responses, messages, embeddings, extras, catalog, metrics)
+AUTHENTICATED_ROUTES = (
+    *(chat_completions, completions, responses, embeddings, model_list),
+    *(anthropic, ollama, llamacpp, extras, metrics),
+)
 
 
 class App(FastAPI):
+    """FastAPI with the server's path prefix, OpenAPI additions and middleware."""
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # uvicorn's own setting adds the prefix to every path, and so suits only a proxy that strips it.
         scope["root_path"] = self.state.options["root_path"]
         await super().__call__(scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
-        return reference.complete(super().openapi(), has_keys=bool(self.state.options["api_key"]))
+        return api_docs.extend_openapi(super().openapi(), has_keys=bool(self.state.options["api_key"]))
 
     def build_middleware_stack(self) -> ASGIApp:
-        """Around FastAPI's own, so that even a 500 has its id, its CORS headers and its line in the log."""
+        """Wrap FastAPI's own stack, so that even a 500 has a request id, CORS headers and a log line."""
         app, options = super().build_middleware_stack(), self.state.options
         if origins := options["cors_origins"]:
             app = CORSMiddleware(
@@ -58,27 +56,37 @@ class App(FastAPI):
                 allow_private_network=True,
                 expose_headers=["Retry-After", "X-Request-Id"],
             )
-        return Traffic(BrowserGate(app, options), self.state.room, self.state.metrics)
+        app = CrossOriginGuard(app, options, _error_response)
+        return RequestMiddleware(app, self.state.admission_limits, self.state.metrics)
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    """Respond with `error`. The path decides its format, as a 403 or 404 reaches no route."""
+    if request.scope["path"].removeprefix(request.scope["root_path"]).startswith("/api/"):
+        return ollama.error_response(error)
+    return await error_response(request, error)
 
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    async with app.state.served.watched():
-        with app.state.served.observed(app.state.metrics.counting_steps):
+    async with app.state.registry.watchdog():
+        with app.state.registry.observed(app.state.metrics.counting_steps):
             yield
 
 
-def create_app(served: Served, options: ServerOptions) -> FastAPI:
+def create_app(registry: ModelRegistry, options: ServerOptions) -> FastAPI:
+    """Return the application that serves the models of `registry`."""
     app = App(title="llamasrv", version=__version__, openapi_url=None, lifespan=_lifespan)
-    app.state.served, app.state.options = served, options
-    app.state.room = Room(options["max_queue"], served.slots)
-    app.state.metrics = metrics.Metrics(served.models)
-    app.state.responses = Store()
+    app.state.registry, app.state.options = registry, options
+    app.state.admission_limits = AdmissionLimits(options["max_queue"], registry.slots)
+    app.state.metrics = Metrics(registry.models)
+    app.state.executors, app.state.encoding_lock = create_executors(), asyncio.Lock()
+    app.state.responses = ResponseStore()
     for kind in (LlamasrvError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, error_reply)
+        app.add_exception_handler(kind, _error_response)
     app.include_router(health.router)
-    app.include_router(page.router)
-    for routes in GUARDED:
+    app.include_router(chat_page.router)
+    for routes in AUTHENTICATED_ROUTES:
         app.include_router(routes.router, dependencies=[Depends(require_key)])
-    app.include_router(reference.router, dependencies=[Depends(require_key_or_password)])
+    app.include_router(api_docs.router, dependencies=[Depends(require_key_or_password)])
     return app

@@ -1,4 +1,4 @@
-"""The file of `--config`: the server's options at the top, and a table for each model."""
+"""Reads the `--config` file: the server's options at the top, and a table for each model."""
 
 from __future__ import annotations
 
@@ -9,28 +9,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from llamasrv._options import checked, split_commas
+from llamasrv.api.defaults import RequestDefaults, with_defaults
 from llamasrv.errors import RequestError
 from llamasrv.models.names import is_repository
-from llamasrv.native._options import checked, split_commas
-from llamasrv.server.settings import ModelEntry, ServerFlags, ServerOptions, given_part
+from llamasrv.server.settings import ModelConfig, ServerFlags, ServerOptions, checked_subset, gather_defaults
 
 Table = dict[str, Any]
 
 VERSION = 1
-MOST_FILE_BYTES = 2**20
+MAX_FILE_BYTES = 2**20
 
 
 def read_document(path: Path, syntax: str) -> Table:
-    """`syntax` is TOML, JSON or YAML."""
+    """Parse a settings file. `syntax` is TOML, JSON or YAML."""
     import yaml  # A server that has no file starts sooner without it.
 
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_FILE_BYTES + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise RequestError(f"It cannot be read: {error.strerror}.") from None
-    if len(data) > MOST_FILE_BYTES:
-        raise RequestError(f"It is larger than {MOST_FILE_BYTES // 2**20} MiB, so it is no file of settings.")
+    if len(data) > MAX_FILE_BYTES:
+        raise RequestError(f"It is larger than {MAX_FILE_BYTES // 2**20} MiB, so it is no file of settings.")
     parse: Any = {"TOML": tomllib.loads, "JSON": json.loads, "YAML": yaml.safe_load}[syntax]
     try:
         document = parse(data.decode("utf-8-sig"))
@@ -46,8 +47,8 @@ def read_document(path: Path, syntax: str) -> Table:
 
 
 def file_options(document: Table, folder: Path) -> Table:
-    """The options that a document of our own format sets. Its relative paths start at `folder`."""
-    top = _spelled(document, "")
+    """Return the options that a document in llamasrv's format sets. Its relative paths start at `folder`."""
+    top = _normalize_keys(document, "")
     version, models = top.pop("version", VERSION), top.pop("models", {})
     if type(version) is not int or version < 1:
         raise RequestError(f"version must be a whole number from 1, not {version!r}.")
@@ -59,48 +60,68 @@ def file_options(document: Table, folder: Path) -> Table:
         raise RequestError("host is empty. Leave it out, or write 0.0.0.0 to listen on every address.")
     if "model" in top:
         raise RequestError("model belongs in a model's table: put [models.NAME] above it.")
-    options = _anchored(given_part(ServerOptions, top), folder)
-    return options | {"models": {name: _anchored(_entry(name, table), folder) for name, table in models.items()}}
+    options = _resolve_paths(checked_subset(ServerOptions, top), folder)
+    return options | {
+        "models": {name: _resolve_paths(_model_table(name, table), folder) for name, table in models.items()}
+    }
 
 
-def combined(from_file: Table, given: Mapping[str, Any]) -> ServerOptions:
-    """`given` is what flags and variables set. It beats the file, a model's own table included."""
-    beaten = given.keys() - {"model"}
+def merge_options(from_file: Table, given: Mapping[str, Any]) -> ServerOptions:
+    """Merge the file's options with `given`, from flags and variables, which override even a model's own table.
+
+    Request defaults are the exception: a model's own are more specific than the server's, wherever those are set.
+    """
+    given = gather_defaults(given)
+    defaults = with_defaults(given.get("defaults", {}), from_file.get("defaults", {}))
+    overridden = given.keys() - {"model", "defaults"}
     models = {
-        name: {key: value for key, value in table.items() if key not in beaten}
+        name: {key: value for key, value in table.items() if key not in overridden}
         for name, table in from_file.get("models", {}).items()
     }
-    return checked(ServerOptions, {**from_file, **given, "models": models})
+    return checked(ServerOptions, {**from_file, **given, "models": models, "defaults": defaults})
 
 
-def _entry(name: str, table: Any) -> Table:
-    place = f"models.{name}."
+def _model_table(name: str, table: Any) -> Table:
+    """Check the table `[models.<name>]`, and return the options that it sets."""
+    prefix = f"models.{name}."
     if not isinstance(table, dict):
         raise RequestError(f'models.{name} must be a table: write [models.{name}], and under it model = "...".')
-    table = _spelled(table, place)
+    table = _normalize_keys(table, prefix)
     for key, value in table.items():
-        if key not in ModelEntry.__annotations__ and isinstance(value, dict) and "model" not in table:
+        is_option = key in ModelConfig.__annotations__ or key in RequestDefaults.__annotations__
+        if not is_option and isinstance(value, dict) and "model" not in table:
             raise RequestError(f'A name with a dot in it needs quotes, as in [models."{name}.{key}"].')
         if key == "alias":
-            raise RequestError(f"{place}alias is not supported: the table's own name is the model's id.")
-        if key in ServerFlags.__annotations__.keys() - ModelEntry.__annotations__.keys():
-            raise RequestError(f"{place}{key} is an option of the whole server: move it above the first table.")
-    return given_part(ModelEntry, table, place)
+            raise RequestError(f"{prefix}alias is not supported: the table's own name is the model's id.")
+        if key in ServerFlags.__annotations__.keys() - ModelConfig.__annotations__.keys():
+            raise RequestError(f"{prefix}{key} is an option of the whole server: move it above the first table.")
+    return checked_subset(ModelConfig, table, prefix)
 
 
-def _spelled(table: Table, place: str) -> Table:
-    """A key may be written as its flag or its variable is: n_ctx, n-ctx or N_CTX."""
-    spelled: Table = {}
+def _normalize_keys(table: Table, prefix: str) -> Table:
+    """Return `table` with its keys as option names: n_ctx may also be written n-ctx or N_CTX."""
+    normalized: Table = {}
     for key, value in table.items():
-        if (name := key.lower().replace("-", "_")) in spelled:
-            raise RequestError(f"{place}{name} is given twice. Keep one.")
-        spelled[name] = value
-    return spelled
+        if (name := key.lower().replace("-", "_")) in normalized:
+            raise RequestError(f"{prefix}{name} is given twice. Keep one.")
+        normalized[name] = value
+    return normalized
 
 
-def _anchored(table: Table, folder: Path) -> Table:
+def _file_name(text: str) -> str:
+    """Return `text` as the system takes it. A name that the locale cannot spell is taken to be UTF-8 on disk."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode(errors="replace"))
+    return text
+
+
+def _resolve_paths(table: Table, folder: Path) -> Table:
+    """Return `table` with its relative paths joined to `folder`. Hub repositories and URLs stay as they are."""
+
     def file(text: str) -> str:
-        return str(folder / os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+        return str(folder / os.path.expanduser(_file_name(text)))  # noqa: PTH111 - Path.expanduser raises for an unknown user
 
     def weights(text: str) -> str:
         location = text.partition(":")[0]
@@ -110,14 +131,14 @@ def _anchored(table: Table, folder: Path) -> Table:
     def draft(text: str) -> str:
         return text if text.lower().partition(":")[0] in ("", "ngram", "layers", "none") else weights(text)
 
-    changes: dict[str, Any] = {
+    resolvers: dict[str, Any] = {
         "model": weights,
         "mmproj": lambda given: given if str(given).lower() == "none" else weights(str(given)),
-        "draft": lambda listed: ",".join(map(draft, split_commas(listed))),
+        "draft": lambda spec: ",".join(map(draft, split_commas(spec))),
         "lora": lambda adapters: {name: weights(text) for name, text in adapters.items()},
         "chat_template": lambda text: text if "{" in text else file(text),
         "default_lora": weights,
         "ssl_certfile": file,
         "ssl_keyfile": file,
     }
-    return {key: changes[key](value) if value and key in changes else value for key, value in table.items()}
+    return {key: resolvers[key](value) if value and key in resolvers else value for key, value in table.items()}

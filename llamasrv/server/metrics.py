@@ -1,4 +1,4 @@
-"""`/metrics`. Steps and requests add to plain numbers, which become Prometheus's objects only when scraped."""
+"""Collects the server's metrics. Steps and requests add to plain numbers, converted for Prometheus when scraped."""
 
 from __future__ import annotations
 
@@ -9,50 +9,51 @@ from contextlib import AbstractContextManager
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse
-
 from llamasrv import LLM
-from llamasrv.engine.records import Step
-from llamasrv.engine.worker import Engine
-from llamasrv.server.hosted import Hosted, Reason
+from llamasrv.api.llm import engine_of
+from llamasrv.engine.core import Engine
+from llamasrv.engine.stats import Step
+from llamasrv.server.registry.entry import ModelEntry, UnloadReason
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
-router = APIRouter()
 
-SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
+BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 PHASES = ("admit", "plan", "draft", "decode", "sample", "text", "post")
-# Far more than can run at once, so that a preempted job is still known when it comes back.
-_REMEMBERED_JOBS = 2048
+# Far more than can run at once, so that a preempted sequence is still known when it comes back.
+_MAX_TRACKED_SEQUENCES = 2048
 
 
 class Histogram:
-    """Has one writer, so it needs none of the locks that make the library's own too slow for every token."""
+    """A histogram of seconds. It has one writer, so it skips the locks that make prometheus_client's too slow."""
 
     def __init__(self) -> None:
-        self.counts = [0] * (len(SECONDS) + 1)
+        self.counts = [0] * (len(BUCKET_SECONDS) + 1)
         self.total = 0.0
 
-    def add(self, seconds: float, shared_by: int = 1) -> None:
-        self.counts[bisect_left(SECONDS, seconds / shared_by)] += shared_by
+    def add(self, seconds: float, count: int = 1) -> None:
+        """Record `count` observations that took `seconds` together."""
+        self.counts[bisect_left(BUCKET_SECONDS, seconds / count)] += count
         self.total += seconds
 
     def buckets(self) -> list[tuple[str, float]]:
-        return list(zip([*map(str, map(float, SECONDS)), "+Inf"], accumulate(self.counts), strict=True))
+        """Return each bucket's upper bound and cumulative count."""
+        return list(zip([*map(str, map(float, BUCKET_SECONDS)), "+Inf"], accumulate(self.counts), strict=True))
 
 
-class Figure(NamedTuple):
+class Sample(NamedTuple):
+    """The current value of one time series."""
+
     name: str
-    """A counter's ends in `_total`."""
-    meaning: str
+    """A name that ends in `_total` makes it a counter."""
+    description: str
     value: float | Histogram
     labels: Mapping[str, str] = {}
 
 
-class Counts:
-    """What one model has done, over all of its loads."""
+class ModelCounters:
+    """One model's counters and histograms, which persist across its loads."""
 
     def __init__(self) -> None:
         self.requests = Counter[tuple[str, int]]()
@@ -60,13 +61,13 @@ class Counts:
         self.prompt = self.cached = 0
         self._first_token = Histogram()
         self._between_tokens = Histogram()
-        self._last_spoke: dict[int, float] = {}
+        self._last_token_time: dict[int, float] = {}
         self._phases = [0.0] * len(PHASES)
         self._steps = self._generated = self._drafted = self._accepted = 0
 
     def count_step(self, step: Step) -> None:
-        """Runs on the engine's thread."""
-        phases, end, last_spoke = self._phases, step.end, self._last_spoke
+        """Add one engine step. Runs on the engine's thread."""
+        phases, end, last_token_time = self._phases, step.end, self._last_token_time
         phases[0] += step.admit
         phases[1] += step.plan
         phases[2] += step.draft
@@ -82,67 +83,75 @@ class Counts:
             if produced := work.produced:
                 self._generated += produced
                 # Popping keeps the dictionary in the order of last use.
-                if (last := last_spoke.pop(work.job, None)) is None:
+                if (last := last_token_time.pop(work.job, None)) is None:
                     self._first_token.add(end - work.arrived)
                 else:
                     self._between_tokens.add(end - last, produced)
-                last_spoke[work.job] = end
-        if len(last_spoke) > 2 * _REMEMBERED_JOBS:
-            self._last_spoke = dict(list(last_spoke.items())[-_REMEMBERED_JOBS:])
+                last_token_time[work.job] = end
+        if len(last_token_time) > 2 * _MAX_TRACKED_SEQUENCES:
+            self._last_token_time = dict(list(last_token_time.items())[-_MAX_TRACKED_SEQUENCES:])
 
-    def of_steps(self) -> Iterator[Figure]:
+    def step_samples(self) -> Iterator[Sample]:
+        """Yield the metrics of generation."""
         first_token = "From reaching the engine to a choice's first token."
-        yield Figure("time_to_first_token_seconds", first_token, self._first_token)
-        yield Figure("time_between_tokens_seconds", "Time for each later token.", self._between_tokens)
+        yield Sample("time_to_first_token_seconds", first_token, self._first_token)
+        yield Sample("time_between_tokens_seconds", "Time for each later token.", self._between_tokens)
         for phase, seconds in zip(PHASES, self._phases, strict=True):
-            yield Figure("step_seconds_total", "Time in each phase of a step.", seconds, {"phase": phase})
-        yield Figure("steps_total", "Steps of the engine, each one forward pass.", self._steps)
-        yield Figure("prompt_tokens_total", "Prompt tokens of the requests that ended.", self.prompt)
-        yield Figure("cached_tokens_total", "Those of the prompt tokens that a cache had.", self.cached)
-        yield Figure("generated_tokens_total", "Tokens of replies.", self._generated)
-        yield Figure("draft_tokens_total", "Tokens that were drafted.", self._drafted)
-        yield Figure("draft_accepted_tokens_total", "Drafted tokens that proved right.", self._accepted)
-        stepping = sum(self._phases)
-        share = (stepping - self._phases[PHASES.index("decode")]) / (stepping or 1)
-        yield Figure("python_share", "The part of all steps spent outside the forward pass.", share)
+            yield Sample("step_seconds_total", "Time in each phase of a step.", seconds, {"phase": phase})
+        yield Sample("steps_total", "Steps of the engine, each one forward pass.", self._steps)
+        yield Sample("prompt_tokens_total", "Prompt tokens of the requests that ended.", self.prompt)
+        yield Sample("cached_tokens_total", "Prompt tokens that came from the prefix cache.", self.cached)
+        yield Sample("generated_tokens_total", "Tokens that were generated.", self._generated)
+        yield Sample("draft_tokens_total", "Tokens that were drafted.", self._drafted)
+        yield Sample("draft_accepted_tokens_total", "Draft tokens that were accepted.", self._accepted)
+        step_seconds = sum(self._phases)
+        share = (step_seconds - self._phases[PHASES.index("decode")]) / (step_seconds or 1)
+        yield Sample("python_share", "The part of all steps spent outside the forward pass.", share)
 
 
-def _of_engine(engine: Engine) -> Iterator[Figure]:
-    scheduler, pool = engine.stepper.scheduler, engine.stepper.scheduler.pool
-    yield Figure("preemptions_total", "Choices put back in the queue for lack of KV cells.", scheduler.preemptions)
-    yield Figure("running", "Choices being computed.", len(scheduler.running))
-    yield Figure("queued", "Choices waiting for a slot.", len(scheduler.waiting))
-    yield Figure("slots", "Choices that can run at once.", len(pool.slots))
-    yield Figure("slots_busy", "Slots that a choice holds.", sum(slot.busy for slot in pool.slots))
-    yield Figure("kv_cells", "Tokens that the KV pool can hold.", pool.capacity)
-    yield Figure("kv_cells_used", "Cells in use, idle cached prefixes included.", pool.used)
-    yield Figure("cache_ram_bytes", "Prefixes kept in RAM after eviction from the pool.", pool.archive.size)
+def _engine_samples(engine: Engine) -> Iterator[Sample]:
+    stats = engine.stats()
+    yield Sample("preemptions_total", "Choices put back in the queue for lack of KV cells.", stats.preemptions)
+    yield Sample("running", "Choices being computed.", stats.running)
+    yield Sample("queued", "Choices waiting for a slot.", stats.waiting)
+    yield Sample("slots", "Choices that can run at once.", engine.limits.n_seq)
+    yield Sample("slots_busy", "Slots that a choice holds.", stats.busy_slots)
+    yield Sample("kv_cells", "Tokens that the KV cache can hold.", engine.limits.n_ctx)
+    yield Sample("kv_cells_used", "Cells in use, idle cached prefixes included.", stats.kv_used)
+    yield Sample("cache_ram_bytes", "Prefixes kept in RAM after eviction from the KV cache.", stats.host_cache_bytes)
 
 
-def _of_loads(model: Hosted) -> Iterator[Figure]:
-    yield Figure("model_loaded", "1 while the model is in memory.", bool(model.runner))
-    yield Figure("model_loads_total", "Loads that succeeded.", model.loads)
-    yield Figure("model_load_seconds_total", "The time of those loads.", model.load_seconds)
-    yield Figure("model_load_failures_total", "Loads that failed.", model.failed_loads)
-    for reason in get_args(Reason):
-        yield Figure("model_unloads_total", "Unloads.", model.unloads[reason], {"reason": reason})
+def _load_samples(model: ModelEntry) -> Iterator[Sample]:
+    yield Sample("model_loaded", "1 while the model is in memory.", bool(model.instance))
+    yield Sample("model_loads_total", "Loads that succeeded.", model.loads)
+    yield Sample("model_load_seconds_total", "The time of those loads.", model.load_seconds)
+    yield Sample("model_load_failures_total", "Loads that failed.", model.failed_loads)
+    for reason in get_args(UnloadReason):
+        yield Sample("model_unloads_total", "Unloads.", model.unloads[reason], {"reason": reason})
 
 
 class Metrics:
-    """With several models, every series has the label `model`, which is empty for a request that reached none."""
+    """The Prometheus collector of the whole server.
 
-    def __init__(self, models: Sequence[Hosted]) -> None:
+    With several models, every series has the label `model`, which is empty for a request that reached none.
+    """
+
+    def __init__(self, models: Sequence[ModelEntry]) -> None:
         self._models = {model.name: model for model in models}
-        self._counts = {name: Counts() for name in self._models}
-        self._of_no_model = self._counts[models[0].name] if len(models) == 1 else self._counts.setdefault("", Counts())
+        self._counts = {name: ModelCounters() for name in self._models}
+        self._without_model = (
+            self._counts[models[0].name] if len(models) == 1 else self._counts.setdefault("", ModelCounters())
+        )
 
     def counting_steps(self, name: str, llm: LLM) -> AbstractContextManager[None]:
-        return llm._engine.observed(self._counts[name].count_step)
+        """Count the steps of `llm` for the duration of the block. This is an `Observer` for the registry."""
+        return engine_of(llm).observed(self._counts[name].count_step)
 
     def count_request(
-        self, model: Hosted | None, method: str, route: str, status: int, seconds: float, tokens: Mapping[str, int]
+        self, model: ModelEntry | None, method: str, route: str, status: int, seconds: float, tokens: Mapping[str, int]
     ) -> None:
-        counts = self._counts[model.name] if model else self._of_no_model
+        """Add one request that has ended."""
+        counts = self._counts[model.name] if model else self._without_model
         counts.requests[route, status] += 1
         if status == 200 and method == "POST":
             counts.request_seconds.add(seconds)
@@ -150,37 +159,30 @@ class Metrics:
         counts.cached += tokens.get("cached_tokens", 0)
 
     def collect(self) -> Iterable[Metric]:
+        """Return all metric families. prometheus_client calls this for each scrape."""
         from prometheus_client import core
 
         families: dict[str, Any] = {}
         for model in self._counts:
-            for name, meaning, value, labels in self._figures(model):
+            for name, description, value, labels in self._samples(model):
                 labels = {"model": model, **labels} if len(self._models) > 1 else labels
                 kind: Any = core.CounterMetricFamily if name.endswith("_total") else core.GaugeMetricFamily
                 sample: tuple[Any, ...] = (value,)
                 if isinstance(value, Histogram):
                     kind, sample = core.HistogramMetricFamily, (value.buckets(), value.total)
                 if name not in families:
-                    families[name] = kind(f"llamasrv_{name}", meaning, labels=list(labels))
+                    families[name] = kind(f"llamasrv_{name}", description, labels=list(labels))
                 families[name].add_metric(list(labels.values()), *sample)
         return families.values()
 
-    def _figures(self, name: str) -> Iterator[Figure]:
+    def _samples(self, name: str) -> Iterator[Sample]:
         counts = self._counts[name]
         for (route, status), count in counts.requests.items():
-            yield Figure("requests_total", "Requests that ended.", count, {"route": route, "status": str(status)})
+            yield Sample("requests_total", "Requests that ended.", count, {"route": route, "status": str(status)})
         if model := self._models.get(name):
-            yield Figure("request_seconds", "Time of a successful POST.", counts.request_seconds)
-            yield from _of_loads(model)
-            yield from counts.of_steps() if model.embeds is False else ()
-            yield from _of_engine(engine) if (engine := model.engine) else ()
-
-
-@router.get("/metrics", response_class=PlainTextResponse)
-async def scrape(request: Request) -> Response:
-    """The server's figures in Prometheus's text format."""
-    # Imported at the first scrape, so that a server which nobody scrapes starts sooner.
-    from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, generate_latest
-
-    text = generate_latest(request.app.state.metrics) + generate_latest(PROCESS_COLLECTOR)
-    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+            yield Sample("request_seconds", "Time of a successful POST.", counts.request_seconds)
+            yield from _load_samples(model)
+            if model.embeds is False:
+                yield from counts.step_samples()
+            if engine := model.engine:
+                yield from _engine_samples(engine)

@@ -1,4 +1,4 @@
-"""Starts the server: the port first, so that a busy one fails before a long load."""
+"""Starts the server. The port is opened first, so that a busy one fails before a long model load."""
 
 from __future__ import annotations
 
@@ -13,50 +13,58 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
 from llamasrv import LLM
+from llamasrv.api.llm import chat_format_of, engine_of
 from llamasrv.errors import RequestError
-from llamasrv.native import machine, raw
-from llamasrv.server.access import is_loopback
+from llamasrv.native import internals, raw
+from llamasrv.native.devices import machine
+from llamasrv.server.http.auth import is_loopback
+from llamasrv.server.http.executors import SWITCH_INTERVAL_SECONDS
 from llamasrv.server.lifecycle import Server
 from llamasrv.server.logs import configure_log
-from llamasrv.server.served import Served
+from llamasrv.server.registry.model_registry import ModelRegistry
 from llamasrv.server.settings import ServerOptions
 
 logger = logging.getLogger("llamasrv.server")
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Open the listening socket, or raise `RequestError`."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise RequestError(f"Cannot listen on {host} port {port}: {error.strerror}. Set --host or --port.") from None
 
 
-def banner(served: Served, listener: socket.socket, options: ServerOptions) -> str:
+def banner(registry: ModelRegistry, listener: socket.socket, options: ServerOptions) -> str:
+    """Return the startup message: the URL, the models, the backend and the main settings."""
     host, port = listener.getsockname()[:2]
     url = f"{'https' if options['ssl_certfile'] else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
     lines = [
         ("model", name) if name == model.name else ("adapter", f"{name}, on {model.name}")
-        for name, model in served.names.items()
+        for name, model in registry.names.items()
     ]
-    runner, every_setting = served.models[0].runner, [model.listed.settings for model in served.models]
-    settings = runner.options if isinstance(runner, LLM) else every_setting[0]
-    may_offload = any(one["n_gpu_layers"] != 0 for one in every_setting)
-    gpus = runner.model._gpus if runner else machine.gpus() if may_offload else []
+    instance, all_settings = registry.models[0].instance, [model.spec.settings for model in registry.models]
+    settings = instance.options if isinstance(instance, LLM) else all_settings[0]
+    may_offload = any(one["n_gpu_layers"] != 0 for one in all_settings)
+    local_gpus = machine.gpus() if may_offload and not instance else []
+    gpus = internals.gpus(instance.model) if instance else local_gpus
     backend = ", ".join(f"{gpu.backend} ({gpu.name})" for gpu in gpus) or "CPU"
-    has_ours = isinstance(runner, LLM) and runner._engine.stepper._context._has_own_products
-    kernels = ", with llamasrv's kernels" if has_ours else ""
+    has_own_kernels = isinstance(instance, LLM) and engine_of(instance).has_own_matmul
+    kernels = ", with llamasrv's kernels" if has_own_kernels else ""
     lines.append(("backend", f"{backend}, llama.cpp {raw.library.commit}{kernels}"))
-    if runner:
-        sharing = f", shared by up to {settings['n_parallel']} requests" if isinstance(runner, LLM) else ""
+    if instance:
+        sharing = f", shared by up to {settings['n_parallel']} requests" if isinstance(instance, LLM) else ""
         lines.append(("threads", str(settings["n_threads"] or machine.default_threads())))
-        lines.append(("context", f"{runner.n_ctx} tokens{sharing}"))
+        lines.append(("context", f"{instance.n_ctx} tokens{sharing}"))
+        lines += [("tools", chat_format_of(instance).describe_tools())] if isinstance(instance, LLM) else []
     else:
-        lines.append(("loading", f"on first use, up to {min(len(served.models), options['max_loaded'])} at once"))
-    opening = f"llamasrv is serving at {url}/v1 (chat: {url}/, reference: {url}/docs)"
-    return "\n".join([opening, *(f"  {label:<8} {text}" for label, text in lines)])
+        lines.append(("loading", f"on first use, up to {min(len(registry.models), options['max_loaded'])} at once"))
+    heading = f"llamasrv is serving at {url}/v1 (chat: {url}/, reference: {url}/docs)"
+    return "\n".join([heading, *(f"  {label:<8} {text}" for label, text in lines)])
 
 
 def check_certificate(options: ServerOptions) -> None:
+    """Raise `RequestError` unless the TLS certificate and key, if any, can be loaded."""
     certificate, key = options["ssl_certfile"], options["ssl_keyfile"]
     if key and not certificate:
         raise RequestError("--ssl-keyfile needs --ssl-certfile.")
@@ -68,29 +76,42 @@ def check_certificate(options: ServerOptions) -> None:
         raise RequestError(f"Cannot serve HTTPS with {certificate}: {error.strerror}. {advice}.") from None
 
 
-def serve(options: ServerOptions, observe: Callable[[Served], AbstractContextManager[object]] = nullcontext) -> None:
-    """Returns once SIGTERM has drained the server. If an engine dies or hangs, the process exits with status 1."""
+def serve(
+    options: ServerOptions, observe: Callable[[ModelRegistry], AbstractContextManager[object]] = nullcontext
+) -> None:
+    """Serve until SIGTERM has drained the server. If an engine dies or hangs, exit with status 1.
+
+    `observe(registry)` is entered for as long as the server runs.
+    """
     configure_log(options)
     check_certificate(options)
-    with listen(options["host"], options["port"]) as listener, closing(Served(options)) as served, ExitStack() as stack:
-        server = Server(served, options)
+    with (
+        listen(options["host"], options["port"]) as listener,
+        closing(ModelRegistry(options)) as registry,
+        ExitStack() as stack,
+    ):
+        server = Server(registry, options)
         stack.callback(server.exit_if_stuck)
-        stack.enter_context(observe(served))
+        stack.enter_context(observe(registry))
         if threading.current_thread() is threading.main_thread():
             # uvicorn raises the signal again when it is done, which by default would kill us before the model closes.
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, server.handle_exit))
-        _announce(served, listener, options)
-        # What exists by now lives as long as the process, so no collection should stall a token to walk it.
+            previous_handler = signal.signal(signal.SIGTERM, server.handle_exit)
+            stack.callback(signal.signal, signal.SIGTERM, previous_handler)
+        _announce(registry, listener, options)
+        # What exists by now lives as long as the process, so spare the garbage collector a pause to scan it.
         gc.freeze()
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
         server.run([listener])
     if server.exit_status:
         raise SystemExit(server.exit_status)
 
 
-def _announce(served: Served, listener: socket.socket, options: ServerOptions) -> None:
+def _announce(registry: ModelRegistry, listener: socket.socket, options: ServerOptions) -> None:
+    """Print the banner, and warn if the server is open to the network without a key."""
     if not options["api_key"] and not is_loopback(listener.getsockname()[0]):
         logger.warning("Anyone who can reach %s can use this server. Set --api-key.", options["host"])
     if options["log_format"] == "json":
-        logger.info("%s", banner(served, listener, options))
+        logger.info("%s", banner(registry, listener, options))
     else:
-        print(banner(served, listener, options), file=sys.stderr, flush=True)
+        print(banner(registry, listener, options), file=sys.stderr, flush=True)

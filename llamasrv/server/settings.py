@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal, Required
 
 from pydantic import AfterValidator, BeforeValidator, Field, with_config
 
+from llamasrv._options import STRICT_KEYS, CommaList, as_text, checked, request_error
+from llamasrv.api.defaults import RequestDefaults, with_defaults
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
 from llamasrv.models import DEFAULT_MODEL
-from llamasrv.native._options import STRICT_KEYS, CommaList, checked
 
 
 def _explain_service_link(port: Any) -> Any:
@@ -23,21 +24,33 @@ def _explain_service_link(port: Any) -> Any:
     return port
 
 
-def _origins(listed: list[str]) -> list[str]:
-    """As a browser spells them."""
-    origins = [origin.lower().rstrip("/") for origin in listed]
-    if odd := [origin for origin in origins if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin)]:
-        raise ValueError(f"{odd[0]!r} is not an origin: write it as https://app.example.com, or * for all")
+def _origins(spec: list[str]) -> list[str]:
+    """Check CORS origins, and normalize them to the form that a browser sends."""
+    origins = [origin.lower().rstrip("/") for origin in spec]
+    if invalid := [origin for origin in origins if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin)]:
+        raise ValueError(f"{invalid[0]!r} is not an origin: write it as https://app.example.com, or * for all")
     return origins
 
 
 def _prefix(path: str) -> str:
-    return f"/{path.strip('/')}".rstrip("/")
+    return f"/{as_text(path).strip('/')}".rstrip("/")
+
+
+def _keys(given: Any) -> Any:
+    # A key that is not UTF-8 is refused, as replacing its bytes would weaken it.
+    return as_text(given, "strict") if isinstance(given, str) else given
+
+
+def _location(text: str) -> str:
+    # Not `min_length`, which refuses a path that the locale could not decode.
+    if not text:
+        raise ValueError("it is empty: name a GGUF file, a folder or a Hub repository")
+    return text
 
 
 @with_config(STRICT_KEYS)
 class ModelSettings(LLMOptions, total=False):
-    """What may be set for every model at once, or for one."""
+    """The options that may be set for all models at once, or for one."""
 
     pooling: Annotated[
         Literal["mean", "cls", "last", "rank"] | None,
@@ -58,12 +71,16 @@ class ModelSettings(LLMOptions, total=False):
 
 
 @with_config(STRICT_KEYS)
-class ModelEntry(ModelSettings, total=False):
-    model: Required[Annotated[str, Field(min_length=1)]]
+class ModelConfig(ModelSettings, total=False):
+    """One model and its settings: a `[models.NAME]` table of the config file."""
+
+    model: Required[Annotated[str, AfterValidator(_location)]]
 
 
 @with_config(STRICT_KEYS)
 class ServerFlags(ModelSettings, total=False):
+    """The options that are flags of `llamasrv serve`."""
+
     model: Annotated[
         str | list[str] | None,
         Field(
@@ -72,18 +89,28 @@ class ServerFlags(ModelSettings, total=False):
             f"Default: {DEFAULT_MODEL}.",
         ),
     ]
-    alias: Annotated[str | None, Field(default=None, description="A lone model's id in replies. Default: its name.")]
+    alias: Annotated[
+        Annotated[str, AfterValidator(as_text)] | None,
+        Field(default=None, description="A single model's id in responses. Default: its name."),
+    ]
     max_loaded: Annotated[int, Field(default=4, ge=1, description="The most models in memory at once.")]
     load_wait: Annotated[
-        float, Field(default=60, ge=0, description="Seconds that a request waits for busy models to make room.")
+        float, Field(default=60, ge=0, description="Seconds that a request waits for a busy model to unload.")
     ]
     host: Annotated[str, Field(default="127.0.0.1", description="The address to listen on.")]
     port: Annotated[
         int, BeforeValidator(_explain_service_link), Field(default=8000, ge=0, le=65535, description="0 picks one.")
     ]
-    api_key: Annotated[CommaList, Field(default=[], description="Keys, joined by commas, of which clients need one.")]
+    api_key: Annotated[
+        CommaList,
+        BeforeValidator(_keys),
+        Field(default=[], description="Keys, joined by commas, of which clients need one."),
+    ]
     isolate_keys: Annotated[
         bool, Field(default=False, description="Share no cached prefixes or drafts between API keys.")
+    ]
+    strict_fields: Annotated[
+        bool, Field(default=False, description="Refuse a request with an unknown field, instead of ignoring the field.")
     ]
     cors_origins: Annotated[
         CommaList,
@@ -97,7 +124,9 @@ class ServerFlags(ModelSettings, total=False):
         str, AfterValidator(_prefix), Field(default="", description="The path prefix that a proxy serves this under.")
     ]
     ssl_certfile: Annotated[str | None, Field(default=None, description="Serve HTTPS with this certificate.")]
-    ssl_keyfile: Annotated[str | None, Field(default=None, description="The certificate's key, if it is apart.")]
+    ssl_keyfile: Annotated[
+        str | None, Field(default=None, description="The certificate's key, if it is a separate file.")
+    ]
     ping_interval: Annotated[
         float, Field(default=15, ge=0, description="Seconds between a stream's keep-alive comments; 0 sends none.")
     ]
@@ -123,18 +152,39 @@ class ServerFlags(ModelSettings, total=False):
 
 @with_config(STRICT_KEYS)
 class ServerOptions(ServerFlags, total=False):
+    """All of the server's options: the flags, and the model tables of the config file."""
+
     models: Annotated[
         dict[str, dict[str, Any]], Field(default={}, description="By name, each model and its own settings.")
     ]
 
 
-def given_part(kind: type, table: Mapping[str, Any], place: str = "") -> dict[str, Any]:
-    """`table`, checked but without defaults, which would hide what is set elsewhere. An error names `place`."""
-    # A mistyped key is the likelier cause of a missing one, so it is named first.
-    is_mistyped = bool(table.keys() - kind.__annotations__.keys())
+def gather_defaults(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `table` with its request defaults, such as `temperature`, checked and moved into its `defaults`."""
+    loose = {name: value for name, value in table.items() if name in RequestDefaults.__annotations__}
+    if not loose:
+        return dict(table)
+    gathered = _given(LLMOptions, {"defaults": table.get("defaults")}).get("defaults", {})
+    rest = {name: value for name, value in table.items() if name not in loose}
+    return rest | {"defaults": with_defaults(_given(RequestDefaults, loose), gathered)}
+
+
+def checked_subset(kind: type, table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Validate `table` as `kind` without filling in defaults, which would hide what is set elsewhere.
+
+    An error puts `prefix` before the name of the option.
+    """
+    known = [*kind.__annotations__, *RequestDefaults.__annotations__]
     try:
-        options: dict[str, Any] = checked(kind, {"model": DEFAULT_MODEL, **table} if is_mistyped else table)
+        # A mistyped key is the likelier cause of a missing one, so it is named first.
+        if unknown := [name for name, value in table.items() if name not in known and value is not None]:
+            raise request_error([{"type": "extra_forbidden", "loc": unknown[:1]}], known)
+        return _given(kind, gather_defaults(table))
     except RequestError as error:
         name = error.param or ""
-        raise RequestError(str(error).replace(name, place + name, 1), name) from None
+        raise RequestError(str(error).replace(name, prefix + name, 1), name) from None
+
+
+def _given(kind: type, table: Mapping[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = checked(kind, table)
     return {name: options[name] for name, value in table.items() if value is not None}

@@ -1,4 +1,4 @@
-"""A Ray cluster of one node that talks to nothing outside this machine, for `ray_hop.py` and the tests."""
+"""Starts a one-node Ray cluster that talks to nothing outside this machine, to test or measure replicas on."""
 
 from __future__ import annotations
 
@@ -21,14 +21,17 @@ PROGRAMS = Path(sys.executable).parent
 
 @dataclass(frozen=True)
 class Cluster:
+    """A running cluster."""
+
     url: str
-    """Of Ray's proxy."""
+    """The URL of Ray's proxy."""
     address: str
     folder: Path
     variables: dict[str, str]
     head: Process
 
     def processes(self, deployment: str, application: str = "default") -> list[psutil.Process]:
+        """Return the processes of a deployment's replicas."""
         found = []
         for process in self.head.child.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
@@ -37,10 +40,12 @@ class Cluster:
         return found
 
     def serve(self, *arguments: str) -> Process:
+        """Start `serve run` against this cluster."""
         return Process("serve", [str(PROGRAMS / "serve"), "run", "--address", self.address, *arguments], self.variables)
 
 
 def private_variables(home: Path) -> dict[str, str]:
+    """Prepare `home`, and return the environment variables that keep Ray inside it and off the network."""
     # Ray asks three clouds' metadata services where it is, even with no dashboard and no usage statistics,
     # unless it finds this file of its cluster launcher.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")

@@ -1,4 +1,4 @@
-"""What needs Ray's package, but no cluster."""
+"""Tests that need Ray installed, but no cluster."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ import yaml
 from openai.types.responses import ResponseErrorEvent
 
 from llamasrv.errors import RequestError
-from llamasrv.server.replies import sse
+from llamasrv.server.http.encoding import sse
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
@@ -107,7 +107,7 @@ def test_a_wrong_argument_is_named(ray, args, words):
 
 
 def test_threads_stay_within_rays_cpus(ray, monkeypatch):
-    monkeypatch.setattr("llamasrv.native.machine.usable_cores", lambda: 8)
+    monkeypatch.setattr("llamasrv.native.devices.machine.usable_cores", lambda: 8)
     threads_for = ray._replica.threads_for
     assert [threads_for(cpus, None) for cpus in (0, 0.5, 1, 2.5, 16)] == [1, 1, 1, 2, 8]
     assert threads_for(4, 2) == 2
@@ -115,18 +115,19 @@ def test_threads_stay_within_rays_cpus(ray, monkeypatch):
         threads_for(2, 4)
 
 
-def test_a_cut_stream_of_responses_ends_with_that_apis_own_event(ray):
+def test_an_interrupted_stream_of_responses_ends_with_that_apis_own_event(ray):
     sent = []
 
     async def send(message):
         sent.append(message)
 
     async def cut():
-        answer = ray._answer.Answer(send)
-        await answer.send({"type": "http.response.start", "status": 200, "headers": []})
+        relay = ray._relay.ResponseRelay(send)
+        headers = [(b"content-type", b"text/event-stream")]
+        await relay.send({"type": "http.response.start", "status": 200, "headers": headers})
         for chunk in (sse({"sequence_number": 0}, "a") + sse({"sequence_number": 1}, "b"), b": ping\n\n"):
-            await answer.send({"type": "http.response.body", "body": chunk, "more_body": True})
-        await answer.fail(None, "/v1/responses", import_module("ray.exceptions").ActorDiedError())
+            await relay.send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await relay.fail(None, "/v1/responses", import_module("ray.exceptions").ActorDiedError())
 
     asyncio.run(cut())
     event = ResponseErrorEvent.model_validate_json(sent[-1]["body"].removeprefix(b"event: error\ndata: "))
@@ -155,10 +156,10 @@ MARKED = [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}
     ],
 )
 def test_turns_of_a_conversation_share_a_session(ray, first, later):
-    assert ray._sessions.session_of(first) == ray._sessions.session_of(later) != ""
+    assert ray._sessions.session_id(first) == ray._sessions.session_id(later) != ""
 
 
 def test_conversations_that_share_a_system_prompt_do_not(ray):
     pictures = [[{"type": "image_url", "image_url": {"url": url}}, *MARKED] for url in ("data:,a", "data:,b")]
     bodies = [{"messages": [SYSTEM, user(content)]} for content in ("Hi", "Hey", *pictures)]
-    assert len(set(map(ray._sessions.session_of, bodies))) == len(bodies)
+    assert len(set(map(ray._sessions.session_id, bodies))) == len(bodies)

@@ -2,14 +2,11 @@
 
 import itertools
 import json
-import subprocess
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
-from pathlib import Path
 from select import select
 
 import anthropic
@@ -18,8 +15,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from llamasrv.server.bodies import MOST_BODY_BYTES
-from profiling.ray_cluster import cluster
+from llamasrv.server.http.bodies import MAX_BODY_BYTES
+from tests.ray.local_cluster import cluster
 from tests.servers import eventually
 from tests.tiny_models import TOKENS, write_tiny_model
 
@@ -48,7 +45,7 @@ def ray(tmp_path_factory):
 @pytest.fixture
 def http(ray):
     with httpx.Client(base_url=f"{ray.url}/llm", headers={"Authorization": f"Bearer {KEY}"}, timeout=60) as http:
-        eventually(lambda: list(figures(http, "running").values()) == [0, 0], 120)
+        eventually(lambda: list(metric(http, "running").values()) == [0, 0], 120)
         yield http
 
 
@@ -64,8 +61,8 @@ def claude(ray, http):
         yield client
 
 
-def figures(http, name):
-    """By replica."""
+def metric(http, name):
+    """Return the metric's value for each replica."""
     found = Counter()
     for family in text_string_to_metric_families(http.get("/metrics").raise_for_status().text):
         for sample in family.samples:
@@ -75,17 +72,17 @@ def figures(http, name):
 
 
 @contextmanager
-def working(http):
-    """Afterwards, holds the replicas that generated anything meanwhile."""
-    before, replicas = figures(http, "generated_tokens_total"), set()
+def replicas_used(http):
+    """Yield a set that, after the block, holds the replicas that generated tokens during it."""
+    before, replicas = metric(http, "generated_tokens_total"), set()
     yield replicas
-    replicas |= set(figures(http, "generated_tokens_total") - before)
+    replicas |= set(metric(http, "generated_tokens_total") - before)
 
 
 def session_on_each_replica(http):
     found = {}
     for number in range(40):
-        with working(http) as replicas:
+        with replicas_used(http) as replicas:
             http.post("/v1/chat/completions", json=CHAT, headers={"X-Session-Id": str(number)}).raise_for_status()
         found[replicas.pop()] = {"X-Session-Id": str(number)}
         if len(found) == 2:
@@ -116,7 +113,7 @@ def test_a_conversation_stays_on_its_replica_and_conversations_spread(client, ht
     used = set()
     for number in range(40):
         messages, known = [SYSTEM, {"role": "user", "content": f"{number} is the topic of this conversation"}], 0
-        with working(http) as replicas:
+        with replicas_used(http) as replicas:
             for _ in range(3):
                 usage = client.chat.completions.create(model="any", messages=messages, max_tokens=2).usage
                 assert usage.prompt_tokens_details.cached_tokens >= known
@@ -132,7 +129,7 @@ def test_a_conversation_stays_on_its_replica_and_conversations_spread(client, ht
 def test_a_chain_of_responses_stays_on_its_replica(client, http):
     ask = {"model": "any", "max_output_tokens": 16}
     for number in range(4):
-        with working(http) as replicas:
+        with replicas_used(http) as replicas:
             last = client.responses.create(input=f"topic {number}", **ask)
             for turn in range(3):
                 with client.responses.stream(input=f"turn {turn}", previous_response_id=last.id, **ask) as events:
@@ -169,7 +166,7 @@ def test_the_servers_checks_hold_behind_the_proxy(http):
     for body in (b"", b"{", b"[]", b'{"messages": 1}', b'{"messages": [1, {"content": [2, {}]}]}', b"[" * 1000):
         assert refusal(content=body, headers=as_json) == 400
     assert refusal("/v1/responses", json={"input": "a", "previous_response_id": []}) == 400
-    large = b" " * (MOST_BODY_BYTES + 1)
+    large = b" " * (MAX_BODY_BYTES + 1)
     assert refusal(content=large, headers=as_json) == refusal(content=iter([large]), headers=as_json) == 413
     allowed = {"Origin": ORIGIN, "Host": "llm.example.com"}
     for reply in (
@@ -189,18 +186,18 @@ def abandoned(http, body, headers=None):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_cancels_its_generation(http, stream):
-    before = figures(http, "generated_tokens_total").total()
+def test_a_client_that_disconnects_cancels_its_generation(http, stream):
+    before = metric(http, "generated_tokens_total").total()
     with abandoned(http, CHAT | ENDLESS | {"stream": stream}):
-        eventually(lambda: figures(http, "running").total() == 1)
-    eventually(lambda: figures(http, "slots_busy").total() == 0)
-    assert figures(http, "generated_tokens_total").total() - before < ENDLESS["max_tokens"]
+        eventually(lambda: metric(http, "running").total() == 1)
+    eventually(lambda: metric(http, "slots_busy").total() == 0)
+    assert metric(http, "generated_tokens_total").total() - before < ENDLESS["max_tokens"]
 
 
 def test_a_full_replica_spills_over_and_a_full_queue_is_a_429(http):
-    body, places = CHAT | ENDLESS | {"stream": True}, 2 * (2 * SLOTS)
+    body, capacity = CHAT | ENDLESS | {"stream": True}, 2 * (2 * SLOTS)
     with ExitStack() as stack:
-        streams = [stack.enter_context(abandoned(http, body)).getresponse() for _ in range(places)]
+        streams = [stack.enter_context(abandoned(http, body)).getresponse() for _ in range(capacity)]
         assert {stream.status for stream in streams} == {200}
         waiting = [stack.enter_context(abandoned(http, body, {"Origin": ORIGIN})) for _ in range(SLOTS + MAX_QUEUE + 1)]
         (answered,), _, _ = select([connection.sock for connection in waiting], [], [], 60)
@@ -208,7 +205,7 @@ def test_a_full_replica_spills_over_and_a_full_queue_is_a_429(http):
         assert (refusal.status, refusal.headers["retry-after"]) == (429, "1")
         assert refusal.headers["access-control-allow-origin"] == ORIGIN
         assert json.load(refusal)["error"]["code"] == "rate_limit_exceeded"
-    eventually(lambda: figures(http, "slots_busy").total() == 0)
+    eventually(lambda: metric(http, "slots_busy").total() == 0)
 
 
 def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(ray, http, client, claude):
@@ -231,7 +228,7 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(ray, http, 
         failures = [pool.submit(call) for call in calls]
         try:
             running = {doomed: len(calls), spared: len(survivors)}
-            eventually(lambda: figures(http, "running") == running or any(one.done() for one in failures))
+            eventually(lambda: metric(http, "running") == running or any(one.done() for one in failures))
         finally:
             victim.kill()
         errors = [failure.exception(60) for failure in failures]
@@ -242,9 +239,9 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(ray, http, 
         # Its conversations go on elsewhere at once, the stored one too.
         more = {"model": "any", "input": "more", "max_output_tokens": 16}
         assert client.responses.create(**more, previous_response_id=stored.id).usage.input_tokens > 20
-        assert figures(http, "running")[spared] == len(survivors)
+        assert metric(http, "running")[spared] == len(survivors)
         assert all(len(list(itertools.islice(stream, 20))) == 20 for stream in survivors)
-    eventually(lambda: len(figures(http, "running")) == 2, 120)
+    eventually(lambda: len(metric(http, "running")) == 2, 120)
     back = session_on_each_replica(http)
     assert spared in back
     assert doomed not in back
@@ -263,10 +260,3 @@ def test_the_command_line_scales_from_none_and_a_hung_engine_is_replaced(ray, mo
         assert "The engine hung" in hung.json()["error"]["message"]
         eventually(lambda: http.get("/second/health").is_success, 120)
         assert set(ray.processes("replica", "second")) - {first}
-
-
-def test_the_script_that_measures_the_hop_runs(tiny):
-    script = Path(__file__).parents[2] / "profiling" / "ray_hop.py"
-    done = subprocess.run([sys.executable, script, "--model", tiny(), "--seconds", "1"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "| First token, ms |" in done.stdout

@@ -1,4 +1,4 @@
-"""A worker dies. Each is frozen first, so that llama.cpp is sure to be waiting for it."""
+"""What happens when an RPC worker dies. Each is frozen first, so that llama.cpp is sure to be waiting for it."""
 
 import json
 import signal
@@ -19,7 +19,7 @@ from llamasrv import LLM, native
 from llamasrv.errors import LlamasrvError
 path, rpc, victim = sys.argv[1:]
 
-def doom():
+def kill_worker_soon():
     os.kill(int(victim), signal.SIGSTOP)
     threading.Timer(1, os.kill, [int(victim), signal.SIGKILL]).start()
 
@@ -31,7 +31,7 @@ def report(call):
 """
 IN_A_CALL = """
 with LLM(path, rpc=rpc) as llm:
-    doom()
+    kill_worker_soon()
     report(lambda: llm.complete("a"))
     report(lambda: llm.complete("a"))
 """
@@ -39,7 +39,7 @@ IN_THE_LOAD = """
 class Trigger(logging.Handler):
     def emit(self, record):
         if "loading model tensors" in record.getMessage():
-            doom()
+            kill_worker_soon()
 logging.getLogger("llamasrv.native").addHandler(Trigger())
 logging.getLogger("llamasrv.native").setLevel(logging.DEBUG)
 report(lambda: LLM(path, rpc=rpc))
@@ -53,7 +53,7 @@ def run(build, workers, tiny):  # noqa: F811
 
 
 @pytest.mark.parametrize(("code", "errors"), [(IN_A_CALL, ["DecodeError"] * 2), (IN_THE_LOAD, ["ModelError"])])
-def test_a_program_gets_an_error_and_goes_on(run, code, errors):
+def test_a_program_gets_an_error_and_continues(run, code, errors):
     done, cause = run(code + "print(LLM(path).complete('a', max_tokens=3, ignore_eos=True).finish_reason)")
     assert done.returncode == 0, done.stderr
     assert [line.split()[0] for line in done.stdout.splitlines()] == [*errors, "length"]
@@ -61,7 +61,7 @@ def test_a_program_gets_an_error_and_goes_on(run, code, errors):
 
 
 def test_a_low_level_call_cannot_return_so_the_process_aborts_with_the_name(run):
-    done, cause = run("slot = native.Model(path, rpc=rpc).context().slot()\ndoom()\nslot.eval([5])")
+    done, cause = run("slot = native.Model(path, rpc=rpc).context().slot()\nkill_worker_soon()\nslot.eval([5])")
     assert done.returncode == -signal.SIGABRT
     assert cause in done.stderr
 

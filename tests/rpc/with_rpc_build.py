@@ -17,17 +17,19 @@ import pytest
 from llamasrv import LLM, Embedder, cli, native, profiling
 from llamasrv.errors import ClosedError, ModelError, RequestError
 from llamasrv.models import memory
-from llamasrv.native import _rpc, machine, raw
-from llamasrv.native._devices import Placement
+from llamasrv.native import raw
+from llamasrv.native.devices import machine
+from llamasrv.native.devices import rpc as _rpc
+from llamasrv.native.devices.placement import Placement
 from llamasrv.profiling.servers import free_port
-from tests.engine import test_memory_kinds as routes
+from tests.engine import test_memory_kinds as scenarios
 from tests.engine.drafting import make_drafts_free
 from tests.rpc.workers import two_workers, worker
 from tests.servers import eventually
 from tests.tiny_models import write_tiny_adapter
 
 MIB = 2**20
-PROMPT = routes.words(0, 40)
+PROMPT = scenarios.words(0, 40)
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +44,15 @@ def rpc(folder):
 
 
 def logits(path, **options):
-    """On llama.cpp's kernels, which is what workers run."""
+    """Return the logits of three forward passes on llama.cpp's kernels, which is what workers run."""
     with native.Model(path, **options) as model, model.context(n_ctx=256, own_kernels=False) as context:
         slot = context.slot()
         return np.array([slot.eval(PROMPT), slot.eval([7]), slot.eval([9])])
 
 
 @pytest.fixture
-def placed(rpc, caplog):
-    """Loads a model. Gives, in llama.cpp's own words, the device of each layer and the MiB of weights on each."""
+def load_placement(rpc, caplog):
+    """Loads a model, and returns each layer's device and the MiB of weights on each, from llama.cpp's log."""
     first, second = rpc.split(",")
 
     def load(path, **options):
@@ -66,7 +68,7 @@ def placed(rpc, caplog):
 
 
 @pytest.fixture
-def free(monkeypatch, rpc):
+def set_free_memory(monkeypatch, rpc):
     """Sets the MiB that each worker reports as free, of a card's 8 GiB."""
     real = machine.gpu
 
@@ -90,7 +92,7 @@ def free(monkeypatch, rpc):
     ],
 )
 def test_logits_equal_local_ones(tiny, rpc, kind, options):
-    assert logits(tiny(kind), rpc=rpc, **options) == pytest.approx(logits(tiny(kind)), abs=routes.TOLERANCE)
+    assert logits(tiny(kind), rpc=rpc, **options) == pytest.approx(logits(tiny(kind)), abs=scenarios.TOLERANCE)
 
 
 def test_a_real_model_gives_the_same_reply(model_path, rpc):
@@ -99,7 +101,7 @@ def test_a_real_model_gives_the_same_reply(model_path, rpc):
             return llm.chat("What is the capital of France?", max_tokens=7, temperature=0).text
 
     assert reply(rpc=rpc) == reply() == "The capital of France is Paris."
-    assert logits(model_path, rpc=rpc) == pytest.approx(logits(model_path), abs=routes.TOLERANCE)
+    assert logits(model_path, rpc=rpc) == pytest.approx(logits(model_path), abs=scenarios.TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -115,13 +117,13 @@ def test_a_real_model_gives_the_same_reply(model_path, rpc):
         ({"split_mode": "NONE", "main_gpu": 1}, "BBBBB"),
     ],
 )
-def test_layers_go_where_the_options_say(tiny, placed, options, layers):
-    assert placed(tiny(), **options)[0] == layers
+def test_layers_go_where_the_options_say(tiny, load_placement, options, layers):
+    assert load_placement(tiny(), **options)[0] == layers
 
 
-def test_experts_stay_on_the_cpu(tiny, placed, rpc):
-    each, second = 3 * 4 * 128 * 64 * 4 / MIB, rpc.split(",")[1]
-    _, usual = placed(tiny("moe"))
+def test_experts_stay_on_the_cpu(tiny, load_placement, rpc):
+    layer_experts_mib, second = 3 * 4 * 128 * 64 * 4 / MIB, rpc.split(",")[1]
+    _, usual = load_placement(tiny("moe"))
     for options, moved in [
         ({"n_cpu_moe": 1}, (-1, 0)),
         ({"n_cpu_moe": -1}, (-3, -1)),
@@ -129,43 +131,43 @@ def test_experts_stay_on_the_cpu(tiny, placed, rpc):
         ({"override_tensor": {"exps": "RPC1"}}, (-3, 3)),
         ({"override_tensor": f"exps=RPC0[{second}]"}, (-3, 3)),
     ]:
-        sizes = placed(tiny("moe"), **options)[1]
-        assert [(sizes[name] - usual[name]) / each for name in "AB"] == pytest.approx(moved, abs=0.05)
+        sizes = load_placement(tiny("moe"), **options)[1]
+        assert [(sizes[name] - usual[name]) / layer_experts_mib for name in "AB"] == pytest.approx(moved, abs=0.05)
 
 
 @pytest.mark.parametrize(
     "options",
     [{}, {"tensor_split": [7, 24]}, {"tensor_split": [1, 9], "n_gpu_layers": 10}, {"override_tensor": "ffn_up=RPC0"}],
 )
-def test_the_estimate_is_what_llama_cpp_puts_on_each_worker(model, placed, rpc, options):
+def test_the_estimate_is_what_llama_cpp_puts_on_each_worker(model, load_placement, rpc, options):
     loads = memory._Loads(Placement({"rpc": rpc, **options}), model.path, model.metadata)
-    foreseen = [weights / MIB for _, weights, _ in loads.at(options.get("n_gpu_layers", -1))]
-    assert dict(zip("AB", foreseen, strict=True)) == pytest.approx(placed(model.path, **options)[1], abs=0.02)
+    estimated = [weights / MIB for _, weights, _ in loads.at(options.get("n_gpu_layers", -1))]
+    assert dict(zip("AB", estimated, strict=True)) == pytest.approx(load_placement(model.path, **options)[1], abs=0.02)
 
 
-def test_layers_are_fitted_to_the_fullest_worker(model_path, rpc, free):
-    free(1024 + 30, 4096)
+def test_layers_are_fitted_to_the_fullest_worker(model_path, rpc, set_free_memory):
+    set_free_memory(1024 + 30, 4096)
     assert memory.layers_that_fit(model_path, None, {"rpc": rpc, "tensor_split": [1, 9]}) == -1
     assert memory.layers_that_fit(model_path, None, {"rpc": rpc, "tensor_split": [1, 1]}) == 8
-    free(500, 500)
+    set_free_memory(500, 500)
     with pytest.raises(ModelError, match=f"No layer .* {rpc.split(',')[0]} has 0.5 GiB"):
         LLM(model_path, rpc=rpc)
 
 
-def test_the_context_is_fitted_to_the_workers(model_path, rpc, free, monkeypatch):
+def test_the_context_is_fitted_to_the_workers(model_path, rpc, set_free_memory, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 40 * MIB)
     # The first has 16 layers, which take 57.5 MiB, and 12 KiB for each token.
-    for room, total, n_ctx in [(1024 + 106, 8192, 4096), (130, 130, 3072)]:
-        free(room, 8000, total=total)
+    for free_mib, total, n_ctx in [(1024 + 106, 8192, 4096), (130, 130, 3072)]:
+        set_free_memory(free_mib, 8000, total=total)
         with native.Model(model_path, rpc=rpc, tensor_split=[1, 1]) as model:
-            assert memory.fitted_context(model, None, "f16", "f16", -1) == n_ctx
-            assert memory.fitted_context(model, 4096, "f16", "f16", -1) == 4096
+            assert memory.fitted_context(model, {"n_gpu_layers": -1}) == n_ctx
+            assert memory.fitted_context(model, {"n_gpu_layers": -1, "n_ctx": 4096}) == 4096
             with pytest.raises(ModelError, match=f"needs 12.0 GiB on {rpc.split(',')[0]}"):
-                memory.fitted_context(model, 2**20, "f16", "f16", -1)
+                memory.fitted_context(model, {"n_gpu_layers": -1, "n_ctx": 2**20})
 
 
 @pytest.mark.parametrize(
-    ("options", "complaint"),
+    ("options", "message"),
     [
         ({"tensor_split": [1, 1, 1]}, r"one share for each device, and has 3. The devices are RPC0 \(127"),
         ({"tensor_split": [0, 0]}, "above 0"),
@@ -179,8 +181,8 @@ def test_the_context_is_fitted_to_the_workers(model_path, rpc, free, monkeypatch
         ({"split_mode": "row"}, "does not support split buffers"),
     ],
 )
-def test_an_option_that_cannot_take_effect_is_refused(tiny, rpc, options, complaint):
-    with pytest.raises((RequestError, ModelError), match=complaint):
+def test_an_option_that_cannot_take_effect_is_refused(tiny, rpc, options, message):
+    with pytest.raises((RequestError, ModelError), match=message):
         LLM(tiny(), rpc=rpc, **options)
 
 
@@ -188,19 +190,19 @@ def test_an_option_that_cannot_take_effect_is_refused(tiny, rpc, options, compla
     ("kind", "mode"), [("attention", "layer"), ("window", "layer"), ("qwen35", "layer"), ("attention", "tensor")]
 )
 @pytest.mark.parametrize(
-    "route",
+    "scenario",
     [
-        routes.test_a_second_turn_reuses_the_first,
-        routes.test_a_turn_that_rewrites_the_last_reply_goes_back_to_a_checkpoint,
-        routes.test_prompts_that_arrive_together_share_their_prefix,
-        routes.test_an_evicted_conversation_comes_back_from_ram,
-        routes.test_drafts_that_are_partly_wrong,
-        pytest.param(partial(routes.test_preempted_jobs_resume, cache_ram=64), id="preempted"),
+        scenarios.test_a_second_turn_reuses_the_first,
+        scenarios.test_a_turn_that_rewrites_the_last_reply_goes_back_to_a_checkpoint,
+        scenarios.test_prompts_that_arrive_together_share_their_prefix,
+        scenarios.test_an_evicted_conversation_comes_back_from_the_host_cache,
+        scenarios.test_drafts_that_are_partly_wrong,
+        pytest.param(partial(scenarios.test_preempted_sequences_resume, cache_ram=64), id="preempted"),
     ],
 )
-def test_each_route_through_the_engine_equals_a_local_cold_run(tiny, rpc, monkeypatch, route, kind, mode):
-    monkeypatch.setattr(routes, "open_llm", partial(routes.open_llm, rpc=rpc, split_mode=mode))
-    route(tiny(kind))
+def test_each_engine_scenario_equals_a_local_uncached_run(tiny, rpc, monkeypatch, scenario, kind, mode):
+    monkeypatch.setattr(scenarios, "open_llm", partial(scenarios.open_llm, rpc=rpc, split_mode=mode))
+    scenario(tiny(kind))
 
 
 def test_other_models_stay_local_or_share_the_workers(tiny, rpc, caplog):
@@ -209,19 +211,19 @@ def test_other_models_stay_local_or_share_the_workers(tiny, rpc, caplog):
         with LLM(tiny(), n_gpu_layers=-1) as local:
             assert "RPC" not in caplog.text
             assert not machine.gpus()
-            assert [llm._engine.stepper._context._is_asynchronous for llm in (remote, local)] == [True, False]
-            assert remote._engine.stepper._use_rowwise is None
+            assert [llm._engine._stepper.runner.context._is_asynchronous for llm in (remote, local)] == [True, False]
+            assert remote._engine._stepper.runner._use_rowwise is None
         with LLM(tiny(seed=1), rpc=rpc.replace("127.0.0.1", "localhost")) as other:
-            streams = [llm.stream_complete(PROMPT, **routes.REPLY) for llm in (remote, other)]
+            streams = [llm.stream_complete(PROMPT, **scenarios.GREEDY) for llm in (remote, other)]
             for llm, stream in zip((remote, other), streams, strict=True):
-                routes.assert_cold(llm.model.path, PROMPT, stream.result)
+                scenarios.assert_as_uncached(llm.model.path, PROMPT, stream.result)
 
 
 def test_a_draft_model_stays_local(tiny, rpc):
     with LLM(tiny(), rpc=rpc, draft=str(tiny())) as llm:
         assert [child._gpus for child in llm.model._children if isinstance(child, native.Model)] == [[]]
-        result = make_drafts_free(llm).complete(PROMPT, **routes.REPLY)
-    routes.assert_cold(tiny(), PROMPT, result)
+        result = make_drafts_free(llm).complete(PROMPT, **scenarios.GREEDY)
+    scenarios.assert_as_uncached(tiny(), PROMPT, result)
 
 
 def test_an_adapter_follows_its_layers(tiny, rpc, tmp_path):
@@ -230,8 +232,8 @@ def test_an_adapter_follows_its_layers(tiny, rpc, tmp_path):
             result = llm.complete(PROMPT, lora=lora, echo=True, logprobs=0, max_tokens=0)
         return [entry.logprob for entry in result.logprobs[1:]]
 
-    assert scores("red", rpc=rpc) == pytest.approx(scores("red"), abs=routes.TOLERANCE)
-    assert scores("red", rpc=rpc) != pytest.approx(scores(None), abs=routes.TOLERANCE)
+    assert scores("red", rpc=rpc) == pytest.approx(scores("red"), abs=scenarios.TOLERANCE)
+    assert scores("red", rpc=rpc) != pytest.approx(scores(None), abs=scenarios.TOLERANCE)
 
 
 def test_embeddings(rpc):
@@ -241,29 +243,29 @@ def test_embeddings(rpc):
         assert (remote.embed(texts) * local.embed(texts)).sum(axis=1) == pytest.approx([1, 1], abs=1e-3)
 
 
-def test_closing_lets_the_workers_go(tiny, rpc):
+def test_closing_disconnects_from_the_workers(tiny, rpc):
     addresses = [("127.0.0.1", int(name.partition(":")[2])) for name in rpc.split(",")]
     with LLM(tiny(), rpc=rpc, device="RPC1") as llm:
-        _rpc._greet("unused", addresses[0])
+        _rpc._handshake("unused", addresses[0])
         assert llm.model._placement.workers[0]._socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
-    _rpc._greet("closed", addresses[1])
+    _rpc._handshake("closed", addresses[1])
 
 
 def test_a_default_socket_timeout_does_not_reach_llama_cpp(tiny, rpc):
     socket.setdefaulttimeout(5)
     try:
-        assert logits(tiny(), rpc=rpc) == pytest.approx(logits(tiny()), abs=routes.TOLERANCE)
+        assert logits(tiny(), rpc=rpc) == pytest.approx(logits(tiny()), abs=scenarios.TOLERANCE)
     finally:
         socket.setdefaulttimeout(None)
 
 
 def test_a_worker_that_cannot_be_used_is_named(tiny, rpc, folder, monkeypatch):
-    def refused(second, complaint, kind=ModelError):
-        with pytest.raises(kind, match=complaint) as caught:
+    def refused(second, message, kind=ModelError):
+        with pytest.raises(kind, match=message) as caught:
             LLM(tiny(), rpc=[rpc.split(",")[0], second])
         assert second in str(caught.value)
 
-    monkeypatch.setattr(_rpc, "PATIENCE", 0.5)
+    monkeypatch.setattr(_rpc, "TIMEOUT_SECONDS", 0.5)
     refused(f"127.0.0.1:{free_port()}", "Connection refused")
     refused(rpc.split(",")[0].replace("127.0.0.1", "localhost"), "twice", RequestError)
     with worker(folder) as other:
@@ -278,7 +280,7 @@ def test_a_worker_that_cannot_be_used_is_named(tiny, rpc, folder, monkeypatch):
         refused(other.endpoint, "timed out")
 
 
-@pytest.mark.parametrize("reply", [b"", b"HTTP/1.1 400 Bad Request\r\n" * 2, _rpc.WELCOME.pack(28, 3, 0)])
+@pytest.mark.parametrize("reply", [b"", b"HTTP/1.1 400 Bad Request\r\n" * 2, _rpc.HELLO_RESPONSE.pack(28, 3, 0)])
 def test_another_kind_of_server_is_named(tiny, reply):
     def answer():
         for _ in range(2):
@@ -299,13 +301,13 @@ def test_a_worker_that_dies_between_calls(tiny, folder):
         victim.kill()
         victim.wait()
         closed_at_once.close()
-        routes_to_it = [partial(slot.eval, [5]), partial(embedder.embed, "a"), partial(LLM, tiny(), rpc=rpc)]
+        calls_that_need_it = [partial(slot.eval, [5]), partial(embedder.embed, "a"), partial(LLM, tiny(), rpc=rpc)]
         eventually(lambda: not (model._held or embedder.model._held))
-        for call in routes_to_it:
+        for call in calls_that_need_it:
             with pytest.raises((ClosedError, ModelError), match=f"{victim.endpoint} died"):
                 call()
         embedder.close()
-        assert logits(tiny(), rpc=survivor.endpoint) == pytest.approx(logits(tiny()), abs=routes.TOLERANCE)
+        assert logits(tiny(), rpc=survivor.endpoint) == pytest.approx(logits(tiny()), abs=scenarios.TOLERANCE)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

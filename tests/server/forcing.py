@@ -1,4 +1,4 @@
-"""Tools, schemas and a template that leave a small model almost no choice of reply."""
+"""Tools, schemas and a chat template that force a small model's output, so that tests can predict it."""
 
 import json
 from contextlib import contextmanager
@@ -42,11 +42,11 @@ def strict_client(url, key="none"):
 
 @contextmanager
 def thinking_server(model_path):
-    """Its replies open inside a block of thinking, and its context is 96 tokens or a little more."""
+    """Serve the model so that its output starts inside a reasoning block, with a context of about 96 tokens."""
     with LLM(model_path, n_ctx=96, chat_template=THINKING) as llm, serving(llm) as url:
         yield url
 
 
 def endless_calls(vocab):
-    """A bias under which a list of tool calls never closes."""
+    """Return a `logit_bias` under which a list of tool calls never closes."""
     return {token: -100 for token in range(vocab.size) if "]" in vocab.text(token)}

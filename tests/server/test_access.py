@@ -1,3 +1,5 @@
+"""API keys, CORS, host checks and HTTPS."""
+
 import shutil
 import ssl
 import subprocess
@@ -54,7 +56,7 @@ def test_the_ways_to_send_a_key(keyed, headers, status):
     assert status == 200 or response.json()["error"]["code"] == "invalid_api_key"
 
 
-def test_a_browser_opens_the_reference_with_the_key_as_password_and_nothing_else(keyed):
+def test_a_browser_opens_the_api_docs_with_the_key_as_password_and_nothing_else(keyed):
     assert httpx.get(f"{keyed}/docs").headers["www-authenticate"].startswith("Basic")
     assert httpx.get(f"{keyed}/docs", auth=("me", "wrong")).status_code == 401
     assert httpx.get(f"{keyed}/docs", headers={"authorization": "Basic a"}).status_code == 401
@@ -88,7 +90,7 @@ def test_an_allowed_origin_needs_no_key_for_its_preflight_and_can_read_errors(ke
         ({"origin": "https://proxy.example", "sec-fetch-site": "same-origin"}, 200, ""),
     ],
 )
-def test_a_foreign_page_cannot_drive_a_loopback_server(url, headers, status, advice):
+def test_a_cross_origin_page_cannot_call_a_loopback_server(url, headers, status, advice):
     response = httpx.post(f"{url}/v1/completions", json=BODY, headers=headers)
     assert response.status_code == status
     assert advice in response.text
@@ -121,11 +123,11 @@ def test_a_model_name_is_only_a_name(url, model_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl program")
-def test_https(model_path, tmp_path):
+def test_https(tiny, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    flags = "--model", model_path, "--n-ctx", 256, "--ssl-certfile", certificate, "--ssl-keyfile", key
+    flags = "--model", tiny(), "--n-ctx", 256, "--ssl-certfile", certificate, "--ssl-keyfile", key
     with server_process(*flags) as server:
         trust = ssl.create_default_context(cafile=certificate)
         response = httpx.post(f"{server.url}/v1/completions", json=BODY | {"stream": True}, verify=trust, timeout=60)

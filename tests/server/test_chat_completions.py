@@ -7,7 +7,8 @@ import openai
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
-from llamasrv.server.chat_completions import ChatBody
+from llamasrv._options import adapter
+from llamasrv.server.routes.openai.chat_completions import ChatBody
 from tests.server.forcing import HELLO, TOO_LONG, WEATHER, Place, endless_calls, literal, strict_client, thinking_server
 
 ASK = {"model": "any", "messages": HELLO}
@@ -15,7 +16,7 @@ TOOLS = [{"type": "function", "function": WEATHER}]
 NAMED = {"type": "function", "function": {"name": "weather"}}
 
 
-def test_a_reply_is_the_librarys_and_the_stream_joins_into_it(client, llm):
+def test_a_response_matches_the_python_api_and_the_joined_stream(client, llm):
     options = {"max_tokens": 5, "temperature": 0}
     whole = client.chat.completions.create(**ASK, **options)
     chunks = list(client.chat.completions.create(**ASK, **options, stream=True))
@@ -98,7 +99,7 @@ def test_a_tool_call_streams_and_goes_back_as_history(client):
     assert answer.usage.prompt_tokens_details.cached_tokens > 50
 
 
-def test_parallel_calls_have_their_own_index_and_a_cut_one_ends_with_length(client, model):
+def test_parallel_calls_have_their_own_index_and_a_truncated_one_ends_with_length(client, model):
     ask = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 40, "logit_bias": endless_calls(model.vocab)}
     choices = [chunk.choices[0] for chunk in client.chat.completions.create(**ASK, **ask, stream=True)]
     openings = [call for choice in choices for call in choice.delta.tool_calls or [] if call.id]
@@ -134,6 +135,9 @@ def test_overflow_is_a_400_with_both_counts(client, llm, stream):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"functions": [WEATHER]}, "functions"),
+        ({"function_call": {"name": "weather"}}, "function_call"),
+        ({"audio": {"format": "wav", "voice": "alloy"}}, "audio"),
+        ({"moderation": {"model": "any"}}, "moderation"),
         ({"modalities": ["audio"]}, "modalities[0]"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"tool_choice": NAMED}, "tool_choice"),
@@ -150,7 +154,9 @@ def test_bad_input_is_a_400_that_names_the_field(client, fields, param):
 
 
 def test_only_these_fields_of_the_sdk_are_refused():
-    refused = set(CompletionCreateParamsBase.__annotations__) - set(ChatBody.__annotations__)
+    declared = set(ChatBody.__annotations__)
+    assert set(CompletionCreateParamsBase.__annotations__) <= declared, "decide whether a new field may be ignored"
+    refused = declared - set(adapter(ChatBody).json_schema()["properties"])
     assert refused == {"audio", "function_call", "functions", "moderation", "web_search_options"}
 
 

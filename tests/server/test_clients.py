@@ -1,27 +1,19 @@
-"""Programs that people point at the server. They are large, so they live in an environment of their own."""
+"""Third-party clients against the server. They are large, so they are installed in a cached virtual environment."""
 
-import hashlib
 import json
-import os
-import subprocess
-import sys
-import venv
-from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
-from source import CACHE
 
 from llamasrv import LLM
 from tests.conftest import SMALL_MODEL
 from tests.server.forcing import strict_client
+from tests.server.isolation import PROGRAMS, python_with, run_isolated
 from tests.servers import serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-PROGRAMS = Path(__file__).with_name("clients")
 QUIET = {
-    "DO_NOT_TRACK": "1",
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
@@ -34,25 +26,13 @@ QUIET = {
 
 @pytest.fixture(scope="module")
 def python():
-    requirements = PROGRAMS / "requirements.txt"
-    home = CACHE / f"clients-{hashlib.sha256(requirements.read_bytes() + sys.version.encode()).hexdigest()[:12]}"
-    if not (home / "ready").exists():
-        venv.create(home, clear=True, symlinks=True, with_pip=True)
-        subprocess.run(
-            [home / "bin/python", "-m", "pip", "install", "-q", "--no-compile", "-r", requirements], check=True
-        )
-        (home / "ready").touch()
-    return home / "bin/python"
+    return python_with(PROGRAMS / "requirements.txt")
 
 
 @pytest.fixture
 def run(python, url, tmp_path):
     def run(program, *arguments):
-        # A bare environment has no proxy, key or tracing setting of the developer's.
-        environment = {"PATH": os.defpath, "HOME": str(tmp_path), **QUIET}
-        command = [python, PROGRAMS / "run.py", PROGRAMS / program, url, *arguments]
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[-4000:]
+        run_isolated([python, PROGRAMS / "run.py", PROGRAMS / program, url, *arguments], tmp_path, QUIET)
 
     return run
 
@@ -61,7 +41,7 @@ def test_langchain_with_tools(run):
     run("with_langchain.py")
 
 
-def test_litellm_and_its_reading_of_overflow(run):
+def test_litellm_recognizes_a_context_overflow(run):
     run("with_litellm.py")
 
 

@@ -1,4 +1,4 @@
-"""A body with any one value changed gets an answer or a 400, on every route that translates nested input."""
+"""Fuzzes the routes that translate nested input: a body with any one value changed gets a 200 or a 400."""
 
 import copy
 
@@ -42,7 +42,10 @@ BODIES = {
 
 
 def variants(value):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+    """Yield copies of `value`, each with one nested item replaced by an odd one."""
+    if not isinstance(value, dict | list):
+        return
+    for key in value if isinstance(value, dict) else range(len(value)):
         for other in [*ODD, *variants(value[key])]:
             changed = copy.copy(value)
             changed[key] = other

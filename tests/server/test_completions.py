@@ -39,7 +39,7 @@ def test_echo_scores_each_token_from_the_position_before(url, model):
     assert scores["token_logprobs"][-1] == pytest.approx(logits[tokens[-1]] - np.logaddexp.reduce(logits), abs=0.15)
 
 
-def test_streamed_choices_join_into_the_whole_ones(lenient):
+def test_streamed_choices_add_up_to_the_unstreamed_ones(lenient):
     ask = {"model": "any", "prompt": ["a", "b"], "n": 2, "echo": True, "logprobs": 0, "temperature": 0}
     ask["extra_body"] = {"grammar": literal(" 🦙!")}
     whole = lenient.completions.create(**ask)

@@ -4,13 +4,13 @@ import os
 
 import pytest
 
+from llamasrv._options import checked
 from llamasrv.cli import build_parser
 from llamasrv.cli.serve import server_options
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import DEFAULT_MODEL
-from llamasrv.native._options import checked
-from llamasrv.server.lineup import lineup
-from llamasrv.server.served import Served
+from llamasrv.server.registry.model_registry import ModelRegistry
+from llamasrv.server.registry.specs import model_specs
 from llamasrv.server.settings import ServerOptions
 
 TWO = 'n_batch = 32\n[models.a]\nmodel = "org/a"\nn_ctx = 100\nn_batch = 64\n[models.b]\nmodel = "org/b"\n'
@@ -31,7 +31,7 @@ def options(tmp_path, monkeypatch):
 
 
 def each(options, setting):
-    return {model.name: model.settings[setting] for model in lineup(options)}
+    return {model.name: model.settings[setting] for model in model_specs(options)}
 
 
 def test_models_repeat_with_or_without_names(options, monkeypatch):
@@ -65,6 +65,45 @@ def test_flags_beat_variables_which_beat_a_models_table_which_beats_the_top(opti
     monkeypatch.setenv("LLAMASRV_N_BATCH", "16")
     assert each(options(file=TWO), "n_batch") == {"a": 16, "b": 16}
     assert each(options("--n-batch", 8, file=TWO), "n_batch") == {"a": 8, "b": 8}
+
+
+def test_request_defaults_of_a_model_beat_the_servers_key_by_key(options, monkeypatch):
+    file = """top-k = 1
+        top_p = 0.1
+        chat_template_kwargs = { x = 1, y = 1 }
+        [models.a]
+        model = "org/a"
+        temperature = 0
+        chat_template_kwargs = { z = 3 }
+        defaults.system_prompt = "Be brief."
+        [models.b]
+        model = "org/b"
+    """
+    monkeypatch.setenv("LLAMASRV_TOP_P", "0.5")
+    found = options("--temperature", 1, "--mirostat", 2, "--chat-template-kwargs", '{"y": 2, "z": 2}', file=file)
+    shared = {"top_k": 1, "top_p": 0.5, "mirostat": 2}
+    own = {"temperature": 0, "system_prompt": "Be brief.", "chat_template_kwargs": {"x": 1, "y": 2, "z": 3}}
+    assert each(found, "defaults") == {
+        "a": shared | own,
+        "b": shared | {"temperature": 1, "chat_template_kwargs": {"x": 1, "y": 2, "z": 2}},
+    }
+    assert checked(ServerOptions, found) == found
+
+
+def test_no_request_default_is_set_unless_given(options):
+    assert each(options(file=TWO), "defaults") == {"a": {}, "b": {}}
+
+
+@pytest.mark.parametrize("flag", ["--temperature", "--reasoning-effort", "--chat-template-kwargs", "--override-kv"])
+def test_a_bad_default_or_override_names_its_flag(options, flag):
+    with pytest.raises(RequestError, match=f"^{flag}: "):
+        options(flag, "hot")
+
+
+def test_override_kv_repeats_and_takes_plain_values_in_the_file(options):
+    expected = {"a.b": "int:1", "c": "str:x,y"}
+    assert options("--override-kv", "a.b=int:1", "--override-kv", "c=str:x,y")["override_kv"] == expected
+    assert options(file='override_kv = { a.b = 1, c = "x,y" }')["override_kv"] == expected
 
 
 def test_the_flag_adds_a_model_to_the_file_or_moves_one(options):
@@ -106,6 +145,9 @@ def test_a_file_as_people_save_it(options):
     ("file", "words"),
     [
         (TWO + "n_cxt = 1", r"'models\.b\.n_cxt' is not supported. Did you mean 'n_ctx'\?"),
+        (TWO + "temprature = 1", r"'models\.b\.temprature' is not supported. Did you mean 'temperature'"),
+        (TWO + "top_p = 2", r"models\.b\.top_p: Input should be less than or equal to 1"),
+        ("[defaults]\ntop_p = 2", r"defaults\.top_p: Input should be less than or equal to 1"),
         ("prot = 1", "'prot' is not supported. Did you mean 'port'"),
         ('[models.a]\nmodle = "x"', "Did you mean 'model'"),
         ("[models.a]\nn_ctx = 8", r"models\.a\.model: Field required"),
@@ -127,7 +169,7 @@ def test_a_file_as_people_save_it(options):
         pytest.param("#" * (2**20 + 1), "larger than 1 MiB", id="large"),
     ],
 )
-def test_a_fault_in_the_file_is_named(options, file, words):
+def test_an_error_in_the_file_is_named(options, file, words):
     with pytest.raises(RequestError, match=f"server.toml: .*{words}"):
         options(file=file)
 
@@ -152,10 +194,10 @@ def test_a_fault_in_the_file_is_named(options, file, words):
 )
 def test_what_is_cheap_to_check_fails_at_start(options, flags, table, words):
     with pytest.raises(LlamasrvError, match=words):
-        Served(options(*flags, file=TWO + table))
+        ModelRegistry(options(*flags, file=TWO + table))
 
 
 @pytest.mark.parametrize("others", ["", TWO])
 def test_a_setting_that_an_embedding_model_cannot_use_is_an_error(options, tiny_embedder, others):
     with pytest.raises(RequestError, match="no use for n_parallel"):
-        Served(options(file=others + f"[models.e]\nmodel = '{tiny_embedder}'\nn_parallel = 2"))
+        ModelRegistry(options(file=others + f"[models.e]\nmodel = '{tiny_embedder}'\nn_parallel = 2"))

@@ -30,7 +30,7 @@ def rerank_url():
         yield f"{url}/v1/rerank"
 
 
-def test_floats_and_base64_are_the_librarys_rows(embedder, embedding_url):
+def test_floats_and_base64_match_the_python_api(embedder, embedding_url):
     expected = embedder.embed(TEXTS)
     floats = strict_client(embedding_url).embeddings.create(model="any", input=TEXTS, encoding_format="float")
     packed = httpx.post(f"{embedding_url}/v1/embeddings", json={"input": TEXTS, "encoding_format": "base64"}).json()

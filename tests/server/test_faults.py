@@ -1,3 +1,5 @@
+"""Failures in the engine or a route, and shutdown on SIGTERM."""
+
 import json
 import signal
 import sys
@@ -8,7 +10,7 @@ import httpx
 import pytest
 
 from llamasrv import LLM
-from llamasrv.engine.reply import Reply
+from llamasrv.engine.sequence import Sequence
 from llamasrv.errors import DecodeError
 from tests.servers import eventually, server_process, serving
 
@@ -38,10 +40,10 @@ def failing(error):
     return fail
 
 
-@pytest.mark.parametrize("place", ["decode", "advance", "speak", "plan"])
-def test_a_failed_step_ends_its_jobs_with_an_event_and_the_engine_goes_on(url, llm, monkeypatch, place):
-    expected, stepper = post(url, SHORT).json()["choices"], llm._engine.stepper
-    owner = {"decode": stepper._context, "plan": stepper.scheduler}.get(place, Reply)
+@pytest.mark.parametrize("place", ["decode", "advance", "detokenize", "plan"])
+def test_a_failed_step_ends_its_requests_with_an_error_event_and_the_engine_survives(url, llm, monkeypatch, place):
+    expected, stepper = post(url, SHORT).json()["choices"], llm._engine._stepper
+    owner = {"decode": stepper.runner.context, "plan": stepper.scheduler}.get(place, Sequence)
     with stream(url, ENDLESS) as response, monkeypatch.context() as patch:
         lines = response.iter_lines()
         next(lines)
@@ -51,12 +53,14 @@ def test_a_failed_step_ends_its_jobs_with_an_event_and_the_engine_goes_on(url, l
         assert post(url, SHORT).status_code == 500
     assert httpx.get(f"{url}/health").status_code == 200
     assert post(url, SHORT).json()["choices"] == expected
-    assert not any(slot.busy for slot in stepper.scheduler.pool.slots)
+    assert not any(slot.busy for slot in stepper.scheduler.kv_cache.slots)
 
 
-def test_an_exception_in_one_job_spares_its_batch(url, monkeypatch):
-    advance = Reply.advance
-    monkeypatch.setattr(Reply, "advance", lambda job, *rest: 1 / 0 if job.request.stop else advance(job, *rest))
+def test_an_exception_in_one_sequence_does_not_fail_its_batch(url, monkeypatch):
+    advance = Sequence.advance
+    monkeypatch.setattr(
+        Sequence, "advance", lambda sequence, *rest: 1 / 0 if sequence.request.stop else advance(sequence, *rest)
+    )
     with stream(url, ENDLESS) as bystander:
         lines = bystander.iter_lines()
         next(lines)
@@ -69,33 +73,33 @@ def test_a_failing_observer_stops_nothing(url, llm):
         assert post(url, SHORT).status_code == 200
 
 
-def test_a_fault_in_a_route_is_a_500_that_tells_nothing(url, monkeypatch):
-    monkeypatch.setattr("llamasrv.server.served.Served.find", failing(KeyError("secret")))
+def test_a_fault_in_a_route_is_a_500_that_leaks_nothing(url, monkeypatch):
+    monkeypatch.setattr("llamasrv.server.registry.model_registry.ModelRegistry.find", failing(KeyError("secret")))
     response = post(url, SHORT)
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "secret" not in response.text
     assert response.headers["x-request-id"]
 
 
-def test_health_fails_once_the_engine_has_died(model_path, monkeypatch):
-    with LLM(model_path, n_ctx=256) as llm, serving(llm) as url:
-        monkeypatch.setattr(llm._engine.stepper.scheduler, "admit", failing(KeyError("broken")))
+def test_health_fails_once_the_engine_has_died(tiny, monkeypatch):
+    with LLM(tiny(), n_ctx=256) as llm, serving(llm) as url:
+        monkeypatch.setattr(llm._engine._stepper.scheduler, "admit", failing(KeyError("broken")))
         assert post(url, SHORT).status_code == 500
         assert httpx.get(f"{url}/health").status_code == 503
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "cause"), [("threading.Event().wait()", "hung"), ("sys.exit(9)", "stopped")])
-def test_the_process_exits_with_1_when_its_engine_dies_or_hangs(model_path, tmp_path, fault, cause):
+def test_the_process_exits_with_1_when_its_engine_dies_or_hangs(tiny, tmp_path, fault, cause):
     patch = f"""
         import sys, threading
-        from llamasrv.engine.stepper import Stepper
+        from llamasrv.engine.step import Stepper
         Stepper.step = lambda *_: {fault}
     """
     (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(patch))
-    flags = "--model", model_path, "--n-ctx", 256, "--step-timeout", 0.5
-    with server_process(*flags, env={"PYTHONPATH": str(tmp_path)}) as server, ThreadPoolExecutor() as pool:
-        replies = pool.map(post, [server.url], [ENDLESS])
+    flags = "--model", tiny(), "--n-ctx", 256, "--step-timeout", 0.5
+    with server_process(*flags, env={"PYTHONPATH": str(tmp_path)}) as server, ThreadPoolExecutor() as executor:
+        replies = executor.map(post, [server.url], [ENDLESS])
         assert f"The engine {cause}" in last_event(next(replies).text.splitlines())["error"]["message"]
         assert server.wait(60) == 1
         assert f"Exiting. The engine {cause}" in server.log()

@@ -1,10 +1,10 @@
-"""Without a deep stack, these vocabularies crash the process."""
+"""Long runs of one character, on which some tokenizers would overflow the stack and crash the process."""
 
 import pytest
 
 from llamasrv import native
 from llamasrv.errors import RequestError
-from llamasrv.native._long_runs import LONGEST_RUN
+from llamasrv.native.runtime.tokenizer_stack import MAX_RUN
 
 
 @pytest.fixture(scope="module")
@@ -21,4 +21,4 @@ def test_a_long_run_round_trips(vocab, unit):
 
 def test_a_run_past_the_limit_is_refused(vocab):
     with pytest.raises(RequestError, match="in a row with no break"):
-        vocab.encode("a" * (LONGEST_RUN + 1))
+        vocab.encode("a" * (MAX_RUN + 1))

@@ -1,3 +1,5 @@
+"""`/metrics` and the request log."""
+
 import json
 import logging
 import re
@@ -9,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from llamasrv.engine.records import Step, Work
-from llamasrv.server.metrics import Counts
+from llamasrv.engine.stats import Step, Work
+from llamasrv.server.metrics import ModelCounters
 from llamasrv.server.settings import ServerFlags
 from tests.servers import eventually, server_process, serving
 
 BODY = {"prompt": "one two three " * 8, "max_tokens": 12, "ignore_eos": True, "temperature": 0}
-MANUAL = Path(__file__).parents[2] / "docs" / "server.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "reference" / "server.md"
 
 
 def families(url):
@@ -27,12 +29,12 @@ def scrape(url):
     return {" ".join([s.name.removeprefix("llamasrv_"), *s.labels.values()]): s.value for s in samples}
 
 
-def test_the_figures_agree_with_the_replies(llm):
+def test_the_metrics_agree_with_the_responses(llm):
     with serving(llm) as url:
         replies = [httpx.post(f"{url}/v1/completions", json=BODY | {"n": n}, timeout=60).json() for n in (1, 2)]
         httpx.post(f"{url}/v1/completions", json={})
         httpx.get(f"{url}/no/such/route")
-        llm._engine._between_steps()
+        llm._engine.wait_for_step()
         found = scrape(url)
     assert found["generated_tokens_total"] == sum(r["usage"]["completion_tokens"] for r in replies) == 36
     assert found["prompt_tokens_total"] == sum(r["usage"]["prompt_tokens"] for r in replies)
@@ -49,11 +51,11 @@ def test_the_figures_agree_with_the_replies(llm):
 
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=30).filter(any))
-def test_a_reply_s_times_add_up_to_its_length(produced):
-    counts = Counts()
+def test_token_latencies_add_up_to_the_generation_time(produced):
+    counts = ModelCounters()
     for second, count in enumerate(produced):
         counts.count_step(Step(second, 0, 0, 0, 1, 0, 0, 0, (Work(7, 0, 1, 0, 0, count, False, 0.0),), 0, 0))
-    found = {figure.name: figure.value for figure in counts.of_steps()}
+    found = {figure.name: figure.value for figure in counts.step_samples()}
     first, between = found["time_to_first_token_seconds"], found["time_between_tokens_seconds"]
     last = max(second for second, count in enumerate(produced) if count)
     assert first.total + between.total == last + 1
@@ -61,12 +63,12 @@ def test_a_reply_s_times_add_up_to_its_length(produced):
 
 
 def test_the_manual_lists_every_option_and_metric(url):
-    names = [f"`--{name.replace('_', '-')}`" for name in ServerFlags.__annotations__]
+    names = [f"`--{name.replace('_', '-')}`" for name in ServerFlags.__annotations__ if name != "defaults"]
     names += [f"`{family.name.removeprefix('llamasrv_')}" for family in families(url) if "llamasrv" in family.name]
     assert [name for name in names if f"| {name}" not in MANUAL.read_text().replace(", `", " | `")] == []
 
 
-def test_a_stream_that_is_left_is_logged_as_499(url, caplog):
+def test_a_disconnected_stream_is_logged_as_499(url, caplog):
     caplog.set_level(logging.INFO, "llamasrv.requests")
     body = BODY | {"stream": True, "max_tokens": 1000}
     with httpx.stream(
@@ -79,8 +81,8 @@ def test_a_stream_that_is_left_is_logged_as_499(url, caplog):
 
 
 @pytest.mark.parametrize("form", [pytest.param("text", marks=pytest.mark.slow), "json"])
-def test_each_request_is_one_line_without_its_prompt_or_key(model_path, form):
-    flags = "--model", model_path, "--n-ctx", 256, "--api-key", "other,sesame", "--log-format", form
+def test_each_request_is_one_line_without_its_prompt_or_key(tiny, form):
+    flags = "--model", tiny(), "--n-ctx", 256, "--api-key", "other,sesame", "--log-format", form
     with server_process(*flags) as server, httpx.Client(base_url=server.url, timeout=60) as http:
         http.get("/health")
         good = http.post(

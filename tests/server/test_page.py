@@ -53,7 +53,7 @@ def ask(page, text):
     return page.locator(".assistant").last
 
 
-def test_a_conversation_by_keyboard_with_timings_and_figures(page, url):
+def test_a_conversation_by_keyboard_with_timings_and_stats(page, url):
     requests, bodies = [], steer(page, max_tokens=12, ignore_eos=True, temperature=0)
     page.on("request", lambda request: requests.append(request.url))
     page.goto(url)
@@ -76,11 +76,11 @@ def test_stop_frees_the_slot(page, url, llm, how):
     page.goto(url)
     reply = ask(page, "Tell a story")
     expect(reply.locator("svg")).to_be_visible()
-    [job] = llm._engine.stepper.scheduler.running
+    [job] = llm._engine._stepper.scheduler.running
     page.get_by_role("button", name="Stop").click() if how == "button" else page.keyboard.press("Escape")
     expect(reply).to_contain_text("Stopped")
-    eventually(lambda: llm._engine.stepper.is_idle)
-    assert job.ending is None
+    eventually(lambda: llm._engine._stepper.is_idle)
+    assert job.finish_reason is None
 
 
 def test_text_that_looks_like_html_stays_text(page, url):
@@ -151,17 +151,17 @@ def test_a_key_a_prefix_and_a_snippet_that_runs(page, llm):
 
 
 @pytest.mark.slow
-def test_the_model_can_be_chosen_and_has_its_own_figures(page, tiny):
+def test_the_model_can_be_chosen_and_has_its_own_stats(page, tiny):
     odd = 'b "{x}" \\ <i>'
-    with hosting(model=[f"a={tiny()}", f"{odd}={tiny(seed=1)}"]) as served:
+    with hosting(model=[f"a={tiny()}", f"{odd}={tiny(seed=1)}"]) as registry:
         bodies = steer(page, choices=["hi"])
         page.set_viewport_size({"width": 360, "height": 640})
-        page.goto(served.url)
+        page.goto(registry.url)
         page.get_by_label("Model").select_option(odd)
         expect(page.locator("#figures")).to_contain_text("not loaded")
         page.get_by_label("Message").focus()
         expect(ask(page, "Hello").locator(".text")).to_have_text("hi")
-        expect(page.locator("#figures")).to_contain_text("KV pool in use")
+        expect(page.locator("#figures")).to_contain_text("KV cache in use")
         assert (bodies[0]["model"], page.evaluate("document.body.scrollWidth")) == (odd, 360)
         page.get_by_label("Model").select_option("a")
         expect(page.locator("#figures")).to_contain_text("not loaded")
@@ -175,4 +175,4 @@ def test_a_phone_needs_no_sideways_scrolling(page, url):
     expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
     assert page.evaluate("[document.body, document.getElementById('log')].map(node => node.scrollWidth)") == [360, 360]
     page.get_by_role("button", name="Server").click()
-    expect(page.get_by_text("KV pool in use")).to_be_in_viewport()
+    expect(page.get_by_text("KV cache in use")).to_be_in_viewport()

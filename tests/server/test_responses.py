@@ -9,14 +9,19 @@ from openai.types.responses import ResponseFailedEvent
 
 from llamasrv import Event, ToolCallDelta
 from llamasrv.errors import DecodeError
-from llamasrv.server.responses.reply import Reply
-from llamasrv.server.responses.store import Store
+from llamasrv.server.http import encoding
+from llamasrv.server.routes.openai.responses.response import ResponseBuilder
+from llamasrv.server.routes.openai.responses.store import ResponseStore
+from llamasrv.server.routes.openai.responses.tools import ClientTools, InputDecoder
 from tests.server.forcing import HELLO, TOO_LONG, WEATHER, Place, strict_client, thinking_server
+from tests.server.scripted import scripted_server, tool_call
 from tests.servers import serving
 
 ASK = {"model": "any", "input": "Hello", "temperature": 0}
 TOOLS = [{"type": "function", **WEATHER}]
 NAMED = {"type": "function", "name": "weather"}
+PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}}
+MAPS = {"type": "namespace", "name": "maps", "description": "An atlas.", "tools": [*TOOLS, PATCH]}
 ITEM = r"output_item\.added (content_part\.added )?(\w+\.delta )+\w+\.done (content_part\.done )?output_item\.done "
 
 
@@ -27,24 +32,27 @@ def check_order(events):
     for index, item in enumerate(events[-1]["response"]["output"]):
         own = [event for event in events if event.get("output_index") == index]
         assert {event.get("item_id") or event["item"]["id"] for event in own} == {item["id"]}
-        text = item["content"][0]["text"] if "content" in item else item["arguments"]
+        text = item["content"][0]["text"] if "content" in item else item.get("arguments", item.get("input"))
         assert "".join(event.get("delta", "") for event in own) == text
 
 
 def both_ways(client, **ask):
-    """The whole response, once it is seen to equal the last event of the stream."""
+    """Return the unstreamed response, after checking that the stream's last event has the same one."""
     whole, events = client.responses.create(**ask), list(client.responses.create(**ask, stream=True))
     check_order([event.to_dict() for event in events])
 
     def essence(response):
-        items = [item.model_dump(include={"type", "status", "name", "arguments"}) for item in response.output]
+        items = [
+            item.model_dump(include={"type", "status", "name", "namespace", "arguments", "input"})
+            for item in response.output
+        ]
         return items, response.output_text, response.status, response.usage.output_tokens
 
     assert essence(whole) == essence(events[-1].response)
     return whole
 
 
-def test_text_is_the_librarys_and_a_limit_leaves_it_incomplete(client, llm):
+def test_text_matches_the_python_api_and_a_limit_leaves_it_incomplete(client, llm):
     chat = [{"role": "system", "content": "Be brief."}, *HELLO]
     response = both_ways(client, **ASK, instructions="Be brief.", max_output_tokens=3, top_logprobs=1)
     assert response.output_text == llm.chat(chat, max_tokens=3, temperature=0).text
@@ -76,6 +84,89 @@ def test_a_function_call_goes_back_by_id_or_as_items(client, llm):
     assert by_id.usage.input_tokens == as_items.usage.input_tokens == expected
 
 
+def test_custom_tools_and_namespaces_reach_the_model_and_come_back_in_their_own_shape(tiny):
+    text = 'a "b"\n\\🦙'
+    calls = [
+        tool_call("maps__weather", city="Oslo"),
+        tool_call("patch", input=text),
+        tool_call("maps__patch", input=""),
+    ]
+    with scripted_server(tiny(), n_ctx=4096) as server, strict_client(server.url) as client:
+        server.replies += ["\n".join(calls)] * 2 + ["Done."] * 4
+        response = both_ways(client, **ASK, tools=[*TOOLS, PATCH, MAPS])
+        assert [(item.type, item.namespace, item.name) for item in response.output] == [
+            ("function_call", "maps", "weather"),
+            ("custom_tool_call", None, "patch"),
+            ("custom_tool_call", "maps", "patch"),
+        ]
+        assert [item.input for item in response.output[1:]] == [text, ""]
+        assert [tool.type for tool in response.tools] == ["function", "custom", "namespace"]
+        assert [server.prompts[0].count(words) for words in ("An atlas.", "start: X", '"maps__weather"')] == [1, 2, 1]
+        results = [{"type": f"{item.type}_output", "call_id": item.call_id, "output": "Ok"} for item in response.output]
+        references = [{"type": "item_reference", "id": item.id} for item in response.output]
+        ask = {"model": "any", "tools": [*TOOLS, PATCH, MAPS]}
+        client.responses.create(**ask, input=results, previous_response_id=response.id)
+        client.responses.create(**ask, input=[*HELLO, *response.output, *results])
+        client.responses.create(**ask, input=[*HELLO, *references, *results])
+        added = {"type": "additional_tools", "role": "developer", "tools": [PATCH, MAPS]}
+        client.responses.create(model="any", tools=TOOLS, input=[added, *HELLO, *references, *results])
+    assert len(set(server.prompts[2:])) == 1
+    assert "\n".join(calls) in server.prompts[2]
+    assert server.prompts[2].count("<tool_response>\nOk") == 3
+
+
+def test_a_custom_tool_can_be_chosen_and_follows_its_regex(client):
+    city = {"type": "custom", "name": "city", "format": {"type": "grammar", "syntax": "regex", "definition": "Oslo|Os"}}
+    tools = [*TOOLS, {**MAPS, "tools": [city]}]
+    choice = {"type": "custom", "name": "city"}
+    (call,) = client.responses.create(**ASK, tools=tools, tool_choice=choice, max_output_tokens=60).output
+    assert (call.type, call.namespace, call.name, call.input[:2]) == ("custom_tool_call", "maps", "city", "Os")
+    assert call.input in ("Oslo", "Os")
+
+
+@pytest.mark.parametrize(
+    ("allowed", "names"),
+    [
+        ({"type": "function", "name": "weather"}, ["weather"]),
+        ({"type": "function", "name": "weather", "namespace": "maps"}, ["maps__weather"]),
+        ({"type": "custom", "name": "patch"}, ["maps__patch"]),
+        ({"type": "namespace", "name": "maps"}, ["maps__weather", "maps__patch"]),
+        ({"type": "web_search"}, []),
+    ],
+)
+def test_allowed_tools_are_the_only_ones_offered(allowed, names):
+    options = ClientTools([*TOOLS, MAPS]).options({"type": "allowed_tools", "mode": "required", "tools": [allowed]})
+    assert ([tool["function"]["name"] for tool in options["tools"]], options["tool_choice"]) == (names, "required")
+
+
+@settings(max_examples=60)
+@given(st.text('a"\\\n\x00u/é🦙\ud83d'), st.booleans(), st.integers(1, 9))
+def test_a_custom_input_is_decoded_wherever_it_is_cut(text, is_ascii, size):
+    arguments, decoder = json.dumps({"input": text}, ensure_ascii=is_ascii), InputDecoder()
+    pieces = [decoder.feed(arguments[start : start + size]) for start in range(0, len(arguments), size)]
+    assert "".join(pieces) == text.replace("\ud83d", "\ufffd")
+
+
+def test_advice_never_fails_a_request_and_is_reported(client):
+    advice = {
+        "text": {"verbosity": "low"},
+        "truncation": "auto",
+        "include": ["reasoning.encrypted_content"],
+        "reasoning": {"effort": "high", "summary": "auto", "context": "all_turns", "mode": "pro"},
+        "client_metadata": {"turn": "1"},
+        "tools": [{"type": "web_search"}],
+    }
+    names = {"text.verbosity", "truncation", "include", "client_metadata", "tools.web_search"}
+    names |= {f"reasoning.{name}" for name in advice["reasoning"]}
+    responses = client.responses.with_raw_response
+    advised = responses.create(**ASK, max_output_tokens=1, extra_body=advice)
+    plain = responses.create(**ASK, max_output_tokens=1, truncation="disabled", text={"verbosity": "medium"})
+    counted = responses.input_tokens.count(input="Hello", extra_body=advice)
+    assert advised.parse().usage.input_tokens == plain.parse().usage.input_tokens == counted.parse().input_tokens
+    assert set(advised.headers["x-ignored-fields"].split(", ")) == names
+    assert "x-ignored-fields" not in plain.headers
+
+
 def test_reasoning_is_an_item_of_its_own_and_goes_back(model_path):
     with thinking_server(model_path) as url, strict_client(url) as client:
         response = both_ways(client, **ASK, max_output_tokens=14, extra_body={"reasoning_budget": 3})
@@ -96,6 +187,10 @@ def test_a_stored_response_belongs_to_its_key_and_drops_its_instructions(llm):
         chat = [*HELLO, {"role": "assistant", "content": first.output_text}, *HELLO]
         counted = owner.responses.input_tokens.count(input="Hello", previous_response_id=first.id)
         assert counted.input_tokens == len(llm.prompt_tokens(chat))
+        referring = [*HELLO, {"id": first.output[0].id}, *HELLO]
+        assert owner.responses.input_tokens.count(input=referring) == counted
+        with pytest.raises(openai.BadRequestError, match="not found"):
+            other.responses.input_tokens.count(input=referring)
         for client, id in [(other, first.id), (owner, unstored.id)]:
             with pytest.raises(openai.BadRequestError, match="not found") as caught:
                 client.responses.create(**ASK, previous_response_id=id)
@@ -105,11 +200,22 @@ def test_a_stored_response_belongs_to_its_key_and_drops_its_instructions(llm):
         owner.responses.delete(first.id)
         with pytest.raises(openai.NotFoundError):
             owner.responses.retrieve(first.id)
+        with pytest.raises(openai.BadRequestError, match="not found"):
+            owner.responses.input_tokens.count(input=referring)
+
+
+def test_items_that_are_referred_to_outlive_their_responses():
+    store = ResponseStore(capacity=1000)
+    for turn in range(20):
+        assert [store.get_item(earlier) for earlier in range(turn)] == [{"turn": earlier} for earlier in range(turn)]
+        store.put(turn, {"input": [], "response": {"history": "x" * 300}})
+        store.put_item(turn, {"turn": turn})
+    assert store.get(0) is None
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 300))))
 def test_the_store_keeps_the_newest_within_its_cap(puts):
-    store = Store(capacity=250)
+    store = ResponseStore(capacity=250)
     for key, length in puts:
         stored = {"input": [], "response": {"a": "x" * length}}
         store.put(key, stored)
@@ -126,8 +232,8 @@ def test_the_store_keeps_the_newest_within_its_cap(puts):
         st.tuples(st.sampled_from(["text", "reasoning", "call"]), st.lists(st.text("a\n🦙", min_size=1), min_size=1))
     )
 )
-def test_any_run_of_items_is_announced_and_closed_even_if_it_fails(runs):
-    reply = Reply("model", {})
+def test_any_sequence_of_items_is_announced_and_closed_even_if_it_fails(runs):
+    reply = ResponseBuilder("model", {}, ClientTools([]))
     data = reply.start()
     for index, (kind, pieces) in enumerate(runs):
         if kind == "call":
@@ -136,7 +242,8 @@ def test_any_run_of_items_is_announced_and_closed_even_if_it_fails(runs):
             fields = {"tool_call": ToolCallDelta(index, None, None, piece)} if kind == "call" else {kind: piece}
             data += reply.add(Event(0, **fields))
     data += reply.fail(DecodeError("No."))
-    events = [json.loads(line[6:]) for line in data.split(b"\n") if line.startswith(b"data: ")]
+    lines = b"".join(encoding.pieces(data)).split(b"\n")
+    events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
     check_order(events)
     output = ResponseFailedEvent.model_validate(events[-1]).response.output
     assert sum(item.type == "function_call" for item in output) == sum(kind == "call" for kind, _ in runs)
@@ -149,11 +256,16 @@ def test_any_run_of_items_is_announced_and_closed_even_if_it_fails(runs):
         ({"input": []}, "input"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0]"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"input": [{"type": "item_reference", "id": "x"}] * 2}, "input"),
+        ({"input": TOO_LONG, "truncation": "auto"}, "input"),
         ({"background": True}, "background"),
         ({"conversation": "x"}, "conversation"),
-        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
-        ({"text": {"format": {"type": "json_schema", "name": "x"}, "verbosity": "low"}}, "text.verbosity"),
+        ({"prompt": {"id": "x"}}, "prompt"),
+        ({"tools": [{"type": "namespace", "name": "x"}]}, "tools[0]"),
+        ({"tools": [{**MAPS, "tools": [{"type": "custom"}]}]}, "tools[0].tools[0].name"),
+        ({"tools": [{**PATCH, "format": {"type": "grammar"}}]}, "tools[0].format"),
+        ({"tools": [MAPS, {"name": "maps__patch"}]}, "tools[1].name"),
+        ({"tools": TOOLS, "tool_choice": {"type": "custom", "name": "x"}}, "tool_choice"),
     ],
 )
 def test_bad_input_is_a_400_that_names_the_field(client, fields, param):

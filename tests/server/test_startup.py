@@ -1,3 +1,5 @@
+"""Flags, variables, and the checks and warnings at startup."""
+
 import logging
 import os
 from types import SimpleNamespace
@@ -5,16 +7,16 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from llamasrv._options import checked
 from llamasrv.cli import main
-from llamasrv.native._options import checked
 from llamasrv.server import run
-from llamasrv.server.served import Served
+from llamasrv.server.registry.model_registry import ModelRegistry
 from llamasrv.server.settings import ServerOptions
 from tests.servers import server_process
 
 
 @pytest.fixture(autouse=True)
-def plain_surroundings(monkeypatch):
+def clean_environment(monkeypatch):
     monkeypatch.setattr(run, "configure_log", lambda options: None)
     for name in ServerOptions.__annotations__.keys() - {"n_threads"}:
         monkeypatch.delenv(f"LLAMASRV_{name.upper()}", raising=False)
@@ -61,7 +63,7 @@ def test_a_kubernetes_service_link_is_explained_and_the_flag_wins(options_of, ca
     ],
 )
 def test_a_busy_port_or_a_bad_setting_fails_before_the_model_loads(flags, message, monkeypatch, capsys):
-    monkeypatch.setattr(run, "Served", pytest.fail)
+    monkeypatch.setattr(run, "ModelRegistry", pytest.fail)
     with run.listen("127.0.0.1", 0) as busy:
         assert main(["serve", "--port", str(busy.getsockname()[1]), *flags]) == 2
     assert message in capsys.readouterr().err
@@ -73,12 +75,12 @@ def test_a_busy_port_or_a_bad_setting_fails_before_the_model_loads(flags, messag
 def test_an_open_server_without_a_key_warns(llm, caplog, address, key, warns):
     options = checked(ServerOptions, {"host": address, "api_key": key})
     with caplog.at_level(logging.WARNING):
-        run._announce(Served(options, llm), SimpleNamespace(getsockname=lambda: (address, 8000)), options)
+        run._announce(ModelRegistry(options, llm), SimpleNamespace(getsockname=lambda: (address, 8000)), options)
     assert ("Set --api-key" in caplog.text) == warns
 
 
 @pytest.mark.slow
-def test_a_local_model_serves_without_a_home_under_any_locale(model_path):
+def test_a_local_model_serves_without_a_home_under_any_locale(tiny):
     bare = {
         "HOME": os.devnull,
         "XDG_CACHE_HOME": os.devnull,
@@ -86,7 +88,7 @@ def test_a_local_model_serves_without_a_home_under_any_locale(model_path):
         "PYTHONUTF8": "0",
         "PYTHONCOERCECLOCALE": "0",
     }
-    with server_process("--model", model_path, "--n-ctx", 256, "--alias", "org/name", env=bare) as server:
+    with server_process("--model", tiny(), "--n-ctx", 256, "--alias", "org/name", env=bare) as server:
         reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": "é", "regex": "ü"}, timeout=60).json()
         assert reply["choices"][0]["text"] == "ü"
         assert httpx.get(f"{server.url}/v1/models/org/name").json()["id"] == "org/name"

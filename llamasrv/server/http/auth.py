@@ -1,18 +1,20 @@
-"""Who may call: API keys, and the checks that keep a foreign web page from driving the server."""
+"""Access control: API keys, and the origin and host checks against CSRF and DNS rebinding."""
 
 from __future__ import annotations
 
 import base64
 import ipaddress
 import secrets
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
-from fastapi import HTTPException, Request
-from starlette.datastructures import Headers
+from fastapi import HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llamasrv.server.replies import error_reply
 from llamasrv.server.settings import ServerOptions
 
 # No public DNS serves these, so no web page can be loaded from them.
@@ -20,24 +22,30 @@ _LOCAL_SUFFIXES = (".localhost", ".internal")
 
 
 async def require_key(request: Request) -> None:
-    """A dependency of routes and not a check of paths, so no proxy prefix or odd spelling gets around it."""
-    if not _is_let_in(request, _offered_keys(request)):
+    """Raise a 401 unless the request has a valid API key, or the server needs none.
+
+    This is a route dependency and not a check of paths, so no proxy prefix or odd spelling gets around it.
+    """
+    if not _authenticate(request, _offered_keys(request)):
         message = "A valid API key is needed: send 'Authorization: Bearer KEY'."
         raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
 
 async def require_key_or_password(request: Request) -> None:
-    """For pages that a browser opens. It resends a password unasked, so no route that does anything takes one."""
+    """Like `require_key`, but also accept the key as a Basic password, for pages that a browser opens.
+
+    A browser resends a password unasked, so no route with side effects may use this.
+    """
     offered = _offered_keys(request)
     with suppress(ValueError):
         offered.append(base64.b64decode(_credentials(request, "basic")).partition(b":")[2])
-    if not _is_let_in(request, offered):
+    if not _authenticate(request, offered):
         message = "A valid API key is needed: give it as the password, with any user name."
         raise HTTPException(401, message, {"WWW-Authenticate": 'Basic realm="The API key is the password"'})
 
 
 def cache_salt(request: Request, asked: str | None = None) -> str | None:
-    """What every generating route must pass as `cache_salt`."""
+    """Return the `cache_salt` for a generation. With `isolate_keys`, each API key gets its own prefix cache."""
     if not request.app.state.options["isolate_keys"]:
         return asked
     return f"{request.state.key_index}:{asked or ''}"
@@ -52,12 +60,14 @@ def _offered_keys(request: Request) -> list[bytes]:
     return [key.encode("latin-1") for key in (_credentials(request, "bearer"), request.headers.get("x-api-key", ""))]
 
 
-def _is_let_in(request: Request, offered: list[bytes]) -> bool:
+def _authenticate(request: Request, offered: list[bytes]) -> bool:
+    """Return whether the request may proceed, and if so record which key it used as `state.key_index`."""
     keys = [key.encode() for key in request.app.state.options["api_key"]]
     matches = [index for index, key in enumerate(keys) for one in offered if secrets.compare_digest(one, key)]
-    if matches or not keys:
-        request.state.key_index = matches[0] if keys else 0
-    return bool(matches) or not keys
+    if keys and not matches:
+        return False
+    request.state.key_index = matches[0] if keys else 0
+    return True
 
 
 def is_loopback(host: str) -> bool:
@@ -67,41 +77,67 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-class BrowserGate:
-    """Refuses what a browser sends for another site's page, directly or after that site's name is rebound to us."""
+class AnyContentTypeRoute(APIRoute):
+    """A route that reads a body as JSON whatever its Content-Type, unless a browser may have sent it.
 
-    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+    Ollama and llama-server ignore that header, so `curl -d` leaves it wrong. A page must still send JSON's, which
+    takes a CORS preflight.
+    """
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            if not _may_be_browser(request.headers):
+                MutableHeaders(scope=request.scope)["content-type"] = "application/json"
+                request = Request(request.scope, request.receive)
+            return await handler(request)
+
+        return handle
+
+
+def _may_be_browser(headers: Headers) -> bool:
+    # Old browsers post forms without the first two, but no page can change its User-Agent without a preflight.
+    return "origin" in headers or "sec-fetch-site" in headers or "Mozilla/" in headers.get("user-agent", "")
+
+
+class CrossOriginGuard:
+    """Middleware that refuses requests from another site's page, sent directly or by DNS rebinding."""
+
+    def __init__(
+        self, app: ASGIApp, options: ServerOptions, refuse: Callable[[Request, Exception], Awaitable[Response]]
+    ) -> None:
         self._app = app
+        self._refuse = refuse
         self._origins = options["cors_origins"]
         self._hosts = [host.lower() for host in options["allowed_hosts"]]
-        # A rebound page has no key, and a server that is open to the network goes by names that we cannot know.
+        # A rebound page has no key, and a server that is open to the network has host names that we cannot know.
         is_exposed_to_rebinding = is_loopback(options["host"]) and not options["api_key"]
         self._checks_host = "*" not in self._hosts and (is_exposed_to_rebinding or bool(self._hosts))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and (refusal := self._refusal(Headers(scope=scope))):
-            app = await error_reply(Request(scope), HTTPException(403, refusal))
+        if scope["type"] == "http" and (reason := self._why_forbidden(Headers(scope=scope))):
+            app = await self._refuse(Request(scope), HTTPException(403, reason))
         await app(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> str | None:
+    def _why_forbidden(self, headers: Headers) -> str | None:
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
-        if self._checks_host and not self._knows(host):
+        if self._checks_host and not self._is_allowed_host(host):
             return f"This server does not go by the name {host[:100]!r}. Add it to --allowed-hosts."
         if origin is None or origin in self._origins or "*" in self._origins:
             return None
-        # A proxy may have rewritten Host, but a browser's own word on the origin survives that.
+        # A proxy may have rewritten Host, but the browser's Sec-Fetch-Site header survives that.
         if origin.partition("://")[2] == host or headers.get("sec-fetch-site") == "same-origin":
             return None
         return f"Pages from {origin[:100]!r} may not call this server. Add that origin to --cors-origins."
 
-    def _knows(self, host: str) -> bool:
+    def _is_allowed_host(self, host: str) -> bool:
         try:
             name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
-            if not (
-                name == "localhost" or name.endswith(_LOCAL_SUFFIXES) or name in self._hosts or host in self._hosts
-            ):
-                ipaddress.ip_address(name)
+            is_local = name == "localhost" or name.endswith(_LOCAL_SUFFIXES)
+            if not (is_local or name in self._hosts or host in self._hosts):
+                ipaddress.ip_address(name)  # Raises for a name. An IP address cannot be rebound.
         except ValueError:
             return False
         return True

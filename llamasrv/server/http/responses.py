@@ -1,4 +1,4 @@
-"""The two ways to answer, whole or as server-sent events, and the one shape of an error."""
+"""Builds responses: JSON, server-sent events (SSE) and errors."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from pydantic_core import to_json
 from sse_starlette import EventSourceResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.responses import StreamingResponse
 
 from llamasrv.errors import ClosedError, LlamasrvError, RequestError
-from llamasrv.server.traffic import CLIENT_LEFT, exchange
+from llamasrv.server.http.encoding import PIECE_BYTES, Parts, encode, json_parts, pieces, sse, yield_to_others
+from llamasrv.server.http.request_context import CLIENT_CLOSED_REQUEST, request_context
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -25,17 +27,28 @@ logger = logging.getLogger("llamasrv.server")
 DONE = b"data: [DONE]\n\n"
 
 
-def json_reply(document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def json_response(document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Return `document` as a JSON response."""
     return Response(to_json(document), status, headers, "application/json")
 
 
-def sse(document: Any, event: str | None = None) -> bytes:
-    """JSON escapes its line breaks, so a document is always one line."""
-    return (f"event: {event}\n".encode() if event else b"") + b"data: " + to_json(document) + b"\n\n"
+def lazy_json_response(request: Request, document: Any) -> Response:
+    """Return a JSON response that has lazy lists. A large one is encoded piece by piece, as the client reads it."""
+    rest = pieces(json_parts(document))
+    if len(first := next(rest)) < PIECE_BYTES:
+        return Response(first, media_type="application/json")
+
+    async def body() -> AsyncGenerator[bytes, None]:
+        yield first
+        for piece in rest:
+            yield piece
+            await yield_to_others(request)
+
+    return StreamingResponse(body(), media_type="application/json")
 
 
-def describe(error: Exception) -> tuple[int, Json]:
-    """An error's status, and its fields as OpenAI names them."""
+def describe_error(error: Exception) -> tuple[int, Json]:
+    """Return an error's HTTP status, and its fields in OpenAI's format."""
     param = code = None
     if isinstance(error, RequestError):
         status, message, param, code = getattr(error, "status", 400), str(error), error.param, error.code
@@ -43,52 +56,63 @@ def describe(error: Exception) -> tuple[int, Json]:
         status, message = error.status_code, error.detail
         code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
     elif isinstance(error, ClientDisconnect):
-        status, message = CLIENT_LEFT, "The client left."
+        status, message = CLIENT_CLOSED_REQUEST, "The client left."
     elif isinstance(error, LlamasrvError):
         status, message = 503 if isinstance(error, ClosedError) else 500, str(error)
     else:
         status, message = 500, "The server met an error of its own; its log has the cause."
+    # It may quote a file name that the locale could not decode.
+    message = message.encode(errors="backslashreplace").decode()
     kind = "invalid_request_error" if status < 500 else "server_error"
     return status, {"message": message, "type": kind, "param": param, "code": code}
 
 
-async def error_reply(request: Request, error: Exception) -> Response:
-    status, fields = describe(error)
-    return json_reply({"error": fields}, status, getattr(error, "headers", None))
+async def error_response(request: Request, error: Exception) -> Response:
+    """The application's exception handler: respond with `error` in OpenAI's format."""
+    status, fields = describe_error(error)
+    return json_response({"error": fields}, status, getattr(error, "headers", None))
 
 
-async def unless_client_leaves(request: Request, work: Awaitable[T]) -> T:
-    """Await `work`, but cancel it if the client hangs up. The body must have been read."""
+async def cancel_on_disconnect(request: Request, work: Awaitable[T]) -> T:
+    """Await `work`, but cancel it if the client disconnects. The body must have been read."""
     task = asyncio.ensure_future(work)
-    hang_up = asyncio.ensure_future(request.receive())
+    disconnect = asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([task, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
             raise ClientDisconnect
         return task.result()
     finally:
         task.cancel()
-        hang_up.cancel()
+        disconnect.cancel()
 
 
-def _openai_failure(error: Exception) -> bytes:
-    return sse({"error": describe(error)[1]})
+def _openai_error_event(error: Exception) -> bytes:
+    return sse({"error": describe_error(error)[1]})
 
 
 def event_stream(
-    request: Request, chunks: AsyncGenerator[bytes, None], failure: Callable[[Exception], bytes] = _openai_failure
+    request: Request,
+    chunks: AsyncGenerator[bytes | Parts, None],
+    encode_error: Callable[[Exception], bytes | Parts] = _openai_error_event,
 ) -> Response:
-    """Send `chunks`, each of whole events. The status is out by then, so an error has to be an event too."""
+    """Stream `chunks`, each of which holds whole events.
 
-    async def guarded() -> AsyncGenerator[bytes, None]:
+    The status has been sent by the time an error occurs, so `encode_error` turns that into a last event.
+    """
+
+    async def with_error_event() -> AsyncGenerator[bytes, None]:
         try:
             async with aclosing(chunks):
                 async for chunk in chunks:
-                    yield chunk
+                    yield chunk if isinstance(chunk, bytes) else await encode(request, chunk)
+                    if len(chunk) >= PIECE_BYTES:
+                        await yield_to_others(request)
         except Exception as error:
             if not isinstance(error, LlamasrvError):
                 logger.exception("A stream failed")
-            exchange(request).status = describe(error)[0]
-            yield failure(error)
+            request_context(request).status = describe_error(error)[0]
+            last = encode_error(error)
+            yield last if isinstance(last, bytes) else await encode(request, last)
 
-    return EventSourceResponse(guarded(), ping=request.app.state.options["ping_interval"], sep="\n")
+    return EventSourceResponse(with_error_event(), ping=request.app.state.options["ping_interval"], sep="\n")

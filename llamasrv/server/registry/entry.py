@@ -1,4 +1,4 @@
-"""One model's life in the server: loaded, held by requests, unloaded, and loaded again."""
+"""One model's state in the server: loading it, counting the requests that use it, and unloading it."""
 
 from __future__ import annotations
 
@@ -13,164 +13,177 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal, TypeVar
 
+from llamasrv._options import only
 from llamasrv.api.embedder import Embedder
-from llamasrv.api.llm import LLM
+from llamasrv.api.llm import LLM, engine_of
 from llamasrv.api.loading import EmbeddingModelError
 from llamasrv.api.options import LLMOptions
-from llamasrv.engine.worker import Engine
+from llamasrv.engine.core import Engine
 from llamasrv.errors import LlamasrvError
-from llamasrv.native._heap import trim_heap
-from llamasrv.native._options import only
-from llamasrv.server.budget import Memory, Plan
-from llamasrv.server.lineup import EMBEDDER_OPTIONS, Listed
+from llamasrv.models.memory import MemorySize
+from llamasrv.native.runtime.heap import trim_heap
+from llamasrv.server.registry.budget import LoadPlan
+from llamasrv.server.registry.specs import EMBEDDER_OPTIONS, ModelSpec
 
 logger = logging.getLogger("llamasrv.server")
 
 T = TypeVar("T")
 Observer = Callable[[str, LLM], AbstractContextManager[object]]
-"""Given a model's name, it is entered as the model loads and left before it unloads."""
-Reason = Literal["idle", "room"]
+"""Makes a context manager from a model's name and `LLM`. That is entered after a load, and left before the unload."""
+UnloadReason = Literal["idle", "room"]  # "room" is an eviction. These are label values of a metric.
 
 
-class Hosted:
-    """Its state belongs to the event loop. Loads and unloads take turns on a thread of its own, and stall nobody."""
+class ModelEntry:
+    """A model that the server can serve, loaded or not.
 
-    def __init__(self, listed: Listed) -> None:
-        self.listed = listed
-        self.name = listed.name
-        self.runner: LLM | Embedder | None = None
-        self.embeds: bool | None = True if listed.settings["pooling"] else None
-        """None until its file has been seen."""
+    Its state belongs to the event loop. Loads and unloads run one at a time on its own thread, so they block no other
+    model.
+    """
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.instance: LLM | Embedder | None = None
+        self.embeds: bool | None = True if spec.settings["pooling"] else None
+        """Whether it is an embedding or reranking model. None until its header has been read."""
         self.n_ctx: int | None = None
-        """As of its last load."""
-        self.holders = 0
-        """The requests that use it or wait for it."""
+        """The context length at its last load."""
+        self.ref_count = 0
+        """The number of requests that use it or wait for it."""
         self.on_release: Callable[[], None] = lambda: None
         self.last_used = time.monotonic()
-        self.footprint: Memory | None = None
-        """What it is expected to take, from before a load until after the unload."""
+        self.footprint: MemorySize | None = None
+        """The memory reserved for it, from before a load until after the unload."""
         self.unloading: asyncio.Future[None] | None = None
         self.loads = self.failed_loads = 0
         self.load_seconds = 0.0
-        self.unloads = Counter[Reason]()
+        self.unloads = Counter[UnloadReason]()
         self._observers: dict[Observer, ExitStack] = {}
-        self._observing = threading.Lock()
-        self._worker = ThreadPoolExecutor(1, "llamasrv-loader")
-        self._work: set[Future[Any]] = set()
+        self._observers_lock = threading.Lock()
+        self._executor = ThreadPoolExecutor(1, "llamasrv-loader")
+        self._pending: set[Future[Any]] = set()
 
     @property
     def engine(self) -> Engine | None:
-        """An embedding model has none."""
-        runner = self.runner
-        return runner._engine if isinstance(runner, LLM) else None
+        """The engine, or None if the model is unloaded or is an embedding model."""
+        instance = self.instance
+        return engine_of(instance) if isinstance(instance, LLM) else None
 
     @property
     def max_length(self) -> int | None:
-        """A context that is given for every model may be more than an embedding model takes."""
-        is_settled = self.embeds is False or "n_ctx" in self.listed.own
-        return self.n_ctx or (self.listed.settings["n_ctx"] if is_settled else None)
+        """The context length, if it is known. An `n_ctx` shared by all models may exceed an embedding model's."""
+        is_n_ctx_certain = self.embeds is False or "n_ctx" in self.spec.own
+        return self.n_ctx or (self.spec.settings["n_ctx"] if is_n_ctx_certain else None)
 
     @property
     def slots(self) -> int:
-        return len(engine.stepper.scheduler.pool.slots) if (engine := self.engine) else 1
+        """How many sequences it can run at once."""
+        return engine.limits.n_seq if (engine := self.engine) else 1
 
     @property
     def is_idle(self) -> bool:
-        """An engine that hangs or has failed is never idle: unloading it would hide that."""
+        """Whether it is loaded and unused. A hung or failed engine is never idle, as unloading would hide that."""
         engine = self.engine
-        return bool(self.runner) and not self.holders and not (engine and (engine.busy_since or engine.failure))
+        return bool(self.instance) and not self.ref_count and not (engine and (engine.busy_since or engine.failure))
 
     @property
-    def is_working(self) -> bool:
-        """Whether it is being downloaded, loaded or unloaded."""
-        return bool(self._work)
+    def is_loading_or_unloading(self) -> bool:
+        """Whether its thread has work: a download, a load or an unload."""
+        return bool(self._pending)
 
     def release(self) -> None:
-        self.holders -= 1
+        """Drop one request's reference."""
+        self.ref_count -= 1
         self.last_used = time.monotonic()
         self.on_release()
 
-    def in_turn(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        self._work.add(future := self._worker.submit(work, *arguments))
-        future.add_done_callback(self._work.discard)
+    def run_in_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        """Run `work` on the model's own thread, after any earlier work."""
+        self._pending.add(future := self._executor.submit(work, *arguments))
+        future.add_done_callback(self._pending.discard)
         return asyncio.wrap_future(future)
 
-    def load(self, plan: Plan | None = None) -> None:
+    def load(self, plan: LoadPlan | None = None) -> None:
+        """Load the model, blocking the calling thread."""
         start = time.monotonic()
-        runner = self._open(plan)
+        instance = self._open(plan)
         try:
-            self.adopt(runner)
+            self.adopt(instance)
         except BaseException:
-            self._free([runner])
+            self._free([instance])
             raise
         self.load_seconds += time.monotonic() - start
 
-    def adopt(self, runner: LLM | Embedder) -> None:
-        with self._observing:
-            if isinstance(runner, LLM):
+    def adopt(self, instance: LLM | Embedder) -> None:
+        """Start serving `instance`, which is already loaded."""
+        with self._observers_lock:
+            if isinstance(instance, LLM):
                 for observer, stack in self._observers.items():
-                    stack.enter_context(observer(self.name, runner))
-            self.embeds, self.n_ctx, self.last_used = isinstance(runner, Embedder), runner.n_ctx, time.monotonic()
+                    stack.enter_context(observer(self.name, instance))
+            self.embeds, self.n_ctx, self.last_used = isinstance(instance, Embedder), instance.n_ctx, time.monotonic()
             self.loads += 1
-            self.runner = runner
+            self.instance = instance
 
-    def unload(self, reason: Reason) -> None:
-        """From now on a request finds it unloaded, and its load waits behind this."""
+    def unload(self, reason: UnloadReason) -> None:
+        """Start unloading. From now on requests find the model unloaded, and a new load waits for this to end."""
 
-        def forget(done: asyncio.Future[None]) -> None:
+        def on_unloaded(done: asyncio.Future[None]) -> None:
             self.footprint = self.unloading = None
             if not done.cancelled() and (error := done.exception()):
                 logger.error("Unloading %s failed", self.name, exc_info=error)
 
-        logger.info("Unloading %s: %s.", self.name, "it is idle" if reason == "idle" else "its room is needed")
+        logger.info("Unloading %s: %s.", self.name, "it is idle" if reason == "idle" else "its memory is needed")
         self.unloads[reason] += 1
-        self.unloading = self.in_turn(self._free_and_collect, self._give_up())
-        self.unloading.add_done_callback(forget)
+        self.unloading = self.run_in_thread(self._free_and_collect, self._detach())
+        self.unloading.add_done_callback(on_unloaded)
 
     def abort(self, failure: LlamasrvError) -> None:
+        """End the engine's requests with `failure`."""
         if engine := self.engine:
             engine.abort(failure)
 
     def observe(self, observer: Observer) -> None:
-        with self._observing:
+        """Apply `observer` to the model now if it is loaded, and at each later load."""
+        with self._observers_lock:
             stack = self._observers[observer] = ExitStack()
-            if isinstance(self.runner, LLM):
-                stack.enter_context(observer(self.name, self.runner))
+            if isinstance(self.instance, LLM):
+                stack.enter_context(observer(self.name, self.instance))
 
     def stop_observing(self, observer: Observer) -> None:
-        with self._observing:
+        with self._observers_lock:
             self._observers.pop(observer).close()
 
     def close(self) -> None:
-        """Waits for a load that is under way, as nothing can interrupt one."""
-        self._worker.shutdown()
-        if self.runner:
-            self._free([self.runner])
+        """Free the model. Waits for a load in progress, as nothing can interrupt one."""
+        self._executor.shutdown()
+        if self.instance:
+            self._free([self.instance])
 
-    def _open(self, plan: Plan | None) -> LLM | Embedder:
-        settings: dict[str, Any] = {**self.listed.settings, **(plan.fitted if plan else {})}
+    def _open(self, plan: LoadPlan | None) -> LLM | Embedder:
+        """Load the model as an `LLM`, or as an `Embedder` if that is what it is."""
+        settings: dict[str, Any] = {**self.spec.settings, **(plan.fitted if plan else {})}
         if not (plan.embeds if plan else self.embeds):
             try:
-                return LLM(settings["model"], **only(LLMOptions, settings | {"lora": self.listed.adapters}))
+                return LLM(settings["model"], **only(LLMOptions, settings | {"lora": self.spec.adapters}))
             except EmbeddingModelError:
                 pass
-        self.listed.check_as_embedder()
-        # Its batches are of another kind, so a size that is given for every model is not meant for it.
-        names = [*EMBEDDER_OPTIONS, *self.listed.own & {"n_batch"}]
+        self.spec.check_as_embedder()
+        # An embedder batches differently, so an n_batch that is shared by all models is not meant for it.
+        names = [*EMBEDDER_OPTIONS, *self.spec.own & {"n_batch"}]
         return Embedder(settings["model"], **{name: settings[name] for name in names})
 
-    def _give_up(self) -> list[LLM | Embedder]:
-        """In a list, so that the thread which frees it can drop the last reference."""
-        runner, self.runner = self.runner, None
-        return [runner] if runner else []
+    def _detach(self) -> list[LLM | Embedder]:
+        """Remove the instance. It is returned in a list, so that the freeing thread can drop the last reference."""
+        instance, self.instance = self.instance, None
+        return [instance] if instance else []
 
-    def _free(self, runners: list[LLM | Embedder]) -> None:
-        with runners.pop(), self._observing:
+    def _free(self, instances: list[LLM | Embedder]) -> None:
+        with instances.pop(), self._observers_lock:
             for stack in self._observers.values():
                 stack.close()
 
-    def _free_and_collect(self, runners: list[LLM | Embedder]) -> None:
-        self._free(runners)
-        # Cycles hold the cached prefixes and the tables of the vocabulary, and an idle server never collects.
+    def _free_and_collect(self, instances: list[LLM | Embedder]) -> None:
+        self._free(instances)
+        # Reference cycles hold the cached prefixes and the vocabulary's tables, and an idle server runs no GC.
         gc.collect()
         trim_heap()

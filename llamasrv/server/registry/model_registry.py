@@ -1,4 +1,4 @@
-"""The models behind the routes, and the names that they answer to."""
+"""The registry of the server's models, which routes look up by name."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from fastapi import Request
 from llamasrv.api.embedder import Embedder
 from llamasrv.api.llm import LLM
 from llamasrv.errors import ClosedError, DecodeError, LlamasrvError, RequestError
-from llamasrv.server.budget import read_header
-from llamasrv.server.hosted import Hosted, Observer
-from llamasrv.server.lineup import check_sources, lineup
-from llamasrv.server.loader import Loader
+from llamasrv.native import internals
+from llamasrv.server.registry.entry import ModelEntry, Observer
+from llamasrv.server.registry.loader import Loader
+from llamasrv.server.registry.specs import check_sources, model_specs, read_header
 from llamasrv.server.settings import ServerOptions
 
-_TICK = 0.25
+_WATCHDOG_SECONDS = 0.25
 
 
 class UnknownModelError(RequestError):
@@ -28,18 +28,22 @@ class UnknownModelError(RequestError):
     status = 404
 
 
-class Served:
-    """A lone model loads now, unless `runner` is that model. Each of several is checked, and loads on first use."""
+class ModelRegistry:
+    """The server's models and adapters, by name.
 
-    def __init__(self, options: ServerOptions, runner: LLM | Embedder | None = None) -> None:
-        self.models = [Hosted(listed) for listed in lineup(options)]
-        self.names = {name: model for model in self.models for name in (model.name, *model.listed.settings["lora"])}
+    A single model is loaded at once, unless `instance` is that model. Several are only checked, and each loads on first
+    use.
+    """
+
+    def __init__(self, options: ServerOptions, instance: LLM | Embedder | None = None) -> None:
+        self.models = [ModelEntry(spec) for spec in model_specs(options)]
+        self.names = {name: model for model in self.models for name in (model.name, *model.spec.settings["lora"])}
         self.has_several = len(self.models) > 1
         self.loader = Loader(self.models, options)
         self._created = int(time.time())
         self._step_timeout = options["step_timeout"]
-        if runner:
-            self.models[0].adopt(runner)
+        if instance:
+            self.models[0].adopt(instance)
         elif self.has_several:
             for model in self.models:
                 _check(model)
@@ -48,16 +52,17 @@ class Served:
 
     @property
     def failure(self) -> LlamasrvError | None:
-        """Why the server can no longer serve and should be restarted, once that is so."""
+        """The error that stops the server from serving and calls for a restart, if there is one."""
         for model in self.models:
             if (engine := model.engine) and engine.failure:
                 return engine.failure
-            if (runner := model.runner) and runner.model._why_closed:  # An embedder that lost a worker.
-                return ClosedError(runner.model._why_closed)
+            # An embedder has no engine to fail, and closes when it loses an RPC worker.
+            if (instance := model.instance) and (reason := internals.why_closed(instance.model)):
+                return ClosedError(reason)
         return None
 
-    def find(self, name: str | None) -> tuple[str, Hosted]:
-        """The id to report, and the model. No name means the first, as does any name if there is only one."""
+    def find(self, name: str | None) -> tuple[str, ModelEntry]:
+        """Return the id to report, and the model. No name means the first, as does any name if there is only one."""
         if not name or len(self.names) == 1:
             name = self.models[0].name
         if name not in self.names:
@@ -66,17 +71,19 @@ class Served:
         return name, self.names[name]
 
     def card(self, asked: str) -> dict[str, Any]:
+        """Return the model object of `/v1/models`."""
         name, model = self.find(asked)
-        facts = {"created": self._created, "owned_by": "llamasrv", "max_model_len": model.max_length}
+        fields = {"created": self._created, "owned_by": "llamasrv", "max_model_len": model.max_length}
         parent = {} if name == model.name else {"parent": model.name}
-        return {"id": name, "object": "model", **facts, "loaded": bool(model.runner), **parent}
+        return {"id": name, "object": "model", **fields, "loaded": bool(model.instance), **parent}
 
     def slots(self) -> int:
+        """Return how many sequences all the models can run at once."""
         return sum(model.slots for model in self.models)
 
     @contextmanager
     def observed(self, observer: Observer) -> Iterator[None]:
-        """`observer` is entered for each model that generates, for as long as that is loaded."""
+        """Apply `observer` to each generating model whenever it is loaded, for the duration of the block."""
         with ExitStack() as stack:
             for model in self.models:
                 stack.callback(model.stop_observing, observer)
@@ -84,8 +91,8 @@ class Served:
             yield
 
     @asynccontextmanager
-    async def watched(self) -> AsyncIterator[None]:
-        """Meanwhile idle models are unloaded, and an engine that hangs is made to fail."""
+    async def watchdog(self) -> AsyncIterator[None]:
+        """For the duration of the block, unload idle models and fail any engine that hangs."""
         task = asyncio.create_task(self._watch())
         try:
             yield
@@ -93,7 +100,7 @@ class Served:
             task.cancel()
 
     def abort(self, failure: LlamasrvError) -> None:
-        """Ends every request that generates or waits for a model."""
+        """End every request that is generating or waiting for a model."""
         self.loader.abort(failure)
         for model in self.models:
             model.abort(failure)
@@ -105,28 +112,30 @@ class Served:
 
     async def _watch(self) -> None:
         # Counting ticks rather than reading a clock keeps a suspended process from looking like a hung one.
-        ticks = Counter[tuple[Hosted, float]]()
+        ticks = Counter[tuple[ModelEntry, float]]()
         while True:
-            await asyncio.sleep(_TICK)
+            await asyncio.sleep(_WATCHDOG_SECONDS)
             self.loader.unload_idle()
-            ticks = Counter({step: ticks[step] + 1 for step in self._steps()})
+            ticks = Counter({step: ticks[step] + 1 for step in self._running_steps()})
             for (model, _), count in ticks.items():
-                if 0 < self._step_timeout < (count - 1) * _TICK:
+                if 0 < self._step_timeout < (count - 1) * _WATCHDOG_SECONDS:
                     cause = f"a step of {model.name} took over {self._step_timeout:g} s (see --step-timeout)"
                     model.abort(DecodeError(f"The engine hung: {cause}."))
 
-    def _steps(self) -> list[tuple[Hosted, float]]:
-        """The steps under way, by when they began."""
+    def _running_steps(self) -> list[tuple[ModelEntry, float]]:
+        """Return each model that is in an engine step, with the time at which that began."""
         return [(model, start) for model in self.models if (engine := model.engine) and (start := engine.busy_since)]
 
 
-def _check(model: Hosted) -> None:
-    if path := check_sources(model.listed):
-        model.embeds = model.embeds or read_header(path).embeds
+def _check(model: ModelEntry) -> None:
+    """Raise now for a model that is sure to fail on first use, and record whether it embeds."""
+    if path := check_sources(model.spec):
+        model.embeds = model.embeds or read_header(path, model.spec).embeds
     if model.embeds:
-        model.listed.check_as_embedder()
+        model.spec.check_as_embedder()
 
 
-def served(request: Request) -> Served:
-    found: Served = request.app.state.served
+def registry(request: Request) -> ModelRegistry:
+    """Return the registry of the application that got `request`."""
+    found: ModelRegistry = request.app.state.registry
     return found

@@ -1,36 +1,41 @@
-"""Which models a server has, under what names and with what settings. Nothing is loaded or downloaded here."""
+"""Turns the server's options into a spec for each model: its name and settings. Nothing is loaded or downloaded."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from llamasrv.api.adapters import _split_scale
-from llamasrv.api.loading import read_template
+from llamasrv import native
+from llamasrv._options import as_text, checked, only, split_commas
+from llamasrv.api.defaults import with_defaults
+from llamasrv.api.input.adapters import split_scale
+from llamasrv.api.loading import EmbeddingModelError, read_template, why_not_generate
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import DEFAULT_MODEL, files
+from llamasrv.models.memory import Header
 from llamasrv.models.names import is_repository, local_path, split_choice
-from llamasrv.native._devices import Placement
-from llamasrv.native._options import checked, only, split_commas
-from llamasrv.native.model import ModelOptions
-from llamasrv.server.settings import ModelEntry, ServerOptions, given_part
+from llamasrv.native.devices.placement import Placement
+from llamasrv.native.dry_run import ModelFile
+from llamasrv.native.weights import ModelOptions
+from llamasrv.server.settings import ModelConfig, ServerOptions, checked_subset
 
-MOST_NAME_CHARACTERS = 256
+MAX_NAME_CHARACTERS = 256
 # Seconds that one of several models stays loaded without a request.
-USUAL_IDLE_TIMEOUT = 600
+DEFAULT_IDLE_TIMEOUT = 600
 EMBEDDER_OPTIONS = ("pooling", "n_ctx", "n_threads", "own_kernels", *ModelOptions.__annotations__)
-_FOR_ONE_MODEL = ("alias", "lora", "default_lora", "mmproj", "chat_template", "pooling")
+_SINGLE_MODEL_OPTIONS = ("alias", "lora", "default_lora", "mmproj", "chat_template", "tool_format", "pooling")
 
 
 @dataclass(frozen=True)
-class Listed:
-    """A model, as the operator gave it."""
+class ModelSpec:
+    """A model's name and settings, as the operator configured them."""
 
     name: str
-    settings: ModelEntry
+    settings: ModelConfig
     own: frozenset[str]
     """The settings that were given for this model alone."""
 
@@ -42,48 +47,55 @@ class Listed:
 
     @property
     def adapter_files(self) -> list[str]:
-        return [_split_scale(given)[0] for given in self.adapters.values()]
+        return [split_scale(given)[0] for given in self.adapters.values()]
 
     def check_as_embedder(self) -> None:
-        """Shared settings may be meant for the other models, but its own cannot be."""
+        """Raise if the model has a setting that an embedder cannot use. Shared ones may be meant for other models."""
         unused = self.own - {*EMBEDDER_OPTIONS, "model", "n_batch", "idle_timeout"}
         unused |= {name for name in ("lora", "default_lora") if self.settings.get(name)}
         if unused:
-            listed = ", ".join(sorted(unused))
-            raise RequestError(f"{self.name} makes embeddings or ranks texts, and has no use for {listed}.")
+            names = ", ".join(sorted(unused))
+            raise RequestError(f"{self.name} makes embeddings or ranks texts, and has no use for {names}.")
 
 
-def lineup(options: ServerOptions) -> list[Listed]:
-    """The models of `model` come first. One that `models` has too takes its other settings from there."""
-    given = list(_named(options["model"] or ([] if options["models"] else DEFAULT_MODEL)))
-    _refuse_repeats([name for name, _ in given])
+def model_specs(options: ServerOptions) -> list[ModelSpec]:
+    """Return the specs of all the models.
+
+    Those of `model` come first. One that `models` has too takes its other settings from there.
+    """
+    given = list(_parse_model_flag(options["model"] or ([] if options["models"] else DEFAULT_MODEL)))
+    _refuse_duplicates([name for name, _ in given])
     tables: dict[str, Mapping[str, Any]] = {
         name: {**options["models"].get(name, {}), "model": location} for name, location in given
     }
     tables |= {name: table for name, table in options["models"].items() if name not in tables}
-    shared: dict[str, Any] = {**only(ModelEntry, options)}
+    shared: dict[str, Any] = {**only(ModelConfig, options)}
     if shared["idle_timeout"] is None:
-        shared["idle_timeout"] = USUAL_IDLE_TIMEOUT if len(tables) > 1 else 0
+        shared["idle_timeout"] = DEFAULT_IDLE_TIMEOUT if len(tables) > 1 else 0
     if len(tables) > 1:
-        _refuse_ambiguous(options)
+        _refuse_single_model_flags(options)
     models = []
     for name, table in tables.items():
-        own = given_part(ModelEntry, table, f"models.{name}.")
-        settings = checked(ModelEntry, {**shared, **own})
-        models.append(Listed(options["alias"] or name, settings, frozenset(own)))
-    every_name = [name for model in models for name in (model.name, *model.settings["lora"])]
-    _refuse_repeats(every_name)
-    if odd := [name for name in every_name if not (0 < len(name) <= MOST_NAME_CHARACTERS and name.isprintable())]:
-        raise RequestError(f"{odd[0][:80]!r} cannot name a model: use 1 to {MOST_NAME_CHARACTERS} visible characters.")
+        own = checked_subset(ModelConfig, table, f"models.{name}.")
+        defaults = with_defaults(own.get("defaults", {}), shared["defaults"])
+        settings = checked(ModelConfig, {**shared, **own, "defaults": defaults})
+        models.append(ModelSpec(options["alias"] or name, settings, frozenset(own)))
+    all_names = [name for model in models for name in (model.name, *model.settings["lora"])]
+    _refuse_duplicates(all_names)
+    if invalid := [name for name in all_names if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable())]:
+        raise RequestError(
+            f"{invalid[0][:80]!r} cannot name a model: use 1 to {MAX_NAME_CHARACTERS} visible characters."
+        )
     return models
 
 
-def check_sources(model: Listed) -> Path | None:
-    """Refuses what is sure to fail on first use. Returns the GGUF, if that needs no download or conversion."""
-    Placement(model.settings)  # A device that is missing, or a worker that does not answer.
+def check_sources(model: ModelSpec) -> Path | None:
+    """Raise for what is sure to fail on first use. Returns the GGUF, if that needs no download or conversion."""
+    Placement(model.settings)  # Raises for a missing device, or an RPC worker that does not answer.
     read_template(model.settings["chat_template"])
     projector = str(model.settings["mmproj"] or "none")
-    for text in [model.settings["model"], *model.adapter_files, *[projector] * (projector.lower() != "none")]:
+    projectors = [] if projector.lower() == "none" else [projector]
+    for text in [model.settings["model"], *model.adapter_files, *projectors]:
         path = _path(text)
         if path.is_file():
             files.checked(path)
@@ -92,6 +104,20 @@ def check_sources(model: Listed) -> Path | None:
             raise ModelError(f"There is no file or folder at {path}, which the model {model.name} needs. {advice}")
     path = _path(model.settings["model"])
     return files.checked(path) if path.is_file() else None
+
+
+def read_header(path: Path, model: ModelSpec) -> Header:
+    """Read a GGUF's header, or raise if its model can neither generate nor embed. Cached until the file changes."""
+    return _cached_header(path, path.stat().st_mtime_ns, tuple(model.settings["override_kv"].items()))
+
+
+@lru_cache(maxsize=256)
+def _cached_header(path: Path, _modified: int, overrides: tuple[tuple[str, Any], ...]) -> Header:
+    with native.Model(path, vocab_only=True, override_kv=dict(overrides)) as model:
+        refusal = why_not_generate(model, path.name)
+        if refusal and not isinstance(refusal, EmbeddingModelError):
+            raise refusal
+        return Header(ModelFile.of(model), model.metadata, bool(refusal))
 
 
 def _path(text: str) -> Path:
@@ -105,29 +131,29 @@ def _exists(text: str) -> bool:
         return False
 
 
-def _named(given: str | list[str]) -> Iterator[tuple[str, str]]:
-    """A path that exists is taken whole, whatever commas and equals signs it holds."""
+def _parse_model_flag(given: str | list[str]) -> Iterator[tuple[str, str]]:
+    """Yield the name and location of each model in `--model`. A path that exists is never split at "," or "="."""
     for text in [given] if isinstance(given, str) else given:
         is_whole = "," not in text or _exists(text) or _exists(text.partition("=")[2] or text)
         for item in [text] if is_whole else split_commas(text):
             name, equals, location = map(str.strip, item.partition("="))
             if not equals or item.startswith(("/", "./", "../", "~")) or _exists(item):
-                # Clients have no business knowing the server's folders.
+                # Name a file without its directories, which clients should not see.
                 path, location = local_path(item), item
                 name = path.name if item and (_exists(item) or Path(item).is_absolute()) else item
             if not (name and location):
                 raise RequestError(f"--model takes MODEL or NAME=MODEL, not {item!r}.", "model")
-            yield name, location
+            yield as_text(name), location
 
 
-def _refuse_repeats(every_name: list[str]) -> None:
-    if repeated := [name for name, count in Counter(every_name).items() if count > 1]:
+def _refuse_duplicates(all_names: list[str]) -> None:
+    if repeated := [name for name, count in Counter(all_names).items() if count > 1]:
         advice = "Give each a name of its own, as NAME=MODEL or NAME=FILE."
         raise RequestError(f"Two models or adapters are named {repeated[0]!r}. {advice}", "model")
 
 
-def _refuse_ambiguous(options: ServerOptions) -> None:
-    for name in _FOR_ONE_MODEL:
+def _refuse_single_model_flags(options: ServerOptions) -> None:
+    for name in _SINGLE_MODEL_OPTIONS:
         value = options.get(name)
         if value and not (name == "mmproj" and str(value).lower() == "none"):
             advice = "Use NAME=MODEL" if name == "alias" else f"Set {name} under [models.NAME] in a --config file"

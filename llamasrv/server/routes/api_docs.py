@@ -1,4 +1,4 @@
-"""`/openapi.json` and `/docs`, which shows it."""
+"""`/openapi.json`, and Swagger UI for it at `/docs`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 
-from llamasrv.server.bodies import component_schemas
-from llamasrv.server.replies import json_reply
+from llamasrv.server.http.bodies import component_schemas
+from llamasrv.server.http.responses import json_response
 
 router = APIRouter(include_in_schema=False)
 
@@ -30,8 +30,8 @@ _ERROR = {
 }
 
 
-def complete(document: dict[str, Any], *, has_keys: bool) -> dict[str, Any]:
-    """Add what FastAPI cannot see, since the routes read their own bodies and we shape the errors."""
+def extend_openapi(document: dict[str, Any], *, has_keys: bool) -> dict[str, Any]:
+    """Add what FastAPI cannot infer: the body schemas, the error format and the API key."""
     components = document.setdefault("components", {})
     components.setdefault("schemas", {}).update(component_schemas(), Error=_ERROR)
     error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
@@ -48,7 +48,7 @@ def complete(document: dict[str, Any], *, has_keys: bool) -> dict[str, Any]:
 
 @router.get("/openapi.json")
 async def openapi(request: Request) -> Response:
-    return json_reply(request.app.openapi() | {"servers": [{"url": request.scope["root_path"] or "/"}]})
+    return json_response(request.app.openapi() | {"servers": [{"url": request.scope["root_path"] or "/"}]})
 
 
 @router.get("/docs")

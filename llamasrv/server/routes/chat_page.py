@@ -25,7 +25,8 @@ def _read(name: str) -> bytes:
     return files("llamasrv.server").joinpath("static", name).read_bytes()
 
 
-@router.get("/")
+# Ollama's clients find out whether the server is up with HEAD.
+@router.api_route("/", methods=["GET", "HEAD"])
 async def page() -> Response:
     return Response(_read("index.html"), headers=_HEADERS, media_type="text/html")
 

@@ -1,4 +1,4 @@
-// The Markdown that models write, as DOM nodes. Text only ever becomes text nodes, so HTML in it stays text.
+// Renders a model's Markdown as DOM nodes. Text only ever becomes text nodes, so HTML in it stays text.
 
 const DEEPEST = 12;
 const FENCE = /^(\s*)(`{3,}|~{3,})[^`]*$/;
@@ -7,7 +7,7 @@ const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
 const DIVIDER = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
-// Spans are bounded, so that a line of unclosed marks costs linear time.
+// Spans are bounded, so that a line of unclosed delimiters takes linear time.
 const SPAN = new RegExp(
   [
     /\\(?<escaped>[\\`*_[\]()#|~<>!.-])/,
@@ -109,7 +109,7 @@ function block(lines, depth) {
   if (FENCE.test(line)) return fenced(lines);
   if (heading || RULE.test(line)) {
     lines.next();
-    // The page has the first two levels.
+    // The page itself uses h1 and h2.
     return heading ? element(`h${Math.min(6, heading[1].length + 2)}`, inline(heading[2])) : element("hr");
   }
   if (depth < DEEPEST && QUOTE.test(line)) {

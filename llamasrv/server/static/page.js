@@ -1,7 +1,7 @@
-// The conversation and the controls. Addresses are relative, so the page also works under a proxy's prefix.
+// The conversation and the controls. URLs are relative, so the page also works under a proxy's prefix.
 
 import { element, markdown } from "./markdown.js";
-import { readMetrics, serverFigures, snippet, timingFigure } from "./panels.js";
+import { readMetrics, serverStats, snippet, timingFigure } from "./panels.js";
 
 const $ = (id) => document.getElementById(id);
 const POLL_MS = 1000;
@@ -16,7 +16,7 @@ let metrics;
 
 async function call(path, options = {}) {
   const used = key;
-  // A header holds bytes, and the server compares the key's UTF-8.
+  // Send the key's UTF-8 bytes, which is what the server compares.
   const bytes = String.fromCharCode(...new TextEncoder().encode(used));
   const headers = { "Content-Type": "application/json", ...(used && { Authorization: `Bearer ${bytes}` }) };
   const response = await fetch(path, { ...options, headers });
@@ -123,9 +123,9 @@ async function refresh() {
   try {
     if (!model) await listModels();
     const text = await (await call("metrics")).text();
-    // An adapter's figures are those of the model that it is on.
+    // A LoRA adapter's metrics are those of its base model.
     const now = readMetrics(text, cards.find((card) => card.id === model).parent ?? model);
-    $("figures").replaceChildren(...serverFigures(now, metrics));
+    $("figures").replaceChildren(...serverStats(now, metrics));
     metrics = now;
   } catch {
     state = $("unlock").hidden ? "unreachable" : "needs a key";

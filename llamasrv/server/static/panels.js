@@ -1,17 +1,17 @@
-// What the page shows beside a model's text: a reply's timings, the server's figures, and code that calls it.
+// What the page shows beside a model's text: a response's timings, the server's metrics, and a code snippet.
 
 import { element } from "./markdown.js";
 
 const SVG = "http://www.w3.org/2000/svg";
-const MOST_BARS = 240;
+const MAX_BARS = 240;
 
 const number = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
 const duration = (ms) => (!Number.isFinite(ms) ? "–" : ms < 1000 ? `${number(ms)} ms` : `${number(ms / 1000)} s`);
 const share = (part) => (Number.isFinite(part) ? `${number(part * 100)}%` : "–");
 
 function plot(gaps) {
-  // A long reply has a bar for every few gaps, as tall as the longest, so that no stall is averaged away.
-  const group = Math.ceil(gaps.length / MOST_BARS);
+  // `gaps` are the times between tokens. When several share a bar, it shows the longest, so that no stall is hidden.
+  const group = Math.ceil(gaps.length / MAX_BARS);
   const bars = [];
   for (let start = 0; start < gaps.length; start += group) bars.push(Math.max(...gaps.slice(start, start + group)));
   const longest = Math.max(...bars, 1);
@@ -39,7 +39,7 @@ export function timingFigure({ sent, arrivals, timings, ending }) {
   return element("figure", [...(gaps.length ? plot(gaps) : []), caption], { hidden: !facts.length });
 }
 
-// A server with one model has no label for it. Replicas each have their own series, which are added up.
+// Parses /metrics for one model. A single-model server has no `model` label. The series of replicas are added up.
 export function readMetrics(text, model) {
   const line = /^llamasrv_(\w+)(?:\{(?:model=("(?:[^"\\]|\\.)*"),?)?(?:replica="\w+")?\})? (\S+)$/gm;
   const values = {};
@@ -51,7 +51,7 @@ export function readMetrics(text, model) {
   return { ...Object.fromEntries(samples), time: performance.now() };
 }
 
-export function serverFigures(now, before = now) {
+export function serverStats(now, before = now) {
   const mean = (name) => duration((1000 * now[`${name}_seconds_sum`]) / now[`${name}_seconds_count`]);
   if (!("slots" in now)) {
     const calls = [figure("Calls", number(now.request_seconds_count)), figure("Mean", mean("request"))];
@@ -63,7 +63,7 @@ export function serverFigures(now, before = now) {
     figure("Running / queued", `${now.running} / ${now.queued}`),
     figure("First token, mean", mean("time_to_first_token")),
     figure("Between tokens, mean", mean("time_between_tokens")),
-    figure("KV pool in use", share(now.kv_cells_used / now.kv_cells)),
+    figure("KV cache in use", share(now.kv_cells_used / now.kv_cells)),
     figure("Prompt cache hits", share(now.cached_tokens_total / now.prompt_tokens_total)),
     figure("Drafts accepted", share(now.draft_accepted_tokens_total / now.draft_tokens_total)),
     figure("Python's share of a step", share(now.steps_total ? now.python_share : NaN)),
@@ -74,7 +74,7 @@ function figure(name, value) {
   return element("div", [element("dt", [name]), element("dd", [value])]);
 }
 
-// The key is named and never shown, so that a snippet is safe to paste anywhere.
+// Returns code that calls the server. It reads the key from a variable, so that it is safe to paste anywhere.
 export function snippet(language, model, needsKey) {
   const base = new URL("v1", document.baseURI).href;
   const messages = [{ role: "user", content: "Hello" }];

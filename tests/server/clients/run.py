@@ -8,10 +8,10 @@ import sys
 from urllib.parse import urlsplit
 
 server = urlsplit(sys.argv[2])
-strays = []
+blocked = []
 
 
-def keep_to_the_server(event, arguments):
+def allow_only_the_server(event, arguments):
     if event == "socket.connect":
         target = arguments[1][:2]
     elif event == "socket.getaddrinfo":
@@ -19,12 +19,12 @@ def keep_to_the_server(event, arguments):
     else:
         return
     if target not in ((server.hostname, server.port), (server.hostname.encode(), server.port)):
-        strays.append(target)
+        blocked.append(target)
         raise PermissionError(f"A client tried to reach {target}.")
 
 
-sys.addaudithook(keep_to_the_server)
+sys.addaudithook(allow_only_the_server)
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 # Libraries swallow the errors of their telemetry.
-assert not strays, strays
+assert not blocked, blocked

@@ -9,39 +9,50 @@ from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
+from llamasrv import LLM
+from llamasrv._options import only
 from llamasrv.api.options import ChatOptions
 from llamasrv.errors import LlamasrvError
-from llamasrv.native._options import only
-from llamasrv.server import lookup
-from llamasrv.server.bodies import documented, read_body
-from llamasrv.server.messages import reply
-from llamasrv.server.messages.request import (
+from llamasrv.server.http.bodies import documented, read_body
+from llamasrv.server.http.encoding import sse
+from llamasrv.server.http.ignored import note_ignored
+from llamasrv.server.http.responses import Json, event_stream, json_response, logger
+from llamasrv.server.routes import dependencies
+from llamasrv.server.routes.anthropic import response
+from llamasrv.server.routes.anthropic.request import (
     CountBody,
     MessagesBody,
     chat_messages,
     chat_options,
-    output_form,
-    refuse_prefill,
+    ignored_fields,
+    output_constraint,
+    refuse_unanswered_calls,
 )
-from llamasrv.server.openai_shared import renaming
-from llamasrv.server.replies import event_stream, json_reply, logger, sse, unless_client_leaves
+from llamasrv.server.routes.openai.protocol import renamed_error_params
+
+_FIELD_NAMES = {
+    "reasoning_effort": "output_config.effort",
+    "reasoning_budget": "thinking.budget_tokens",
+    "enable_thinking": "thinking",
+    "continue_final_message": "A prefill",
+}
 
 
 class AnthropicRoute(APIRoute):
-    """Errors take Anthropic's shape. The check of the key runs inside the handler, so a 401 does too."""
+    """A route whose errors have Anthropic's format. The API key check runs inside the handler, so a 401 does too."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
             try:
-                with renaming({"reasoning_effort": "output_config.effort"}):
+                with renamed_error_params(_FIELD_NAMES):
                     return await handler(request)
             except Exception as error:
-                status, document = reply.error(error)
+                status, document = response.error(error)
                 if status >= 500 and not isinstance(error, LlamasrvError | HTTPException):
                     logger.exception("A request failed")
-                return json_reply(document, status, getattr(error, "headers", None))
+                return json_response(document, status, getattr(error, "headers", None))
 
         return handle
 
@@ -53,19 +64,34 @@ router = APIRouter(route_class=AnthropicRoute)
 async def create_message(request: Request) -> Response:
     """Anthropic's messages, with llama.cpp's samplers as further fields."""
     body = await read_body(request, MessagesBody)
-    refuse_prefill(body)
-    model, llm, scope = await lookup.generator(request, body)
-    options = only(ChatOptions, {**chat_options(body), **scope})
-    stream = llm.aio.stream(chat_messages(body), output=output_form(body), **options)
+    model, llm, overrides = await dependencies.generator(request, body)
+    messages, options = await _translate(request, body, llm)
+    refuse_unanswered_calls(messages)
+    options = only(ChatOptions, {**options, **overrides})
+    stream = llm.aio.stream(messages, output=output_constraint(body), **options)
     if body.get("stream"):
-        events = reply.events(await stream, model, body)
-        return event_stream(request, events, lambda error: sse(reply.error(error)[1], "error"))
-    return json_reply(reply.message(await unless_client_leaves(request, stream.wait()), model, body))
+        events = response.events(await dependencies.start(request, stream), model, body)
+        return event_stream(request, events, lambda error: sse(response.error(error)[1], "error"))
+    return json_response(response.message(await dependencies.wait(request, stream), model, body))
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=documented(CountBody))
 async def count_message_tokens(request: Request) -> Response:
     """The length of the prompt that `/v1/messages` would run. It may exceed the context."""
     body = await read_body(request, CountBody)
-    _, llm, _ = await lookup.generator(request, body)
-    return json_reply({"input_tokens": len(await llm.aio.prompt_tokens(chat_messages(body), **chat_options(body)))})
+    _, llm, _ = await dependencies.generator(request, body)
+    messages, options = await _translate(request, body, llm)
+    tokens = await dependencies.in_thread(request, lambda: llm.prompt_tokens(messages, **options))
+    return json_response({"input_tokens": len(tokens)})
+
+
+async def _translate(request: Request, body: CountBody, llm: LLM) -> tuple[list[Json], ChatOptions]:
+    """Return the messages and options of the Python API, and report the fields that are not acted on."""
+
+    def translate() -> tuple[list[Json], ChatOptions, list[str]]:
+        messages = chat_messages(body)
+        return messages, chat_options(body, messages), ignored_fields(body)
+
+    messages, options, ignored = await dependencies.translated(request, translate)
+    note_ignored(request, *ignored)
+    return messages, await dependencies.drop_unusable_reasoning(request, llm, options, _FIELD_NAMES)

@@ -1,21 +1,26 @@
-"""A request in Anthropic's terms becomes a chat."""
+"""Translates a Messages API request into chat messages and options."""
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, Literal, Required
 
 from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import JsonSchema
+from llamasrv._options import STRICT_KEYS, only
 from llamasrv.api.options import ChatOptions, LoraScale, StopString
 from llamasrv.errors import RequestError
-from llamasrv.native._options import STRICT_KEYS, only
 from llamasrv.native.sampling import SamplingOptions
-from llamasrv.server.openai_shared import Ignored
-from llamasrv.server.replies import Json
+from llamasrv.server.http.responses import Json
+from llamasrv.server.routes.openai.protocol import Ignored, Unsupported, refused
 
 Content = str | list[dict[str, Any]]
+
+# Claude Code starts its system prompt with this line, for Anthropic's servers. Its values change with each
+# request, so nothing after it could come from the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\r\n]*;?)*+\s*", re.IGNORECASE)
 
 
 class InputMessage(TypedDict):
@@ -24,12 +29,12 @@ class InputMessage(TypedDict):
 
 
 class ClientTool(TypedDict, total=False):
-    type: Literal["custom"] | None
-    name: Required[str]
+    type: Annotated[str | None, Field(description="Anthropic's own tools, of any type but `custom`, are skipped.")]
+    name: str
     description: str | None
-    input_schema: Required[dict[str, Any]]
+    input_schema: dict[str, Any]
     strict: bool | None
-    defer_loading: Literal[False]
+    defer_loading: Annotated[bool | None, Field(description="Accepted, but the model sees every tool.")]
     cache_control: Ignored
     eager_input_streaming: Ignored
 
@@ -41,9 +46,9 @@ class ToolChoice(TypedDict, total=False):
 
 
 class Thinking(TypedDict, total=False):
-    type: Required[Literal["enabled", "disabled", "adaptive"]]
-    budget_tokens: Annotated[int, Field(ge=0)]
-    display: Literal["summarized", "omitted"] | None
+    type: Required[Annotated[str, Field(description="Any but `disabled` turns thinking on.", examples=["adaptive"])]]
+    budget_tokens: Annotated[int | None, Field(ge=0)]
+    display: Annotated[str | None, Field(description="With any but `omitted`, the thinking is returned whole.")]
 
 
 class OutputFormat(TypedDict):
@@ -53,7 +58,7 @@ class OutputFormat(TypedDict):
 
 @with_config(STRICT_KEYS)
 class OutputConfig(TypedDict, total=False):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None
+    effort: Annotated[str | None, Field(description="`low`, `medium`, `high`, `xhigh` or `max`.")]
     format: OutputFormat | None
 
 
@@ -71,6 +76,8 @@ class CountBody(TypedDict, total=False):
     chat_template_kwargs: dict[str, Any]
     cache_control: Ignored
     speed: Ignored
+    thread: Annotated[Unsupported, refused("Send the whole conversation in messages.")]
+    compaction: Annotated[Unsupported, refused("Ask for a summary in a message.")]
 
 
 @with_config(STRICT_KEYS)
@@ -85,23 +92,38 @@ class MessagesBody(CountBody, SamplingOptions, total=False):
     inference_geo: Ignored
 
 
-def output_form(body: CountBody) -> JsonSchema | None:
+def output_constraint(body: CountBody) -> JsonSchema | None:
+    """Return the JSON schema constraint of `output_config.format`, if any."""
     wanted = body.get("output_config", {}).get("format")
     return JsonSchema(wanted["schema"]) if wanted else None
 
 
-def chat_options(body: CountBody) -> ChatOptions:
+def ignored_fields(body: CountBody) -> list[str]:
+    """Return the names of the fields that ask for something that the server does not do."""
+    tools = body.get("tools", [])
+    names = [f"tools.{str(tool['type'])[:40]}" for tool in tools if not _is_custom(tool)]
+    if any(tool.get("defer_loading") for tool in tools):
+        names.append("tools[].defer_loading")
+    if thinking := body.get("thinking"):
+        if thinking["type"] not in ("enabled", "disabled", "adaptive"):
+            names.append("thinking.type")
+        if thinking.get("display") not in (None, "summarized", "omitted"):
+            names.append("thinking.display")
+    return list(dict.fromkeys(names))
+
+
+def chat_options(body: CountBody, chat: list[Json]) -> ChatOptions:
+    """Translate the body, whose messages have become `chat`, into the options of the Python API."""
     given: Json = {**body}
+    # A last message from the assistant is a prefill.
+    given["continue_final_message"] = len(chat) > 1 and chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]
     choice = body.get("tool_choice") or ToolChoice(type="auto")
     choices = {"any": "required", "tool": {"type": "function", "function": {"name": choice.get("name", "")}}}
     given["tool_choice"] = choices.get(choice["type"], choice["type"])
     given["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use")
-    given["tools"] = [
-        {"type": "function", "function": {**tool, "parameters": tool["input_schema"]}} for tool in body.get("tools", [])
-    ]
+    given["tools"] = _functions(body.get("tools", []))
     given["stop"] = given.get("stop_sequences")
-    effort = body.get("output_config", {}).get("effort")
-    given["reasoning_effort"] = "xhigh" if effort == "max" else effort
+    given["reasoning_effort"] = body.get("output_config", {}).get("effort")
     if thinking := body.get("thinking"):
         if thinking["type"] == "disabled":
             given["reasoning_effort"] = "none"
@@ -111,26 +133,52 @@ def chat_options(body: CountBody) -> ChatOptions:
     return only(ChatOptions, given)
 
 
+def _is_custom(tool: ClientTool) -> bool:
+    return tool.get("type") in (None, "custom")
+
+
+def _functions(tools: list[ClientTool]) -> list[Json]:
+    """Translate the client's tools. An agent works without Anthropic's own, unless it has no others."""
+    functions = []
+    for index, tool in enumerate(tools):
+        if not _is_custom(tool):
+            continue
+        if missing := next((field for field in ("name", "input_schema") if field not in tool), None):
+            raise RequestError(f"tools[{index}].{missing}: Field required", f"tools[{index}].{missing}")
+        functions.append({"type": "function", "function": {**tool, "parameters": tool["input_schema"]}})
+    if tools and not functions:
+        # Claude Code's web search is such a request, and would take the model's inventions for results.
+        advice = "Anthropic's own tools do not run here. Give a tool with an input_schema."
+        raise RequestError(f"tools[0].type is {str(tools[0]['type'])[:40]!r}, and {advice}", "tools[0].type")
+    return functions
+
+
 def chat_messages(body: CountBody) -> list[Json]:
-    system = body.get("system")
-    chat: list[Json] = [{"role": "system", "content": _parts(system, "system")}] if system else []
+    """Translate the system prompt and the content blocks into chat messages."""
+    system = _parts(body.get("system", []), "system")
+    if system and system[0]["type"] == "text":
+        text = _BILLING_LINE.sub("", system[0]["text"])
+        system[:1] = [_text(text)] if text else []
+    chat: list[Json] = [{"role": "system", "content": system}] if system else []
     for index, message in enumerate(body["messages"]):
         content = message["content"]
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
         for position, block in enumerate(blocks):
-            _add(chat, message["role"], block, f"messages[{index}].content[{position}]")
+            _add_block(chat, message["role"], block, f"messages[{index}].content[{position}]")
     return chat
 
 
-def refuse_prefill(body: MessagesBody) -> None:
-    if body["messages"][-1]["role"] == "assistant":
-        advice = "End with a user message, and use output_config.format to shape the reply."
-        raise RequestError(f"Continuing an assistant message (prefill) is not supported. {advice}", "messages")
+def refuse_unanswered_calls(chat: list[Json]) -> None:
+    """Raise if the conversation ends with tool calls, which can be neither continued nor answered."""
+    if chat and "tool_calls" in chat[-1]:
+        raise RequestError("The last message has a tool_use block. Follow it with its tool_result.", "messages")
 
 
-def _add(chat: list[Json], role: str, block: Json, place: str) -> None:
-    def turn() -> Json:
-        # Anthropic joins neighbouring messages of one role, and many templates insist on that.
+def _add_block(chat: list[Json], role: str, block: Json, path: str) -> None:
+    """Add one content block to `chat`. `path` is its position in the body, for error messages."""
+
+    def current_message() -> Json:
+        # Anthropic merges consecutive messages of one role, and many templates insist on that.
         if not chat or chat[-1]["role"] != role:
             chat.append({"role": role, "content": []})
         elif isinstance(chat[-1]["content"], str):
@@ -139,48 +187,73 @@ def _add(chat: list[Json], role: str, block: Json, place: str) -> None:
 
     match role, block:
         case _, {"type": "text", "text": str()}:
-            turn()["content"].append(block)
-        case "user", {"type": "image"}:
-            turn()["content"].append(_part(block, place))
+            current_message()["content"].append(block)
+        case "user", {"type": "image" | "document" | "search_result"}:
+            current_message()["content"] += _block_parts(block, path)
+        case "system", {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
+            current_message()["content"].append(_text(f"The tool {name} is now available."))
+        case "system", {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
+            current_message()["content"].append(_text(f"The tool {name} is no longer available."))
         case "assistant", {"type": "thinking", "thinking": str(thought)}:
-            turn()["reasoning_content"] = thought
+            current_message()["reasoning_content"] = thought
         case "assistant", {"type": "redacted_thinking"}:
-            turn()  # Only Anthropic can read it.
+            current_message()  # Only Anthropic can read it.
         case "assistant", {"type": "tool_use", "id": str(id), "name": str(name), "input": dict(arguments)}:
             call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-            turn().setdefault("tool_calls", []).append(call)
+            current_message().setdefault("tool_calls", []).append(call)
         case "user", {"type": "tool_result", "tool_use_id": str(id)}:
-            parts = _parts(block.get("content") or "", f"{place}.content")
+            parts = _parts(block.get("content") or "", f"{path}.content")
             if block.get("is_error"):
                 text = parts.pop(0)["text"] if parts[0]["type"] == "text" else ""
                 parts.insert(0, {"type": "text", "text": f"Error: {text}"})
             chat.append({"role": "tool", "tool_call_id": id, "content": parts})
         case _:
-            raise _refusal(
-                block, place, "text, the assistant's thinking and tool_use, and the user's image and tool_result"
-            )
+            users = "the user's image, document, search_result and tool_result"
+            raise _unsupported(block, path, f"text, the assistant's thinking and tool_use, and {users}")
 
 
-def _parts(content: Any, place: str) -> list[Json]:
+def _parts(content: Any, path: str) -> list[Json]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     if not isinstance(content, list):
-        raise RequestError(f"{place} must be a string or a list of blocks.", place)
-    return [_part(block, f"{place}[{index}]") for index, block in enumerate(content)]
+        raise RequestError(f"{path} must be a string or a list of blocks.", path)
+    return [part for index, block in enumerate(content) for part in _block_parts(block, f"{path}[{index}]")]
 
 
-def _part(block: Any, place: str) -> Json:
+def _block_parts(block: Any, path: str) -> list[Json]:
     match block:
         case {"type": "text", "text": str(text)}:
-            return {"type": "text", "text": text}
+            return [_text(text)]
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return _document(block, [_text(text.removeprefix("\ufeff"))])
+        case {"type": "document", "source": {"type": "content", "content": content}}:
+            return _document(block, _parts(content, f"{path}.source.content"))
+        case {"type": "document"}:
+            advice = "Extract the text of a PDF, and send that."
+            raise RequestError(f"{path} is a document whose source is not of type text or content. {advice}", path)
+        case {"type": "search_result", "content": content}:
+            return _document(block, _parts(content, f"{path}.content"))
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return [_text(f"The tool {name} is now available.")]
         case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
-            return {"type": "image_url", "image_url": f"data:;base64,{data}"}
+            return [{"type": "image_url", "image_url": f"data:;base64,{data}"}]
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
-            return {"type": "image_url", "image_url": url}
+            return [{"type": "image_url", "image_url": url}]
         case _:
-            raise _refusal(block, place, "text, and an image whose source is base64 or a url")
+            raise _unsupported(block, path, "text, document, and an image whose source is base64 or a url")
 
 
-def _refusal(block: Any, place: str, supported: str) -> RequestError:
+def _document(block: Json, parts: list[Json]) -> list[Json]:
+    """Set a document's `parts` apart from the text around them, under its title, source and context."""
+    labels = [(name, block.get(name)) for name in ("title", "source", "context")]
+    heading = [_text(f"{name.capitalize()}: {value}") for name, value in labels if value and isinstance(value, str)]
+    return [_text("<document>"), *heading, *parts, _text("</document>")]
+
+
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _unsupported(block: Any, path: str, supported: str) -> RequestError:
     kind = str(block.get("type") if isinstance(block, dict) else type(block).__name__)[:40]
-    return RequestError(f"{place}, of type {kind!r}, is unsupported or lacks a field. Supported: {supported}.", place)
+    return RequestError(f"{path}, of type {kind!r}, is unsupported or lacks a field. Supported: {supported}.", path)

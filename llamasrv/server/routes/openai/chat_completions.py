@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator
+from itertools import islice
 from typing import Annotated, Any, Literal, Required
 
 from fastapi import APIRouter, Request, Response
@@ -10,24 +11,33 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import AsyncStream, Choice, Event
-from llamasrv.api.options import MOST_ALTERNATIVES, ChatOptions, TurnOptions
-from llamasrv.api.wire import chat_delta, chat_logprobs, envelope
+from llamasrv._options import STRICT_KEYS, only
+from llamasrv.api.openai_format import chat_delta, chat_logprobs, envelope, scored_token
+from llamasrv.api.options import MAX_TOP_LOGPROBS, ChatFormatOptions, ChatOptions
 from llamasrv.errors import RequestError
-from llamasrv.native._options import STRICT_KEYS, only
-from llamasrv.server import lookup
-from llamasrv.server.bodies import documented, read_body
-from llamasrv.server.openai_shared import (
+from llamasrv.server.http.bodies import documented, read_body
+from llamasrv.server.http.encoding import LazyList, sse
+from llamasrv.server.http.ignored import note_ignored
+from llamasrv.server.http.responses import Json, event_stream, lazy_json_response
+from llamasrv.server.http.validation import MAX_UNKNOWN
+from llamasrv.server.routes import dependencies
+from llamasrv.server.routes.openai.protocol import (
+    CommonFields,
     Ignored,
-    WireFields,
-    encoded,
-    last_chunks,
-    output_form,
+    Unsupported,
+    encode_stream,
+    final_chunks,
+    output_constraint,
+    refused,
     timings,
     usage,
 )
-from llamasrv.server.replies import Json, event_stream, json_reply, sse, unless_client_leaves
 
 router = APIRouter()
+
+_MESSAGE_FIELDS = frozenset(
+    ("role", "content", "name", "refusal", "reasoning", "reasoning_content", "tool_calls", "tool_call_id")
+)
 
 
 @with_config(extra="ignore")
@@ -42,15 +52,15 @@ class Prediction(TypedDict):
 
 
 @with_config(STRICT_KEYS)
-class ChatBody(WireFields, TurnOptions, total=False):
+class ChatBody(CommonFields, ChatFormatOptions, total=False):
     messages: Required[Annotated[list[dict[str, Any]], Field(examples=[[{"role": "user", "content": "Hello"}]])]]
     tools: list[dict[str, Any]]
     max_completion_tokens: Annotated[int, Field(ge=0)]
     logprobs: bool
-    top_logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
     prediction: Prediction
     modalities: list[Literal["text"]]
-    verbosity: Literal["medium"]
+    verbosity: Annotated[str, Field(description="Ignored: ask for a length in the prompt.")]
     metadata: Ignored
     store: Ignored
     service_tier: Ignored
@@ -58,58 +68,79 @@ class ChatBody(WireFields, TurnOptions, total=False):
     prompt_cache_key: Ignored
     prompt_cache_options: Ignored
     prompt_cache_retention: Ignored
+    functions: Annotated[Unsupported, refused("Use tools.", [])]
+    function_call: Annotated[Unsupported, refused("Use tool_choice.", "none", "auto")]
+    audio: Annotated[Unsupported, refused("The reply is text only.")]
+    web_search_options: Annotated[Unsupported, refused("Offer a search function in tools.")]
+    moderation: Annotated[Unsupported, refused("No moderation model runs here.")]
 
 
 @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
 async def create_chat_completion(request: Request) -> Response:
     """OpenAI's chat completions, with llama.cpp's samplers as further fields."""
     body = await read_body(request, ChatBody)
-    model, llm, scope = await lookup.generator(request, body)
-    stream = llm.aio.stream(body["messages"], output=output_form(body), **_options(body, scope))
+    model, llm, overrides = await dependencies.generator(request, body)
+    note_ignored(request, *await dependencies.translated(request, lambda: _unused_fields(body)))
+    options = await dependencies.drop_unusable_reasoning(request, llm, _options(body, overrides))
+    stream = llm.aio.stream(body["messages"], output=output_constraint(body), **options)
     if body.get("stream"):
-        head = envelope("chatcmpl", "chat.completion.chunk", model)
-        return event_stream(request, _chunks(await stream, head, body))
-    result = await unless_client_leaves(request, stream.wait())
-    choices = [_choice(index, choice, body) for index, choice in enumerate(result.choices)]
-    head = envelope("chatcmpl", "chat.completion", model)
-    return json_reply({**head, "choices": choices, "usage": usage(result), "timings": timings(result)})
+        header = envelope("chatcmpl", "chat.completion.chunk", model)
+        return event_stream(request, _chunks(await dependencies.start(request, stream), header, body))
+    result = await dependencies.wait(request, stream)
+    choices = LazyList(lambda index: _choice(index, result.choices[index], body), range(len(result.choices)))
+    header = envelope("chatcmpl", "chat.completion", model)
+    return lazy_json_response(
+        request, {**header, "choices": choices, "usage": usage(result), "timings": timings(result)}
+    )
 
 
-def _options(body: ChatBody, scope: lookup.Scope) -> ChatOptions:
+def _unused_fields(body: ChatBody) -> list[str]:
+    """Return the fields that validation lets through, and that nothing reads."""
+    names = {name for message in body["messages"] for name, value in message.items() if value} - _MESSAGE_FIELDS
+    unused = [f"messages[].{name}" for name in sorted(islice(names, MAX_UNKNOWN))]
+    return unused if body.get("verbosity", "medium") == "medium" else ["verbosity", *unused]
+
+
+def _options(body: ChatBody, overrides: dependencies.Overrides) -> ChatOptions:
+    """Translate the body into the options of the Python API."""
     if body.get("top_logprobs") and not body.get("logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     predicted = body["prediction"]["content"] if "prediction" in body else ""
-    return only(ChatOptions, {**body, **scope}) | {
+    return only(ChatOptions, {**body, **overrides}) | {
         "max_tokens": body.get("max_completion_tokens", body.get("max_tokens")),
         "logprobs": body.get("top_logprobs", 0) if body.get("logprobs") else None,
-        "prediction": predicted if isinstance(predicted, str) else "".join(part["text"] for part in predicted),
+        "prediction": predicted
+        if isinstance(predicted, str)
+        else "".join(delta_choice["text"] for delta_choice in predicted),
     }
 
 
 def _choice(index: int, choice: Choice, body: ChatBody) -> Json:
-    logprobs = chat_logprobs(choice.logprobs) if body.get("logprobs") else None
+    logprobs = {"content": LazyList(scored_token, choice.logprobs), "refusal": None} if body.get("logprobs") else None
     message = {**choice.message, "refusal": None}
     return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
 
-def _chunks(stream: AsyncStream, head: Json, body: ChatBody) -> AsyncGenerator[bytes, None]:
-    def part(index: int, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
+def _chunks(stream: AsyncStream, header: Json, body: ChatBody) -> AsyncGenerator[bytes, None]:
+    """Return the server-sent events of a streamed chat completion."""
+
+    def delta_choice(index: int, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
         return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def chunk(choice: Json) -> bytes:
-        return sse({**head, "choices": [choice]})
+        return sse({**header, "choices": [choice]})
 
     unfinished = body.get("n", 1)
 
     def encode(event: Event) -> bytes:
         nonlocal unfinished
         delta, logprobs = chat_delta(event), chat_logprobs(event.logprobs) if event.logprobs else None
-        news = chunk(part(event.choice, delta, logprobs)) if delta or logprobs else b""
+        data = chunk(delta_choice(event.choice, delta, logprobs)) if delta or logprobs else b""
         if event.finish_reason:
             unfinished -= 1
-            final = part(event.choice, {}, finish_reason=event.finish_reason)
-            news += chunk(final) if unfinished else last_chunks(head, final, stream.result, body)
-        return news
+            final = delta_choice(event.choice, {}, finish_reason=event.finish_reason)
+            data += chunk(final) if unfinished else final_chunks(header, final, stream.result, body)
+        return data
 
-    roles = b"".join(chunk(part(index, {"role": "assistant", "content": ""})) for index in range(unfinished))
-    return encoded(stream, encode, roles)
+    roles = b"".join(chunk(delta_choice(index, {"role": "assistant", "content": ""})) for index in range(unfinished))
+    return encode_stream(stream, encode, roles)

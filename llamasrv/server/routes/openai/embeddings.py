@@ -9,17 +9,18 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt, with_config
 from typing_extensions import TypedDict
 
+from llamasrv._options import STRICT_KEYS
 from llamasrv.errors import RequestError
-from llamasrv.native._options import STRICT_KEYS
-from llamasrv.server import lookup
-from llamasrv.server.bodies import documented, read_body
-from llamasrv.server.openai_shared import Ignored, renaming
-from llamasrv.server.replies import Json, json_reply, unless_client_leaves
+from llamasrv.server.http.bodies import documented, read_body
+from llamasrv.server.http.encoding import LazyList
+from llamasrv.server.http.responses import Json, cancel_on_disconnect, json_response, lazy_json_response
+from llamasrv.server.routes import dependencies
+from llamasrv.server.routes.openai.protocol import Ignored, Unsupported, refused, renamed_error_params
 
 router = APIRouter()
 
-# As OpenAI. The reply grows by a whole vector for each input, however short.
-MOST_INPUTS = 2048
+# OpenAI's limit. The response grows by a whole vector for each input, however short.
+MAX_INPUTS = 2048
 
 
 @with_config(STRICT_KEYS)
@@ -29,6 +30,8 @@ class EmbeddingBody(TypedDict, total=False):
     encoding_format: Literal["float", "base64"]
     dimensions: Annotated[int, Field(description="Keep the leading components, and normalize again.")]
     user: Ignored
+    normalize: Annotated[Unsupported, refused("Vectors always have unit length.", True)]
+    embd_normalize: Annotated[Unsupported, refused("Vectors always have unit length.", 2)]
 
 
 @with_config(extra="ignore")
@@ -39,7 +42,7 @@ class Document(TypedDict):
 @with_config(STRICT_KEYS)
 class RerankBody(TypedDict, total=False):
     query: Required[str]
-    documents: Required[Annotated[list[str | Document], Field(min_length=1, max_length=MOST_INPUTS)]]
+    documents: Required[Annotated[list[str | Document], Field(min_length=1, max_length=MAX_INPUTS)]]
     model: str
     top_n: Annotated[int, Field(ge=1, description="Default: every document.")]
     return_documents: bool
@@ -47,44 +50,44 @@ class RerankBody(TypedDict, total=False):
 
 @router.post("/v1/embeddings", openapi_extra=documented(EmbeddingBody))
 async def create_embeddings(request: Request) -> Response:
-    """OpenAI's embeddings, of length 1."""
+    """OpenAI's embeddings, normalized to unit length."""
     body = await read_body(request, EmbeddingBody)
     given = body["input"]
-    is_lone = isinstance(given, str) or (given and isinstance(given[0], int))
-    if not is_lone and not 1 <= len(given) <= MOST_INPUTS:
-        raise RequestError(f"input must have from 1 to {MOST_INPUTS} items, not {len(given)}.", "input")
-    model, embedder = await lookup.embedder(request, body)
+    is_single = isinstance(given, str) or (given and isinstance(given[0], int))
+    if not is_single and not 1 <= len(given) <= MAX_INPUTS:
+        raise RequestError(f"input must have from 1 to {MAX_INPUTS} items, not {len(given)}.", "input")
+    model, embedder = await dependencies.embedder(request, body)
     counts: list[int] = []
-    with renaming({"texts": "input", "": "input"}):
+    with renamed_error_params({"texts": "input", "": "input"}):
         work = embedder.aio.embed(given, dimensions=body.get("dimensions"), on_usage=counts.append)
-        rows = await unless_client_leaves(request, work)
-    is_packed = body.get("encoding_format") == "base64"
-    data = [
-        {
-            "object": "embedding",
-            "index": index,
-            "embedding": base64.b64encode(row.astype("<f4").tobytes()).decode() if is_packed else row.tolist(),
-        }
-        for index, row in enumerate([rows] if is_lone else rows)
-    ]
-    return json_reply({"object": "list", "model": model, "data": data, "usage": _usage(counts)})
+        rows = await cancel_on_disconnect(request, work)
+    is_base64 = body.get("encoding_format") == "base64"
+    vectors = rows[None] if is_single else rows
+
+    def embedding(index: int) -> Json:
+        row = vectors[index]
+        encoded = base64.b64encode(row.astype("<f4").tobytes()).decode() if is_base64 else row.tolist()
+        return {"object": "embedding", "index": index, "embedding": encoded}
+
+    data = LazyList(embedding, range(len(vectors)))
+    return lazy_json_response(request, {"object": "list", "model": model, "data": data, "usage": _usage(counts)})
 
 
 @router.post("/v1/rerank", openapi_extra=documented(RerankBody))
 async def rerank(request: Request) -> Response:
     """Documents by relevance to a query, best first, in the shape that Jina, Cohere and llama-server use."""
     body = await read_body(request, RerankBody)
-    model, embedder = await lookup.embedder(request, body)
+    model, embedder = await dependencies.embedder(request, body)
     texts = [document if isinstance(document, str) else document["text"] for document in body["documents"]]
     counts: list[int] = []
-    with renaming({"texts": "documents"}):
-        scores = await unless_client_leaves(request, embedder.aio.rerank(body["query"], texts, on_usage=counts.append))
+    with renamed_error_params({"texts": "documents"}):
+        scores = await cancel_on_disconnect(request, embedder.aio.rerank(body["query"], texts, on_usage=counts.append))
     results = [
         {"index": index, "relevance_score": float(scores[index])}
         | ({"document": {"text": texts[index]}} if body.get("return_documents") else {})
         for index in (-scores).argsort(kind="stable")[: body.get("top_n")].tolist()
     ]
-    return json_reply({"object": "list", "model": model, "results": results, "usage": _usage(counts)})
+    return json_response({"object": "list", "model": model, "results": results, "usage": _usage(counts)})
 
 
 def _usage(counts: list[int]) -> Json:

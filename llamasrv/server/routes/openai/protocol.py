@@ -1,22 +1,43 @@
-"""The wire fields and translations that several routes have in common."""
+"""The body fields and response parts that several OpenAI routes share."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Required
 
-from pydantic import Field, with_config
+from pydantic import AfterValidator, Field, StrictInt, with_config
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
 from llamasrv import AsyncStream, Choices, Event, Gbnf, JsonSchema, Regex, Result
+from llamasrv._options import STRICT_KEYS
+from llamasrv.api.streams import event_bursts
 from llamasrv.errors import RequestError
-from llamasrv.native._options import STRICT_KEYS
-from llamasrv.server.replies import DONE, Json, sse
+from llamasrv.server.http.encoding import PIECE_BYTES, sse
+from llamasrv.server.http.responses import DONE, Json
 
 Ignored = Annotated[Any, Field(description="Accepted, as it cannot change the output.")]
 
+
+def refused(advice: str, *harmless: Any) -> AfterValidator:
+    """Return the check of an `Unsupported` field, which passes only the `harmless` values."""
+
+    def check(value: Any) -> Any:
+        if value not in harmless:
+            raise ValueError(f"This field is not supported. {advice}")
+        return value
+
+    return AfterValidator(check)
+
+
+Unsupported = SkipJsonSchema[Any]
+"""A field that would make the reply wrong if it were ignored. Declare it as `Annotated[Unsupported, refused(...)]`."""
+
 ANY_OBJECT = {"type": "object"}
+# The logprobs in one chunk of a stream, alternatives included.
+MAX_CHUNK_LOGPROBS = 4096
 
 
 class StreamOptions(TypedDict, total=False):
@@ -34,11 +55,11 @@ class NamedSchema(TypedDict, total=False):
 class ResponseFormat(TypedDict, total=False):
     type: Required[Literal["text", "json_object", "json_schema"]]
     json_schema: NamedSchema | None
-    schema: Annotated[dict[str, Any] | None, Field(description="Beside `json_object`, as llama-server takes it.")]
+    schema: Annotated[dict[str, Any] | None, Field(description="Beside either JSON type, as in llama-server.")]
 
 
 @with_config(STRICT_KEYS)
-class WireFields(TypedDict, total=False):
+class CommonFields(TypedDict, total=False):
     model: str
     stream: bool
     stream_options: StreamOptions
@@ -46,49 +67,55 @@ class WireFields(TypedDict, total=False):
     regex: Annotated[str, Field(description="The whole reply matches this regular expression.")]
     choices: Annotated[list[str], Field(description="The reply is one of these.")]
     grammar: Annotated[str, Field(description="The reply follows this GBNF grammar.")]
+    stop_token_ids: Annotated[
+        list[StrictInt], Field(description="Only tokens that end the model's generation anyway; for others use `stop`.")
+    ]
     user: Ignored
 
 
 @contextmanager
-def renaming(fields: Mapping[str, str]) -> Iterator[None]:
-    """Has an error blame the route's own field, where the Python API has another name for it, or none."""
+def renamed_error_params(fields: Mapping[str, str]) -> Iterator[None]:
+    """Rename the `param` of a `RequestError` from the Python API's name (a key of `fields`) to the route's."""
     try:
         yield
     except RequestError as error:
-        ours = (error.param or "").partition("[")[0]
-        error.param = fields.get(ours, error.param)
-        # A name of one word, such as "messages", may stand in the text as a plain word.
-        if ours in fields and "_" in ours:
-            error.args = (str(error).replace(ours, fields[ours]),)
+        api_name = (error.param or "").partition("[")[0]
+        error.param = fields.get(api_name, error.param)
+        # A name of one word, such as "messages", may be an ordinary word of the message.
+        if api_name in fields and "_" in api_name:
+            error.args = (str(error).replace(api_name, fields[api_name]),)
         raise
 
 
-def schema_form(named: NamedSchema) -> JsonSchema:
+def schema_constraint(named: NamedSchema) -> JsonSchema:
+    """Return the constraint for a `json_schema` format. Without a schema, any object is allowed."""
     schema = named.get("schema")
     return JsonSchema(ANY_OBJECT if schema is None else schema, strict=named.get("strict") is not False)
 
 
-def output_form(body: WireFields) -> JsonSchema | Regex | Choices | Gbnf | None:
-    forms: dict[str, JsonSchema | Regex | Choices | Gbnf] = {}
+def output_constraint(body: CommonFields) -> JsonSchema | Regex | Choices | Gbnf | None:
+    """Return the structured output constraint that the body asks for, if any. Raises if it asks for several."""
+    constraints: dict[str, JsonSchema | Regex | Choices | Gbnf] = {}
     wanted = body.get("response_format") or ResponseFormat(type="text")
-    if wanted["type"] == "json_schema":
-        if (named := wanted.get("json_schema")) is None:
-            raise RequestError("A response_format of type json_schema needs `json_schema`.", "response_format")
-        forms["response_format"] = schema_form(named)
-    elif wanted["type"] == "json_object":
-        forms["response_format"] = JsonSchema(wanted.get("schema") or ANY_OBJECT)
+    if wanted["type"] == "json_schema" and (named := wanted.get("json_schema")) is not None:
+        constraints["response_format"] = schema_constraint(named)
+    elif wanted["type"] == "json_schema" and wanted.get("schema") is None:
+        raise RequestError("A response_format of type json_schema needs `json_schema`.", "response_format")
+    elif wanted["type"] != "text":
+        constraints["response_format"] = JsonSchema(wanted.get("schema") or ANY_OBJECT)
     if "regex" in body:
-        forms["regex"] = Regex(body["regex"])
+        constraints["regex"] = Regex(body["regex"])
     if "choices" in body:
-        forms["choices"] = Choices(body["choices"])
+        constraints["choices"] = Choices(body["choices"])
     if body.get("grammar"):
-        forms["grammar"] = Gbnf(body["grammar"])
-    if len(forms) > 1:
-        raise RequestError(f"Give only one of {' and '.join(forms)}.", next(iter(forms)))
-    return next(iter(forms.values()), None)
+        constraints["grammar"] = Gbnf(body["grammar"])
+    if len(constraints) > 1:
+        raise RequestError(f"Give only one of {' and '.join(constraints)}.", next(iter(constraints)))
+    return next(iter(constraints.values()), None)
 
 
 def usage(result: Result) -> Json:
+    """Return OpenAI's `usage` object."""
     used = result.usage
     return {
         "prompt_tokens": used.prompt_tokens,
@@ -103,41 +130,60 @@ def usage(result: Result) -> Json:
 
 
 def timings(result: Result) -> Json:
-    """Under llama-server's names, so that tools which show its timings show ours."""
-    used, took = result.usage, result.timings
+    """Return the `timings` object. It uses llama-server's names, so that tools which show those work."""
+    used, times = result.usage, result.timings
     computed = used.prompt_tokens - used.cached_tokens
     return {
-        "queue_ms": took.queue * 1000,
+        "queue_ms": times.queue * 1000,
         "cache_n": used.cached_tokens,
         "prompt_n": computed,
-        "prompt_ms": took.prefill * 1000,
-        "prompt_per_second": computed / took.prefill if took.prefill else 0.0,
+        "prompt_ms": times.prefill * 1000,
+        "prompt_per_second": computed / times.prefill if times.prefill else 0.0,
         "predicted_n": used.completion_tokens,
-        "predicted_ms": took.decode * 1000,
-        "predicted_per_second": took.tokens_per_second,
-        "forward_passes": took.passes,
-        "draft_n": took.drafted,
-        "draft_n_accepted": took.accepted,
+        "predicted_ms": times.decode * 1000,
+        "predicted_per_second": times.tokens_per_second,
+        "forward_passes": times.passes,
+        "draft_n": times.drafted,
+        "draft_n_accepted": times.accepted,
     }
 
 
-async def encoded(
-    stream: AsyncStream, encode: Callable[[Event], bytes], opening: bytes = b""
+async def encode_stream(
+    stream: AsyncStream, encode: Callable[[Event], bytes], first_chunk: bytes = b""
 ) -> AsyncGenerator[bytes, None]:
-    """Events that are ready together make one write, since each costs far more than encoding an event does."""
-    async with stream, aclosing(stream._bursts()) as bursts:
-        if opening:
-            yield opening
-        async for burst in bursts:
-            data = b"".join(map(encode, burst))
-            burst.clear()
+    """Yield the encoded events of `stream`. Those that are ready together are joined, as each write is costly."""
+    async with stream, aclosing(event_bursts(stream)) as bursts:
+        if first_chunk:
+            yield first_chunk
+        async for events in bursts:
+            data = bytearray()
+            while events:
+                event = events.popleft()
+                for part in _split_logprobs(event) if event.logprobs else (event,):
+                    data += encode(part)
+                    if len(data) >= PIECE_BYTES:
+                        yield bytes(data)
+                        data.clear()
             if data:
-                yield data
+                yield bytes(data)
 
 
-def last_chunks(head: Json, final: Json, result: Result, body: WireFields) -> bytes:
-    """The chunk that finishes the last choice, with the timings; the usage chunk if it was asked for; the end."""
-    closing = sse({**head, "choices": [final], "timings": timings(result)})
+def _split_logprobs(event: Event) -> Iterator[Event]:
+    """Yield `event` in parts of at most `MAX_CHUNK_LOGPROBS`. The first has the text, the last the finish reason."""
+    entries = event.logprobs
+    size = MAX_CHUNK_LOGPROBS // (1 + len(entries[-1].top))
+    if len(entries) <= size:
+        yield event
+        return
+    yield replace(event, logprobs=entries[:size], finish_reason=None)
+    for start in range(size, len(entries), size):
+        finish_reason = event.finish_reason if start + size >= len(entries) else None
+        yield Event(event.choice, logprobs=entries[start : start + size], finish_reason=finish_reason)
+
+
+def final_chunks(head: Json, final: Json, result: Result, body: CommonFields) -> bytes:
+    """Return the end of a stream: the last choice's final chunk, the usage chunk if asked for, and `[DONE]`."""
+    chunks = sse({**head, "choices": [final], "timings": timings(result)})
     if body.get("stream_options", {}).get("include_usage"):
-        closing += sse({**head, "choices": [], "usage": usage(result), "timings": timings(result)})
-    return closing + DONE
+        chunks += sse({**head, "choices": [], "usage": usage(result), "timings": timings(result)})
+    return chunks + DONE

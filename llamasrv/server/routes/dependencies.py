@@ -1,0 +1,159 @@
+"""What routes call to get the model that a request names, and to start a generation on it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from fastapi import Request
+from typing_extensions import TypedDict
+
+from llamasrv import LLM, Embedder, native
+from llamasrv.api.options import ChatOptions
+from llamasrv.api.results import Result, T
+from llamasrv.api.streams import AsyncStream
+from llamasrv.errors import RequestError
+from llamasrv.server.http.auth import cache_salt
+from llamasrv.server.http.executors import MAX_PLAIN_BYTES
+from llamasrv.server.http.ignored import note_ignored
+from llamasrv.server.http.request_context import request_context
+from llamasrv.server.http.responses import cancel_on_disconnect
+from llamasrv.server.registry.entry import ModelEntry
+from llamasrv.server.registry.model_registry import registry
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
+_PROBE_TOOL = {"type": "function", "function": {"name": "probe", "parameters": {"type": "object", "properties": {}}}}
+# For each model, by effort and by whether tools are offered: the `param` of the error that the effort causes, if any.
+_effort_errors = WeakKeyDictionary[LLM, dict[tuple[str, bool], str | None]]()
+
+
+class Overrides(TypedDict):
+    """The options that the server, and not the client, sets for every call that generates."""
+
+    lora: str | None
+    cache_salt: str | None
+
+
+async def generator(request: Request, body: Mapping[str, Any]) -> tuple[str, LLM, Overrides]:
+    """Return the model id to report, the loaded `LLM`, and the options that every call to it must pass."""
+    name, model = _acquire(request, body)
+    instance = None if model.embeds else await _loaded(request, model)
+    if not isinstance(instance, LLM):
+        raise RequestError(f"{name} makes embeddings or ranks texts, and cannot generate text.", "model")
+    if stop_tokens := body.get("stop_token_ids"):
+        _check_stop_tokens(stop_tokens, frozenset() if body.get("ignore_eos") else instance.model.vocab.eog)
+    adapter = name if name in model.spec.adapters else None
+    return name, instance, Overrides(lora=adapter, cache_salt=cache_salt(request, body.get("cache_salt")))
+
+
+def _check_stop_tokens(tokens: list[int], ending: frozenset[int]) -> None:
+    """Raise unless generation ends at all of vLLM's `stop_token_ids` anyway."""
+    if others := set(tokens) - ending:
+        message = f"Generation cannot stop at token {min(others)} of stop_token_ids. Give its text in stop."
+        raise RequestError(message, "stop_token_ids")
+
+
+async def embedder(request: Request, body: Mapping[str, Any]) -> tuple[str, Embedder]:
+    """Return the model id to report, and the loaded `Embedder`."""
+    name, model = _acquire(request, body)
+    instance = None if model.embeds is False else await _loaded(request, model)
+    if not isinstance(instance, Embedder):
+        advice = "Serve an embedding or reranking model, or this one with --pooling."
+        advice = "Name an embedding or reranking model in `model`." if registry(request).has_several else advice
+        raise RequestError(f"{name} generates text, and cannot embed or rerank. {advice}", "model")
+    return name, instance
+
+
+async def vocabulary(request: Request, body: Mapping[str, Any]) -> native.Vocab:
+    """Return the vocabulary of the model, which may be of either kind."""
+    return (await _loaded(request, _acquire(request, body)[1])).model.vocab
+
+
+def _acquire(request: Request, body: Mapping[str, Any]) -> tuple[str, ModelEntry]:
+    """Look up the model that `body` names, and keep it from being unloaded until the response has ended."""
+    name, model = registry(request).find(body.get("model"))
+    request_context(request).acquire_model(name, model)
+    return name, model
+
+
+async def _loaded(request: Request, model: ModelEntry) -> LLM | Embedder:
+    return model.instance or await cancel_on_disconnect(request, registry(request).loader.ensure_loaded(model))
+
+
+async def drop_unusable_reasoning(
+    request: Request, llm: LLM, options: ChatOptions, names: Mapping[str, str] | None = None
+) -> ChatOptions:
+    """Remove from `options` the reasoning options that `llm` cannot use, report them as ignored, and return it.
+
+    Over HTTP they are advice: agents send them to every model. `names` has the route's own names, for the report, of
+    `reasoning_effort`, `reasoning_budget` and `enable_thinking`.
+    """
+    has_tools = bool(options.get("tools"))
+    ignored = []
+    if options.get("reasoning_effort") == "max":
+        options["reasoning_effort"] = "xhigh"
+    effort = options.get("reasoning_effort")
+    if effort is not None and (effort not in _EFFORTS or await _effort_error(request, llm, effort, has_tools)):
+        del options["reasoning_effort"]
+        if effort == "none":
+            options["reasoning_budget"] = 0
+        else:
+            ignored.append("reasoning_effort")
+    variables = options.get("chat_template_kwargs") or {}
+    asked = {"reasoning_budget": options.get("reasoning_budget"), "enable_thinking": variables.get("enable_thinking")}
+    if any(asked.values()) and await _effort_error(request, llm, "high", has_tools) == "reasoning_effort":
+        # The model does not think. Neither option is an error, so they can stay.
+        ignored += [name for name, value in asked.items() if value]
+    note_ignored(request, *((names or {}).get(name, name) for name in ignored))
+    return options
+
+
+async def _effort_error(request: Request, llm: LLM, effort: str, has_tools: bool) -> str | None:
+    """Return the `param` of the error that `effort` causes with this model, if any. Each is tried once.
+
+    It is `reasoning_effort` if the model does not think, and another if its template refuses this level.
+    """
+
+    def error_with(effort: str | None) -> str | None:
+        try:
+            llm.prompt_tokens("Hi", reasoning_effort=effort, tools=[_PROBE_TOOL] if has_tools else [])
+        except RequestError as error:
+            return error.param or "messages"
+        return None
+
+    def probe() -> str | None:
+        # A template may refuse the probe's message, whatever the effort.
+        return param if (param := error_with(effort)) and param != error_with(None) else None
+
+    errors = _effort_errors.setdefault(llm, {})
+    if (effort, has_tools) not in errors:
+        errors[effort, has_tools] = await in_thread(request, probe)
+    return errors[effort, has_tools]
+
+
+async def in_thread(request: Request, work: Callable[[], T]) -> T:
+    """Run `work` on a thread that prepares requests. It is dropped if the client leaves before it starts."""
+    executor = request_context(request).executor
+    return await cancel_on_disconnect(request, asyncio.get_running_loop().run_in_executor(executor, work))
+
+
+async def translated(request: Request, translate: Callable[[], T]) -> T:
+    """Return `translate()`, whose work grows with the body. Only for a small one does it run on the event loop."""
+    is_small = request_context(request).reservation.body_bytes <= MAX_PLAIN_BYTES
+    return translate() if is_small else await in_thread(request, translate)
+
+
+async def start(request: Request, stream: AsyncStream[T]) -> AsyncStream[T]:
+    """Start a generation whose response is streamed. Every generation goes through this or through `wait`."""
+    return await cancel_on_disconnect(request, request_context(request).admit(stream))
+
+
+async def wait(request: Request, stream: AsyncStream[T]) -> Result[T]:
+    """Start a generation and return its result. It is cancelled if the client disconnects."""
+
+    async def generate() -> Result[T]:
+        return await (await request_context(request).admit(stream)).wait()
+
+    return await cancel_on_disconnect(request, generate())

@@ -1,0 +1,96 @@
+"""Finds out what a model is and what it can do, without loading its weights."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from llamasrv import LLM, native
+from llamasrv.api.loading import read_template
+from llamasrv.chat import ChatFormat, ChatOptions
+from llamasrv.errors import LlamasrvError, RequestError
+from llamasrv.models.names import local_path
+from llamasrv.models.projectors import find_projector
+from llamasrv.native import internals
+from llamasrv.native.runtime.gguf_header import file_bytes
+from llamasrv.server.registry.entry import ModelEntry
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a GGUF's header and a model's settings say about it."""
+
+    metadata: Mapping[str, str]
+    n_params: int
+    size: int
+    modified: float
+    template: str
+    capabilities: tuple[str, ...]
+    """In Ollama's words."""
+
+    def digest(self, name: str) -> str:
+        """Return an id that changes with the file. Hashing the weights would take minutes."""
+        return hashlib.sha256(f"{name}\0{self.size}\0{self.modified}".encode(errors="replace")).hexdigest()
+
+
+# Each model's description, with its count of loads at the time: the next load may find another file.
+_known = WeakKeyDictionary[ModelEntry, tuple[int, ModelInfo]]()
+
+
+async def model_info(model: ModelEntry) -> ModelInfo | None:
+    """Return the model's description. It is None if the file is unreadable, or only a first load would find it."""
+    loads, instance = model.loads, model.instance
+    read_at, info = _known.get(model, (None, None))
+    if read_at != loads:
+        settings: Mapping[str, Any] = model.spec.settings
+        if isinstance(instance, LLM):
+            settings = {**instance.options, "model": instance.name}
+        path = instance.model.path if instance else local_path(settings["model"])
+        # Not on the model's own thread, where this would wait for a load or a download.
+        info = await asyncio.to_thread(_read, path, settings, embeds=bool(model.embeds)) or info
+        if info:
+            _known[model] = loads, info
+    return info
+
+
+def _read(path: Path, settings: Mapping[str, Any], *, embeds: bool) -> ModelInfo | None:
+    try:
+        with native.Model(path, vocab_only=True) as model:
+            template = "" if embeds else read_template(settings["chat_template"]) or model.chat_template or ""
+            capabilities = ("embedding",) if embeds else _capabilities(model, template, settings)
+            return ModelInfo(
+                model.metadata, model.n_params, file_bytes(path), path.stat().st_mtime, template, capabilities
+            )
+    except (LlamasrvError, OSError):
+        return None
+
+
+def _capabilities(model: native.Model, template: str, settings: Mapping[str, Any]) -> tuple[str, ...]:
+    markers = internals.infill_tokens(model.vocab)
+    found = {
+        "completion": True,
+        # A template that has no syntax for tools gets the generic one.
+        "tools": bool(template),
+        "insert": None not in (markers.prefix, markers.suffix, markers.middle),
+        "vision": takes_images(settings["model"], model.path, settings["mmproj"]),
+        "thinking": bool(template) and _thinks(model.vocab, template),
+    }
+    return tuple(name for name, is_able in found.items() if is_able)
+
+
+def takes_images(name: str, path: Path, mmproj: str | Path | None) -> bool:
+    """Return whether the model `name`, whose file is `path`, has a projector. One that is named is not downloaded."""
+    return str(mmproj).lower() != "none" if mmproj else find_projector(name, path, None) is not None
+
+
+def _thinks(vocab: native.Vocab, template: str) -> bool:
+    try:
+        ChatFormat(vocab, template).prepare([{"role": "user", "content": "Hi"}], ChatOptions(reasoning_effort="high"))
+    except RequestError as error:
+        return error.param != "reasoning_effort"
+    return True

@@ -1,0 +1,90 @@
+"""`/api/embed`, and the older `/api/embeddings`."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import Annotated
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, with_config
+
+from llamasrv import Embedder
+from llamasrv._options import STRICT_KEYS
+from llamasrv.server.http.auth import AnyContentTypeRoute
+from llamasrv.server.http.bodies import documented, read_body
+from llamasrv.server.http.encoding import LazyList
+from llamasrv.server.http.request_context import request_context
+from llamasrv.server.http.responses import cancel_on_disconnect, json_response, lazy_json_response
+from llamasrv.server.routes import dependencies
+from llamasrv.server.routes.ollama.protocol import ModelFields, model_selector, nanoseconds, read_options, tagged
+from llamasrv.server.routes.openai.embeddings import MAX_INPUTS
+
+router = APIRouter(route_class=AnyContentTypeRoute)
+
+# An input is cut to the context length, so at most this many characters for each token are tokenized.
+_MAX_CHARACTERS_PER_TOKEN = 32
+
+
+@with_config(STRICT_KEYS)
+class OllamaEmbedBody(ModelFields, total=False):
+    input: Annotated[str | Annotated[list[str], Field(max_length=MAX_INPUTS)], Field(examples=["Hello"])]
+    truncate: Annotated[bool, Field(description="Cut each input to the context length. Default: true.")]
+    dimensions: Annotated[int, Field(ge=0, description="Keep the leading components, and normalize again.")]
+
+
+@with_config(STRICT_KEYS)
+class OllamaEmbeddingBody(ModelFields, total=False):
+    prompt: Annotated[str, Field(examples=["Hello"])]
+
+
+@router.post("/api/embed", openapi_extra=documented(OllamaEmbedBody))
+async def ollama_embed(request: Request) -> Response:
+    """Ollama's embeddings, normalized to unit length."""
+    body = await read_body(request, OllamaEmbedBody)
+    name, embedder = await _embedder(request, body)
+    start, loaded = request_context(request).start, perf_counter()
+    given = body.get("input") or []
+    texts = [given] if isinstance(given, str) else given
+    inputs: list[str] | list[list[int]] = texts
+    if body.get("truncate", True):
+        inputs = await dependencies.in_thread(request, lambda: [_truncated(embedder, text) for text in texts])
+    counts: list[int] = []
+    dimensions = min(body.get("dimensions") or embedder.n_embd, embedder.n_embd)
+    rows = await cancel_on_disconnect(
+        request, embedder.aio.embed(inputs, dimensions=dimensions, on_usage=counts.append)
+    )
+    document = {
+        "model": name,
+        "embeddings": LazyList(np.ndarray.tolist, rows),
+        "total_duration": nanoseconds(perf_counter() - start),
+        "load_duration": nanoseconds(loaded - start),
+        "prompt_eval_count": sum(counts),
+    }
+    return lazy_json_response(request, document)
+
+
+@router.post("/api/embeddings", openapi_extra=documented(OllamaEmbeddingBody))
+async def ollama_embedding(request: Request) -> Response:
+    """Ollama's older route: one embedding, which is not normalized."""
+    body = await read_body(request, OllamaEmbeddingBody)
+    _, embedder = await _embedder(request, body)
+    if not body.get("prompt"):
+        return json_response({"embedding": []})
+    row = await cancel_on_disconnect(request, embedder.aio.embed(body["prompt"], normalize=False))
+    return json_response({"embedding": row.tolist()})
+
+
+async def _embedder(request: Request, body: ModelFields) -> tuple[str, Embedder]:
+    read_options(request, body)
+    name, embedder = await dependencies.embedder(request, model_selector(request, body.get("model")))
+    return body.get("model") or tagged(name), embedder
+
+
+def _truncated(embedder: Embedder, text: str) -> list[int]:
+    """Return the tokens of as much of `text` as fits. A closing special token stays, as pooling may rest on it."""
+    vocab, n_ctx = embedder.model.vocab, embedder.n_ctx
+    tokens = vocab.encode(text[: n_ctx * _MAX_CHARACTERS_PER_TOKEN])
+    if len(tokens) > n_ctx and tokens[-1] in (vocab.eos, vocab.sep):
+        return [*tokens[: n_ctx - 1], tokens[-1]]
+    return tokens[:n_ctx]

@@ -1,0 +1,90 @@
+"""`/api/chat` and `/api/generate`."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from llamasrv import LLM
+from llamasrv._options import only
+from llamasrv.api.options import ChatOptions, CompletionOptions
+from llamasrv.server.http.auth import AnyContentTypeRoute
+from llamasrv.server.http.bodies import documented, read_body
+from llamasrv.server.http.ignored import note_ignored
+from llamasrv.server.http.responses import Json
+from llamasrv.server.registry.model_registry import registry
+from llamasrv.server.routes import dependencies
+from llamasrv.server.routes.ollama.protocol import model_selector, tagged
+from llamasrv.server.routes.ollama.request import (
+    GenerationFields,
+    OllamaChatBody,
+    OllamaGenerateBody,
+    chat_messages,
+    conversation,
+    encode_context,
+    generation_options,
+    is_prefill,
+    is_raw,
+    output_constraint,
+    reasoning_effort,
+)
+from llamasrv.server.routes.ollama.response import Reply
+
+router = APIRouter(route_class=AnyContentTypeRoute)
+
+
+@router.post("/api/chat", openapi_extra=documented(OllamaChatBody))
+async def ollama_chat(request: Request) -> Response:
+    """Ollama's chat. Without messages, it only loads the model."""
+    body = await read_body(request, OllamaChatBody)
+    options = generation_options(request, body)
+    if not (given := body.get("messages")):
+        return await _load(request, body, is_chat=True)
+    name, llm, overrides = await dependencies.generator(request, model_selector(request, body.get("model")))
+    reply = Reply(request, body.get("model") or tagged(name), is_chat=True)
+    options |= {**overrides, "tools": body.get("tools"), "continue_final_message": is_prefill(given)}
+    messages = await dependencies.translated(request, partial(chat_messages, given))
+    output = output_constraint(request, body)
+    stream = llm.aio.stream(messages, output=output, **await _with_reasoning(request, llm, body, options))
+    return await reply.send(stream, is_streamed=body.get("stream", True))
+
+
+@router.post("/api/generate", openapi_extra=documented(OllamaGenerateBody))
+async def ollama_generate(request: Request) -> Response:
+    """Ollama's completion: of a chat, a raw prompt, or the gap before `suffix`. Without a prompt, it only loads."""
+    body = await read_body(request, OllamaGenerateBody)
+    options, raw = generation_options(request, body), is_raw(body)
+    if not (body.setdefault("prompt", "") or body.get("suffix") or body.get("images")):
+        return await _load(request, body, is_chat=False)
+    name, llm, overrides = await dependencies.generator(request, model_selector(request, body.get("model")))
+    reply = Reply(request, body.get("model") or tagged(name), is_chat=False)
+    options |= overrides
+    output, context = output_constraint(request, body), None
+    if raw or body.get("suffix"):
+        unused = ("think", "suffix") if raw else ("think", "system", "context", "images")
+        note_ignored(request, *filter(body.get, unused))
+        options["suffix"] = None if raw else body["suffix"]
+        stream = llm.aio.stream_complete(body["prompt"], output=output, **only(CompletionOptions, options))
+    else:
+        given = await dependencies.translated(request, partial(conversation, body))
+        messages = await dependencies.translated(request, partial(chat_messages, given))
+        stream = llm.aio.stream(messages, output=output, **await _with_reasoning(request, llm, body, options))
+        context = partial(encode_context, given)
+    return await reply.send(stream, is_streamed=body.get("stream", True), context=context)
+
+
+async def _with_reasoning(request: Request, llm: LLM, body: GenerationFields, options: Json) -> ChatOptions:
+    chat_options = only(ChatOptions, options | {"reasoning_effort": reasoning_effort(body)})
+    return await dependencies.drop_unusable_reasoning(request, llm, chat_options, {"reasoning_effort": "think"})
+
+
+async def _load(request: Request, body: GenerationFields, *, is_chat: bool) -> Response:
+    """Load the model. With a `keep_alive` of 0 the client asks to unload it, so it is left as it is."""
+    selector = model_selector(request, body.get("model"))
+    name, model = registry(request).find(selector["model"])
+    if body.get("keep_alive") not in (0, "0", "0s", "0m", "0h"):
+        await dependencies.vocabulary(request, selector)
+    return Reply(request, body.get("model") or tagged(name), is_chat=is_chat).empty(
+        "load" if model.instance else "unload"
+    )

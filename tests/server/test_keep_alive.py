@@ -1,0 +1,49 @@
+"""A stream gets its headers and keep-alive comments while its prompt is computed, and while it waits for a slot."""
+
+import threading
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+from llamasrv import LLM
+from tests.server.forcing import HELLO
+from tests.servers import serving
+from tests.tiny_models import TEMPLATE, write_tiny_model
+
+BODIES = {
+    "/v1/completions": {"prompt": "a", "max_tokens": 1},
+    "/v1/chat/completions": {"messages": HELLO, "max_tokens": 1},
+    "/v1/responses": {"input": "a", "max_output_tokens": 1},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 1},
+}
+
+
+@pytest.fixture
+def stalled(tmp_path, monkeypatch):
+    """A client of a server with one slot, and the event that its first forward pass waits for."""
+    resume, path = threading.Event(), write_tiny_model(tmp_path / "tiny.gguf")
+    with (
+        LLM(path, n_ctx=256, n_threads=1, n_parallel=1, chat_template=TEMPLATE) as llm,
+        serving(llm, ping_interval=0.02) as url,
+        httpx.Client(base_url=url, timeout=60) as http,
+    ):
+        runner = llm._engine._stepper.runner
+        launch = runner.launch
+        monkeypatch.setattr(runner, "launch", lambda *args: resume.wait() and launch(*args))
+        yield http, resume
+        resume.set()
+
+
+def test_every_route_pings_before_its_first_token(stalled):
+    http, resume = stalled
+    with ExitStack() as stack:
+        streams = []
+        for route, body in BODIES.items():
+            response = stack.enter_context(http.stream("POST", route, json=body | {"stream": True}))
+            assert (response.status_code, response.headers["x-accel-buffering"]) == (200, "no")
+            streams.append(lines := response.iter_lines())
+            assert any(line.startswith((": ping", "event: ping")) for line in lines), route
+        resume.set()
+        endings = ["[DONE]", "[DONE]", "response.", "message_stop"]
+        assert all(ending in "".join(lines) for ending, lines in zip(endings, streams, strict=True))
