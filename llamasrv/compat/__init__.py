@@ -1,6 +1,8 @@
-"""llama-cpp-python's names, over llamasrv's own API: `from llamasrv.compat import Llama`."""
+"""llama-cpp-python's API, implemented over llamasrv's own: `from llamasrv.compat import Llama`."""
 
+from llamasrv.compat.callbacks import LogitsProcessorList, StoppingCriteriaList
 from llamasrv.compat.grammar import LlamaGrammar
 from llamasrv.compat.llama import Llama
+from llamasrv.compat.redirect import install
 
-__all__ = ["Llama", "LlamaGrammar"]
+__all__ = ["Llama", "LlamaGrammar", "LogitsProcessorList", "StoppingCriteriaList", "install"]

@@ -1,4 +1,4 @@
-"""Chat templates for the values of `chat_format` that programs commonly give."""
+"""Chat templates for the common values of llama-cpp-python's `chat_format`."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ TEMPLATES = {
     "mistral-instruct": _MISTRAL,
     "gemma": _GEMMA,
 }
-# There each of these picks a handler for images. Here the projector does that, and the model has its own template.
+# In llama-cpp-python these select an image handler. Here the projector handles images, with the model's own template.
 VISION_FORMATS = (
     *("llava-1-5", "llava-1-6", "obsidian", "moondream", "nanollava", "llama-3-vision-alpha"),
     *("minicpm-v-2.6", "qwen2.5-vl", "mtmd", "gemma4"),
@@ -48,7 +48,7 @@ VISION_FORMATS = (
 
 
 def chat_template(chat_format: str) -> str | None:
-    """None stands for the model's own."""
+    """Return the Jinja template for `chat_format`, or None to use the model's own."""
     if chat_format in ("chat_template.default", *VISION_FORMATS):
         return None
     if chat_format not in TEMPLATES:

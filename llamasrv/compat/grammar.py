@@ -1,4 +1,4 @@
-"""`LlamaGrammar`."""
+"""A replacement for llama-cpp-python's `LlamaGrammar`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from llamasrv.errors import RequestError
 
 @dataclass(frozen=True)
 class LlamaGrammar:
-    """A grammar is compiled, and so checked, by the first call that uses it."""
+    """A GBNF grammar or a JSON Schema. It is compiled and validated by the first call that uses it."""
 
     output: Gbnf | JsonSchema
 

@@ -1,28 +1,40 @@
-"""`Llama`."""
+"""A replacement for llama-cpp-python's `Llama`."""
 
 from __future__ import annotations
 
+import copy
+import logging
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal, Self, overload
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 
-from llamasrv import LLM, Embedder, native
-from llamasrv.api.wire import Json, envelope
-from llamasrv.compat import calls
+import numpy as np
+
+from llamasrv import Embedder, native
+from llamasrv.api.openai_format import Json, envelope
+from llamasrv.compat import calls, langchain
+from llamasrv.compat.backend import Backend
 from llamasrv.compat.settings import (
-    FRESH_SEEDS,
-    REFUSED_IN_PYTHON,
-    Refusals,
-    asking,
+    IGNORED_IN_PYTHON,
+    UNSUPPORTED_IN_PYTHON,
+    UnsupportedOptions,
+    drop_unset,
+    drop_unsupported,
     load_options,
-    typed,
-    without_refused,
+    validate_as,
 )
+from llamasrv.compat.state import LlamaState, saved_tokens
+from llamasrv.compat.tokenizer import LlamaTokenizer
 from llamasrv.errors import RequestError
 from llamasrv.models import resolve
-from llamasrv.native.model import ModelOptions
+from llamasrv.native.devices import machine
+from llamasrv.native.sampling import RANDOM_SEEDS
+from llamasrv.native.weights import ModelOptions
+
+logger = logging.getLogger("llamasrv.compat")
 
 # llama-cpp-python's defaults, where they differ from ours.
 COMPLETION_TOKENS = 16
@@ -32,20 +44,30 @@ _ADAPTER = "lora_path"
 _POOLING: dict[int, Any] = {-1: None, 1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _EMBEDDER_OPTIONS = ("n_ctx", "n_batch", "n_threads", *ModelOptions.__annotations__)
 _HUB_CACHE = "Files go to the Hub's cache: set HF_HOME to move it."
-_REFUSED_DOWNLOADS: Refusals = {
+_UNSUPPORTED_DOWNLOAD_OPTIONS: UnsupportedOptions = {
     "local_dir": (None, _HUB_CACHE),
     "cache_dir": (None, _HUB_CACHE),
     "local_dir_use_symlinks": ("auto", _HUB_CACHE),
 }
-_MISSING = {
+_MISSING_ATTRIBUTES = {
     **dict.fromkeys(
         ("eval", "sample", "generate", "scores", "eval_logits", "eval_tokens", "input_ids", "n_tokens", "ctx", "model"),
         "Write your own loop with llamasrv.native.",
     ),
-    **dict.fromkeys(("save_state", "load_state", "set_cache"), "Prompt prefixes are cached without being asked."),
-    "tokenizer": "Use tokenize and detokenize.",
+    "set_cache": "Prompt prefixes are cached without being asked.",
     "create_chat_completion_openai_v1": "Use create_chat_completion, or the openai package with `llamasrv serve`.",
 }
+
+
+class ContextParams(NamedTuple):
+    """The fields of llama.cpp's structure that callers read. Those that do not apply to the model are 0."""
+
+    n_ctx: int
+    n_batch: int
+    n_ubatch: int
+    n_threads: int
+    n_threads_batch: int
+    embeddings: bool
 
 
 class Llama:
@@ -66,31 +88,60 @@ class Llama:
     ) -> None:
         self.model_path = os.fspath(model_path)
         self.set_seed(seed)
-        self._every_call = {"repeat_last_n": last_n_tokens_size, "lora": _ADAPTER if lora_path else None}
-        options = load_options(settings, REFUSED_IN_PYTHON)
+        self._arguments = {
+            "model_path": self.model_path,
+            "embedding": embedding,
+            "pooling_type": pooling_type,
+            "vocab_only": vocab_only,
+            "last_n_tokens_size": last_n_tokens_size,
+            "lora_path": lora_path,
+            "lora_scale": lora_scale,
+            **settings,
+        }
+        self._is_for_langchain = langchain.is_caller(settings)
+        if self._is_for_langchain:
+            settings = langchain.without_default_batch(settings)
+        settings = {name: value for name, value in settings.items() if name not in IGNORED_IN_PYTHON}
+        self._call_defaults = {"repeat_last_n": last_n_tokens_size, "lora": _ADAPTER if lora_path else None}
+        options = load_options(settings, UNSUPPORTED_IN_PYTHON)
         if lora_path:
             if embedding or "lora" in options:
                 raise RequestError("lora_path is not supported beside embedding=True or lora.", "lora_path")
-            options["lora"] = {_ADAPTER: f"{os.fspath(lora_path)}:{typed('lora_scale', float, lora_scale)}"}
-        self._runner: LLM | Embedder | None = None
-        with ExitStack() as opened:
+            options["lora"] = {_ADAPTER: f"{os.fspath(lora_path)}:{validate_as('lora_scale', float, lora_scale)}"}
+        self._backend: Backend | Embedder | None = None
+        with ExitStack() as resources:
             if not vocab_only:
-                self._runner = _embedder(model_path, pooling_type, options) if embedding else LLM(model_path, **options)
-                opened.callback(self._runner.close)
-            if isinstance(self._runner, LLM):
-                self._model = self._runner.model
+                self._backend = (
+                    _embedder(model_path, pooling_type, options) if embedding else Backend(model_path, **options)
+                )
+                resources.callback(self._backend.close)
+            if isinstance(self._backend, Backend):
+                self._model = self._backend.model
             else:
-                path = self._runner.path if self._runner else resolve(model_path)
-                self._model = opened.enter_context(native.Model(path, vocab_only=True))
-            self._opened = opened.pop_all()
+                path = self._backend.path if self._backend else resolve(model_path)
+                self._model = resources.enter_context(_vocabulary(path, options))
+            self._resources = resources.pop_all()
         self.metadata = self._model.metadata
+        self.context_params = _context_params(self._backend, options)
+        if self._is_for_langchain:
+            langchain.warn_of_default_rope(settings, self.metadata)
+
+    def __getstate__(self) -> Json:
+        """Return the arguments that load the model again, which is all that llama-cpp-python pickles."""
+        return {**self._arguments, "seed": self._seed}
+
+    def __setstate__(self, arguments: Json) -> None:
+        Llama.__init__(self, **arguments)
 
     @classmethod
     def from_pretrained(
         cls, repo_id: str, filename: str | None = None, additional_files: Sequence[str] = (), **settings: Any
     ) -> Self:
-        """`filename` may be a pattern. The other parts of a split model come along without `additional_files`."""
-        return cls(f"{repo_id}:{filename}" if filename else repo_id, **without_refused(settings, _REFUSED_DOWNLOADS))
+        """Load a model from the Hub. `filename` may be a pattern; all shards are fetched without `additional_files`."""
+        return cls(
+            f"{repo_id}:{filename}" if filename else repo_id,
+            **drop_unsupported(settings, _UNSUPPORTED_DOWNLOAD_OPTIONS),
+        )
 
     @overload
     def create_completion(
@@ -101,11 +152,16 @@ class Llama:
     def create_completion(
         self, prompt: str | Sequence[int], *, stream: bool = False, **arguments: Any
     ) -> Json | Iterator[Json]:
-        head = envelope("cmpl", "text_completion", arguments.pop("model", None) or self.model_path)
+        """Complete `prompt`. Return an OpenAI-style dictionary or, with `stream`, an iterator of chunks."""
+        base = envelope("cmpl", "text_completion", arguments.pop("model", None) or self.model_path)
+        llm = self._llm()
+        callbacks = llm.callbacks(arguments.pop("logits_processor", None), arguments.pop("stopping_criteria", None))
         options = self._options({"max_tokens": COMPLETION_TOKENS, **arguments})
-        reply = self._llm().stream_complete(prompt, **options)
+        reply = llm.start_completion(prompt, options, callbacks)
         offset = len(prompt) if isinstance(prompt, str) and not options.get("echo") else 0
-        return calls.completion_chunks(head, reply, offset) if stream else calls.completion(head, reply.result, offset)
+        if stream:
+            return calls.completion_chunks(base, reply, callbacks, offset)
+        return calls.completion(base, calls.wait(reply, callbacks), offset)
 
     __call__ = create_completion
 
@@ -120,14 +176,20 @@ class Llama:
     def create_chat_completion(
         self, messages: Sequence[Mapping[str, Any]], *, stream: bool = False, **arguments: Any
     ) -> Json | Iterator[Json]:
+        """Answer `messages`. Return an OpenAI-style dictionary or, with `stream`, an iterator of chunks."""
         kind = "chat.completion.chunk" if stream else "chat.completion"
-        head = envelope("chatcmpl", kind, arguments.pop("model", None) or self.model_path)
-        alternatives = arguments.pop("top_logprobs", None) or 0
-        arguments["logprobs"] = alternatives if arguments.get("logprobs") else None
-        reply = self._llm().stream(messages, **self._options({"temperature": CHAT_TEMPERATURE, **arguments}))
-        return calls.chat_chunks(head, reply) if stream else calls.chat_completion(head, reply.result)
+        base = envelope("chatcmpl", kind, arguments.pop("model", None) or self.model_path)
+        n_top = arguments.pop("top_logprobs", None) or 0
+        arguments["logprobs"] = n_top if arguments.get("logprobs") else None
+        llm = self._llm()
+        callbacks = llm.callbacks(arguments.pop("logits_processor", None))
+        reply = llm.start_chat(messages, self._options({"temperature": CHAT_TEMPERATURE, **arguments}), callbacks)
+        if stream:
+            return calls.chat_chunks(base, reply, callbacks)
+        return calls.chat_completion(base, calls.wait(reply, callbacks))
 
     def create_embedding(self, input: str | Sequence[str], model: str | None = None) -> Json:
+        """Embed `input`, and return an OpenAI-style dictionary."""
         rows, count = self.embed([input] if isinstance(input, str) else input, return_count=True)
         return {
             "object": "list",
@@ -139,13 +201,19 @@ class Llama:
     def embed(
         self, input: str | Sequence[str], normalize: bool = False, truncate: bool = False, return_count: bool = False
     ) -> Any:
-        """An input that is too long is an error, unless `truncate` asks for it to be cut."""
-        if not isinstance(self._runner, Embedder):
+        """Return the embedding of each input. One that exceeds the context length is an error unless `truncate`."""
+        if not isinstance(self._backend, Embedder):
             raise RequestError("Create this Llama with embedding=True to embed with it.", "embedding")
         texts = [input] if isinstance(input, str) else input
-        cut = [self._model.vocab.encode(text)[: self._runner.n_ctx] for text in texts] if truncate else None
+        truncated = None
+        # LangChain relies on llama-cpp-python's default, and its users have no way to pass `truncate`.
+        if truncate or self._is_for_langchain:
+            whole, n_ctx = [self._model.vocab.encode(text) for text in texts], self._backend.n_ctx
+            truncated = [tokens[:n_ctx] for tokens in whole]
+            if not truncate and truncated != whole:
+                logger.warning("Only the first %d tokens of a text are embedded. Split it, or raise n_ctx.", n_ctx)
         counts: list[int] = []
-        rows = self._runner.embed(cut or texts, normalize=normalize, on_usage=counts.append).tolist()
+        rows = self._backend.embed(truncated or texts, normalize=normalize, on_usage=counts.append).tolist()
         found = rows[0] if isinstance(input, str) else rows
         return (found, sum(counts)) if return_count else found
 
@@ -159,24 +227,49 @@ class Llama:
     def detokenize(
         self, tokens: Iterable[int], prev_tokens: Sequence[int] | None = None, special: bool = False
     ) -> bytes:
-        """Each token has the same bytes wherever it stands, so `prev_tokens` changes nothing."""
+        """Return the bytes of `tokens`. They do not depend on position, so `prev_tokens` is ignored."""
         vocab = self._model.vocab
         ids = vocab.check(tokens)
         data = b"".join(vocab.piece(token, special=special) for token in ids)
         return data.removeprefix(b" ") if ids[:1] == [vocab.bos] else data
 
+    def tokenizer(self) -> LlamaTokenizer:
+        return LlamaTokenizer(self)
+
+    def save_state(self) -> LlamaState:
+        """Return the tokens of the latest call, and the state of the seeds."""
+        tokens = self._llm().computed_tokens()
+        text = self._model.vocab.decode(tokens, special=True)
+        return LlamaState(np.array(tokens, np.intc), len(tokens), self._seed, copy.copy(self._seeds), text)
+
+    def load_state(self, state: LlamaState) -> None:
+        """Restore the seeds, and put the state's tokens in the prefix cache, computing those that are not there."""
+        llm = self._llm()
+        tokens, callbacks = saved_tokens(state, self._model.vocab), llm.callbacks()
+        if tokens:
+            # A seeded call reuses only what a seeded call computed. With no token to sample, nothing would be computed.
+            options = calls.call_options({**self._call_defaults, "max_tokens": 1, "seed": state.seed})
+            calls.wait(llm.start_completion(tokens, options, callbacks), callbacks)
+        else:
+            llm.forget()
+        self.set_seed(state.seed)
+        self._seeds: random.Random | None = copy.copy(getattr(state, "seeds", None)) or self._seeds
+
     def set_seed(self, seed: int | None) -> None:
-        """Later calls that give no seed of their own each take the next of a series that this one fixes."""
-        self._seeds = None if seed is None or seed in FRESH_SEEDS else random.Random(seed)
+        """Seed the generator that supplies a seed to each later call that has none of its own."""
+        self._seed = seed
+        self._seeds = None if seed is None or seed in RANDOM_SEEDS else random.Random(seed)
 
     def reset(self) -> None:
-        """No call depends on an earlier one, so every call already starts as if after a reset."""
+        """Forget the tokens that `save_state` would save. No reply depends on an earlier call."""
+        if isinstance(self._backend, Backend):
+            self._backend.forget()
 
     def n_ctx(self) -> int:
-        return self._runner.n_ctx if self._runner else 0
+        return self._backend.n_ctx if self._backend else 0
 
     def n_embd(self) -> int:
-        return self._runner.n_embd if isinstance(self._runner, Embedder) else int(self._model.n_embd)
+        return self._backend.n_embd if isinstance(self._backend, Embedder) else int(self._model.n_embd)
 
     def n_vocab(self) -> int:
         return self._model.vocab.size
@@ -188,29 +281,49 @@ class Llama:
         return native.raw.LLAMA_TOKEN_NULL if (token := self._model.vocab.eos) is None else token
 
     def close(self) -> None:
-        self._opened.close()
+        self._resources.close()
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            raise AttributeError(f"Llama.{name} is not supported. {_MISSING.get(name, 'See docs/migrating.md.')}")
+            advice = _MISSING_ATTRIBUTES.get(name, "See docs/getting-started/migrating.md.")
+            raise AttributeError(f"Llama.{name} is not supported. {advice}")
 
-    def _llm(self) -> LLM:
-        if not isinstance(self._runner, LLM):
+    def _llm(self) -> Backend:
+        if not isinstance(self._backend, Backend):
             raise RequestError("A Llama made with embedding or vocab_only cannot generate. Create another without.")
-        return self._runner
+        return self._backend
 
     def _options(self, arguments: Json) -> Json:
         if arguments.get("seed") is None and self._seeds:
             arguments["seed"] = self._seeds.getrandbits(31)
-        return calls.call_options({**self._every_call, **arguments})
+        return calls.call_options({**self._call_defaults, **arguments})
+
+
+def _vocabulary(path: Path, options: Json) -> native.Model:
+    """Load a model's tokenizer and metadata, without its weights."""
+    return native.Model(path, vocab_only=True, override_kv=options.get("override_kv", {}))
 
 
 def _embedder(model: str | os.PathLike[str], pooling_type: int, options: Json) -> Embedder:
     if pooling_type not in _POOLING:
         advice = "Use 1 (mean), 2 (cls) or 3 (last); llamasrv.native has a vector for each token."
         raise RequestError(f"pooling_type={pooling_type} is not supported. {advice}", "pooling_type")
-    given = asking(options)
+    given = drop_unset(options)
     if unused := [name for name in given if name not in _EMBEDDER_OPTIONS]:
         raise RequestError(f"{unused[0]} is not supported with embedding=True: leave it out.", unused[0])
-    return Embedder(model, pooling=_POOLING[pooling_type], **given)
+    path = resolve(model)
+    if "n_ctx" in given:
+        # llama-cpp-python takes a context longer than the model can use, and LangChain asks for 512 with any.
+        with _vocabulary(path, options) as header:
+            trained = header.metadata.get(f"{header.architecture}.context_length", given["n_ctx"])
+        given["n_ctx"] = min(given["n_ctx"], int(trained))
+    return Embedder(path, pooling=_POOLING[pooling_type], **given)
+
+
+def _context_params(backend: Backend | Embedder | None, options: Json) -> ContextParams:
+    if backend is None:
+        return ContextParams(0, 0, 0, 0, 0, embeddings=False)
+    n_batch = min(backend.options["n_batch"], backend.n_ctx) if isinstance(backend, Backend) else backend.n_ctx
+    n_threads = options.get("n_threads") or machine.default_threads()
+    return ContextParams(backend.n_ctx, n_batch, n_batch, n_threads, n_threads, isinstance(backend, Embedder))

@@ -11,7 +11,7 @@ from llamasrv.compat.formats import TEMPLATES
 from llamasrv.errors import ClosedError, RequestError
 from tests.conftest import SMALL_MODEL
 from tests.server.forcing import HELLO, OSLO, WEATHER
-from tests.tiny_models import write_tiny_adapter
+from tests.tiny_models import write_tiny_adapter, write_tiny_model
 
 PROMPT = "The capital of France is"
 
@@ -24,7 +24,7 @@ def llama(model_path):
     llama.close()
 
 
-def test_a_completion_whole_and_streamed(llama):
+def test_a_completion_with_and_without_streaming(llama):
     ask = {"max_tokens": 32, "stop": ["."], "echo": True, "temperature": 0}
     whole, chunks = llama(PROMPT, **ask), list(llama.create_completion(PROMPT, stream=True, **ask))
     assert whole["choices"] == [{"index": 0, "text": f"{PROMPT} Paris", "logprobs": None, "finish_reason": "stop"}]
@@ -53,7 +53,7 @@ def test_a_seed_fixes_a_series_of_different_replies(llama):
     assert first[0] != first[1]
 
 
-def test_a_chat_whole_and_streamed(llama):
+def test_a_chat_with_and_without_streaming(llama):
     ask = {"response_format": {"type": "json_object", "schema": OSLO}, "max_tokens": -1, "logprobs": True}
     whole = ChatCompletion.model_validate(llama.create_chat_completion(messages=HELLO, **ask)).choices[0]
     chunks = map(ChatCompletionChunk.model_validate, llama.create_chat_completion(HELLO, stream=True, **ask))
@@ -62,7 +62,7 @@ def test_a_chat_whole_and_streamed(llama):
     assert "".join(entry.token for entry in whole.logprobs.content) == whole.message.content
 
 
-def test_a_tool_call_whole_and_streamed(llama):
+def test_a_tool_call_with_and_without_streaming(llama):
     ask = {
         "tools": [{"type": "function", "function": WEATHER}],
         "tool_choice": {"type": "function", "function": WEATHER},
@@ -114,13 +114,13 @@ def test_embeddings_are_not_normalized_unless_asked():
     "setting",
     [{"lora_base": "a"}, {"numa": True}, {"chat_format": "snoozy"}, {"n_cxt": 1}, {"type_k": 99}],
 )
-def test_settings_without_meaning_are_refused_by_name(model_path, setting):
+def test_settings_that_are_unsupported_are_refused_by_name(model_path, setting):
     with pytest.raises(RequestError, match=next(iter(setting))):
         Llama(model_path, **setting)
 
 
-@pytest.mark.parametrize("argument", [{"logits_processor": [print]}, {"tfs_z": 0.9}, {"suffix": "a"}, {"grammar": "a"}])
-def test_arguments_without_meaning_are_refused_by_name(llama, argument):
+@pytest.mark.parametrize("argument", [{"functions": [WEATHER]}, {"tfs_z": 0.9}, {"suffix": "a"}, {"grammar": "a"}])
+def test_arguments_that_are_unsupported_are_refused_by_name(llama, argument):
     with pytest.raises(RequestError, match=next(iter(argument))):
         llama("a", **argument)
 
@@ -134,6 +134,51 @@ def test_lora_path_is_always_on_at_its_scale(tiny, tmp_path):
         ask = {"max_tokens": 1, "logprobs": 0, "temperature": 0, "lora": "a"}
         half, whole = (llm.complete("abc", lora_scale=scale, **ask).logprobs[0].logprob for scale in (0.5, 1))
     assert found == pytest.approx(half, abs=1e-3) != whole
+
+
+def test_the_tokenizer_parses_special_tokens_and_takes_text(llama):
+    tokenizer = llama.tokenizer()
+    assert tokenizer.encode("<|im_end|>") == tokenizer.tokenize(b"<|im_end|>") == [llama.token_eos()]
+    assert tokenizer.decode(tokenizer.encode("é<|im_end|>")) == "é"
+
+
+def test_rope_settings_overrides_and_a_suffix_reach_the_model(tiny):
+    markers = {f"tokenizer.ggml.fim_{name}_token_id": 3 + i for i, name in enumerate(("pre", "suf", "mid"))}
+    rope = {"rope_freq_scale": 0.25, "yarn_orig_ctx": 64, "yarn_beta_fast": 4.0}
+    overrides = {"general.name": "int:1", "tokenizer.ggml.add_bos_token": False, **markers}
+    ask = {"suffix": "def", "max_tokens": 1, "logprobs": 0, "temperature": 0}
+    llama = Llama(tiny(), n_threads=1, rope_scaling_type=2, kv_overrides=overrides, **rope)
+    (found,) = llama("abc", **ask)["choices"][0]["logprobs"]["token_logprobs"]
+    assert (llama.metadata["general.name"], llama.save_state().input_ids[[0, -1]].tolist()) == ("int:1", [3, 5])
+    llama.close()
+    with LLM(tiny(), n_threads=1, rope_scaling="yarn", override_kv=overrides | {"general.name": "a"}, **rope) as llm:
+        assert found == pytest.approx(llm.complete("abc", **ask).logprobs[0].logprob, abs=1e-4)
+
+
+LANGCHAIN = {"n_parts": -1, "f16_kv": True, "n_ctx": 512, "seed": -1, "n_threads": 1}
+
+
+@pytest.mark.parametrize(("n_batch", "base", "expected"), [(8, 10000.0, (512, 1)), (16, 0, (16, 0))])
+def test_langchains_defaults_slow_nothing_and_harm_nothing_in_silence(tmp_path, caplog, n_batch, base, expected):
+    path = write_tiny_model(tmp_path / "a.gguf", metadata={"llama.rope.freq_base": 500000.0})
+    llama = Llama(path, n_batch=n_batch, rope_freq_base=base, rope_freq_scale=1.0, **LANGCHAIN)
+    assert (llama.context_params.n_batch, caplog.text.count("LangChain's default")) == expected
+    llama.close()
+
+
+def test_langchains_embeddings_are_cut_to_the_models_length_with_a_warning(tiny, caplog):
+    overrides = {"llama.context_length": 256}
+    llama = Llama(tiny(), embedding=True, pooling_type=1, device="cpu", kv_overrides=overrides, **LANGCHAIN)
+    assert llama.create_embedding(["a" * 999])["usage"]["total_tokens"] == llama.context_params.n_ctx == 256
+    assert "first 256 tokens" in caplog.text
+    llama.close()
+
+
+def test_langchains_forms_of_tool_choice(llama):
+    ask = {"tools": [{"type": "function", "function": WEATHER}], "temperature": 0}
+    (call,) = llama.create_chat_completion(HELLO, tool_choice="weather", **ask)["choices"][0]["message"]["tool_calls"]
+    assert call["function"]["name"] == "weather"
+    assert llama.create_chat_completion(HELLO, tool_choice=False, max_tokens=1, **ask)["choices"]
 
 
 def test_missing_methods_say_what_to_use(llama):

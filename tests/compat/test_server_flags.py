@@ -11,7 +11,7 @@ from llamasrv.cli.serve import server_options
 from llamasrv.compat.formats import TEMPLATES
 from llamasrv.compat.server import NAMES
 from llamasrv.errors import RequestError
-from llamasrv.server.lineup import lineup
+from llamasrv.server.registry.specs import model_specs
 from tests.servers import server_process
 
 
@@ -48,6 +48,13 @@ def test_every_setting_of_the_pinned_server_is_known():
         ("--split_mode 0 --main_gpu 1 --rpc_servers a:1,b:2", {"split_mode": "none", "rpc": ["a:1", "b:2"]}),
         ("--chat_format llava-1-5 --clip_model_path p.gguf", {"chat_template": None, "mmproj": "p.gguf"}),
         ("--lora_path a.gguf --seed 4294967295", {"default_lora": "a.gguf", "lora": {}}),
+        ("--rope_scaling_type 2 --yarn_orig_ctx 64", {"rope_scaling": "yarn", "yarn_orig_ctx": 64}),
+        ("--yarn_ext_factor 0 --yarn_attn_factor 2", {"yarn_ext_factor": 0, "yarn_attn_factor": 2}),
+        ("--rope_scaling_type -1 --yarn_beta_fast 32", {"rope_scaling": None, "yarn_beta_fast": None}),
+        (
+            "--kv_overrides a.b=int:4 c=bool:1 d=str:x y e=bool:no",
+            {"override_kv": {"a.b": "int:4", "c": "bool:true", "d": "str:x y", "e": "bool:false"}},
+        ),
         ("--cache true --cache_size 1073741824", {"cache_ram": 1024}),
         ("--disable_ping_events true --main_gpu 0 --numa False --seed -1 --offload_kqv true", {"ping_interval": 0}),
     ],
@@ -62,6 +69,8 @@ def test_flags_are_translated(line, expected):
         ("--lora_base a.gguf", "lora_base is not supported"),
         ("--split_mode 7", "split-mode"),
         ("--hf_model_repo_id a/b --model c --model d", "is for one model"),
+        ("--rope_scaling_type 7", "rope-scaling"),
+        ("--kv_overrides a=4", "KEY=TYPE:VALUE"),
         ("--seed 1", "Send seed with each request"),
         ("--offload_kqv false", "offload_kqv is not supported"),
         ("--n_ctx many", "n_ctx: Input should be a valid integer"),
@@ -69,12 +78,12 @@ def test_flags_are_translated(line, expected):
         ("--api_key a,b", "comma"),
     ],
 )
-def test_flags_without_meaning_are_refused_by_name(line, words):
+def test_flags_that_are_unsupported_are_refused_by_name(line, words):
     with pytest.raises(RequestError, match=words):
         options(line)
 
 
-def test_the_variable_model_ranks_last(monkeypatch):
+def test_the_model_environment_variable_has_lowest_priority(monkeypatch):
     monkeypatch.setenv("MODEL", "theirs")
     assert options("")["model"] == "theirs"
     assert options("--model flag")["model"] == ["flag"]
@@ -82,7 +91,7 @@ def test_the_variable_model_ranks_last(monkeypatch):
     assert options("")["model"] == "ours"
 
 
-def test_a_start_in_the_old_style_keeps_its_key(monkeypatch):
+def test_a_legacy_command_line_uses_the_legacy_api_key_variable(monkeypatch):
     monkeypatch.setenv("API_KEY", "old")
     assert options("--model flag")["api_key"] == []
     assert options("--n_ctx 64")["api_key"] == ["old"]
@@ -93,17 +102,17 @@ def test_a_start_in_the_old_style_keeps_its_key(monkeypatch):
 
 CHAT = {"model": "m/chat.gguf", "model_alias": "gpt-4", "chat_format": "chatml", "n_ctx": 2048, "offload_kqv": True}
 EMBED = {"model": "m/embed.gguf", "embedding": True, "use_mmap": True, "flash_attn": False, "lora_path": None}
-THEIR_FILE = {"host": "localhost", "port": 8080, "api_key": "k", "interrupt_requests": False, "models": [CHAT, EMBED]}
+LEGACY_FILE = {"host": "localhost", "port": 8080, "api_key": "k", "interrupt_requests": False, "models": [CHAT, EMBED]}
 
 
 @pytest.mark.parametrize(("name", "dump"), [("a.json", json.dumps), ("a.YML", yaml.dump), ("a.cfg", json.dumps)])
-def test_their_config_file(tmp_path, monkeypatch, name, dump):
+def test_a_legacy_config_file_is_translated(tmp_path, monkeypatch, name, dump):
     (tmp_path / "etc").mkdir()
-    (tmp_path / "etc" / name).write_text(dump(THEIR_FILE), encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "etc" / name).write_text(dump(LEGACY_FILE), encoding="utf-8-sig", newline="\r\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("API_KEY", "not this")
     found = options(f"--config_file etc/{name}")
-    chat, embed = lineup(found)
+    chat, embed = model_specs(found)
     assert (found["port"], found["api_key"], chat.name, embed.name) == (8080, ["k"], "gpt-4", "m/embed.gguf")
     assert (chat.settings["model"], chat.settings["n_ctx"]) == (str(tmp_path / "m/chat.gguf"), 2048)
     assert (chat.settings["chat_template"], embed.own) == (TEMPLATES["chatml"], {"model", "mmap"})
@@ -126,7 +135,7 @@ def test_their_config_file(tmp_path, monkeypatch, name, dump):
         ([CHAT], "settings by name"),
     ],
 )
-def test_a_fault_in_their_config_file_is_named(tmp_path, document, words):
+def test_an_error_in_a_legacy_config_file_is_named(tmp_path, document, words):
     (path := tmp_path / "a.json").write_text(json.dumps(document))
     with pytest.raises(RequestError, match=f"a.json: .*{words}"):
         options(f"--config_file {path}")
