@@ -23,16 +23,18 @@ import race_results as results
 
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import resolve
-from llamasrv.profiling import documents, tasks
+from llamasrv.profiling import documents
+from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.provenance import describe, provenance
 from llamasrv.profiling.servers import Client, MeasurementError, Process, serving
 
 BUILD = Path(__file__).parents[1] / "vendor" / "build_baseline.py"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
 NGRAM = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--spec-ngram-simple-size-m", "7"]
 BUILT_IN = ("llama-server", "control", "llama-server ngram", "llamasrv kernels off", "llamasrv")
 TASKS = {task.name: task for task in tasks.load()}
 UNITS = {name: f"{task.unit}/s" for name, task in TASKS.items()}
-UNITS |= {"start-up": "s", "memory": "MiB", "turns": "ms", "embeddings": "texts/s"}
+UNITS |= {"agent": "s", "start-up": "s", "memory": "MiB", "turns": "ms", "embeddings": "texts/s"}
 IMAGE_EVENTS = {"new image": "s", "same image": "s"}
 
 
@@ -41,7 +43,7 @@ class Server(NamedTuple):
 
     name: str
     command: list[str]
-    pool_flags: list[str] | None = None
+    context_flags: list[str] | None = None
     embedding_flags: list[str] | None = None
 
 
@@ -56,7 +58,7 @@ def built_in(name: str, binary: Callable[[], str], threads: str | None) -> Serve
     return Server(name, command, ["--ctx-size"], ["--embeddings"])
 
 
-def line_up(arguments: argparse.Namespace) -> list[Server]:
+def choose_servers(arguments: argparse.Namespace) -> list[Server]:
     def binary() -> str:
         if not arguments.llama_server:
             folder = subprocess.run([sys.executable, BUILD], check=True, stdout=subprocess.PIPE, text=True).stdout
@@ -77,7 +79,7 @@ def line_up(arguments: argparse.Namespace) -> list[Server]:
 
 
 @contextmanager
-def fresh(server: Server, model: Path, flags: Sequence[str] = ()) -> Iterator[tuple[Process, Client]]:
+def started(server: Server, model: Path, flags: Sequence[str] = ()) -> Iterator[tuple[Process, Client]]:
     """With an empty cache folder, so that nothing is learned from an earlier round."""
     command = [word.replace("{model}", str(model)) for word in (*server.command, *flags)]
     with tempfile.TemporaryDirectory() as cache, serving(server.name, command, {"LLAMASRV_CACHE_DIR": cache}) as both:
@@ -92,33 +94,43 @@ def attempt(measure: Callable[[], float]) -> float | None:
         return None
 
 
-def lap(
+def greet(client: Client) -> None:
+    events.chat(client, [{"role": "user", "content": "Good morning"}], max_tokens=4)
+
+
+def measure_round(
     server: Server, wanted: Sequence[str], model: Path, embedder: Path | None, mmproj: str | None
 ) -> dict[str, float | None]:
     """One server's figures in one round."""
     figures: dict[str, float | None] = {}
-    greet = partial(events.chat, messages=[{"role": "user", "content": "Good morning"}], max_tokens=4)
-    if set(wanted) - {"turns", "embeddings", *IMAGE_EVENTS}:
+    if set(wanted) - {"agent", "turns", "embeddings", *IMAGE_EVENTS}:
         start = time.perf_counter()
-        with fresh(server, model) as (process, client):
+        with started(server, model) as (process, client):
             greet(client)
             figures["start-up"] = time.perf_counter() - start
             for name in filter(TASKS.__contains__, wanted):
                 figures[name] = attempt(partial(events.throughput, client, TASKS[name]))
             figures["memory"] = events.resident_mib(process)
-    if "turns" in wanted and server.pool_flags is not None:
-        with fresh(server, model, [*server.pool_flags, str(events.SMALL_POOL)]) as (_, client):
+    if "turns" in wanted and server.context_flags is not None:
+        with started(server, model, [*server.context_flags, str(events.SMALL_CONTEXT)]) as (_, client):
             greet(client)
             figures["turns"] = attempt(partial(events.turn_taking_ms, client))
     if embedder and server.embedding_flags is not None:
-        with fresh(server, embedder, server.embedding_flags) as (_, client):
+        with started(server, embedder, server.embedding_flags) as (_, client):
             figures["embeddings"] = attempt(partial(events.embeddings_per_second, client))
     if mmproj:
-        with fresh(server, model, ["--mmproj", mmproj]) as (_, client):
+        with started(server, model, ["--mmproj", mmproj]) as (_, client):
             greet(client)
             for name, opening in zip(IMAGE_EVENTS, ("Look at this.", "Here is a picture."), strict=True):
                 figures[name] = attempt(partial(events.image_seconds, client, opening))
     return {name: figure for name, figure in figures.items() if name in wanted}
+
+
+def measure_agent(server: Server, model: Path, session: int, counts: list[dict[str, float]]) -> float:
+    """On a server of its own, so that its long prompts are in no other event's cache or memory."""
+    with started(server, model) as (_, client):
+        greet(client)
+        return events.agent_session(client, session, counts)
 
 
 def race(arguments: argparse.Namespace) -> None:
@@ -126,7 +138,7 @@ def race(arguments: argparse.Namespace) -> None:
     if set(wanted) - set(UNITS) or arguments.rounds < 1:
         raise RequestError(f"--only takes all, or any of {','.join(UNITS)}; --rounds takes 1 or more.")
     wanted = list(IMAGE_EVENTS) if arguments.mmproj else wanted
-    servers, model = line_up(arguments), resolve(arguments.model)
+    servers, model = choose_servers(arguments), resolve(arguments.model)
     embedder = resolve(arguments.embedder) if "embeddings" in wanted else None
     record = documents.new(
         "race",
@@ -134,12 +146,16 @@ def race(arguments: argparse.Namespace) -> None:
         servers={server.name: shlex.join(server.command) for server in servers},
         units=UNITS | IMAGE_EVENTS,
         figures={event: {server.name: [] for server in servers} for event in wanted},
+        agent_counts={server.name: [] for server in servers},
         provenance=provenance(model, {"n_threads": arguments.threads or "default"}),
     )
     for number in range(arguments.rounds):
         shift = number % len(servers)
         for server in servers[shift:] + servers[:shift]:
-            figures = lap(server, wanted, model, embedder, arguments.mmproj)
+            figures = measure_round(server, wanted, model, embedder, arguments.mmproj)
+            if "agent" in wanted:
+                counts = record["agent_counts"][server.name]
+                figures["agent"] = attempt(partial(measure_agent, server, model, number + 1, counts))
             for event, figure in figures.items():
                 record["figures"][event][server.name].append(figure)
             shown = ", ".join(f"{event} {documents.cell_text(figure)}" for event, figure in figures.items())
@@ -147,7 +163,8 @@ def race(arguments: argparse.Namespace) -> None:
         # After each round, so that a race which is broken off leaves its results.
         record["rounds"] = number + 1
         documents.write(arguments.out / "race.json", record)
-    text = f"{results.table(record)}\n{documents.markdown_text(describe(record['provenance']))}.\n"
+    tables = "\n".join(filter(None, [results.table(record), results.agent_table(record)]))
+    text = f"{tables}\n{documents.markdown_text(describe(record['provenance']))}.\n"
     documents.write_text(arguments.out / "race.md", text)
     results.chart(record, arguments.chart or arguments.out / "race.svg")
     print(text, end="")
@@ -155,7 +172,7 @@ def race(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="The model to generate with.")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="The model to generate with.")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2", help="The model to embed with.")
     parser.add_argument("--mmproj", help="The model's projector. With it, the race is on images instead.")
     parser.add_argument("--only", default=",".join(TASKS), help=f"all, or any of {','.join(UNITS)}.")

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
-from llamasrv.profiling import tasks
+from llamasrv.profiling.bench import agent, tasks
 from llamasrv.profiling.servers import Client, MeasurementError, Process
 
 # Six conversations of about 400 tokens overflow this pool, and llama-server's four slots too.
-SMALL_POOL = 1024
+SMALL_CONTEXT = 1024
 CONVERSATIONS = 6
 TURNS = 3
 TEXTS = 256
@@ -28,6 +28,9 @@ class Reply(NamedTuple):
     text: str
     tokens: int
     first_token: float
+    prompt_tokens: int
+    cached_tokens: int
+    has_call: bool
 
 
 def chat(client: Client, messages: list[dict[str, Any]], **options: Any) -> Reply:
@@ -35,10 +38,17 @@ def chat(client: Client, messages: list[dict[str, Any]], **options: Any) -> Repl
     events = client.stream("/v1/chat/completions", body)
     deltas = [(seconds, choice["delta"]) for seconds, event in events for choice in event["choices"]]
     pieces = [(seconds, delta["content"]) for seconds, delta in deltas if delta.get("content")]
-    counts = [event["usage"]["completion_tokens"] for _, event in events if event.get("usage")]
-    if not counts:
+    usage = next((event["usage"] for _, event in reversed(events) if event.get("usage")), None)
+    if not usage:
         raise MeasurementError(f"{client.name} sent no usage, so its tokens cannot be counted.")
-    return Reply("".join(text for _, text in pieces), counts[-1], (pieces or events)[0][0])
+    return Reply(
+        text="".join(text for _, text in pieces),
+        tokens=usage["completion_tokens"],
+        first_token=(pieces or events)[0][0],
+        prompt_tokens=usage["prompt_tokens"],
+        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+        has_call=any(delta.get("tool_calls") for _, delta in deltas),
+    )
 
 
 def throughput(client: Client, task: tasks.Task) -> float:
@@ -60,6 +70,25 @@ def _has_fields(text: str, names: list[str]) -> bool:
         return set(names) <= set(json.loads(text))
     except (ValueError, TypeError):
         return False
+
+
+def agent_session(client: Client, session: int, counts: list[dict[str, float]]) -> float:
+    """The seconds that all turns of the scripted session take. The work that they were is added to `counts`."""
+    bodies = agent.requests(session)
+    start = time.perf_counter()
+    replies = [chat(client, **body) for body in bodies]
+    seconds, later = time.perf_counter() - start, replies[1:]
+    cached_share = sum(reply.cached_tokens for reply in later) / sum(reply.prompt_tokens for reply in later)
+    counts.append(
+        {
+            "first prompt": replies[0].prompt_tokens,
+            "last prompt": replies[-1].prompt_tokens,
+            "% cached after the first turn": 100 * cached_share,
+            "generated tokens": sum(reply.tokens for reply in replies),
+            "turns with a call": sum(reply.has_call for reply in replies),
+        }
+    )
+    return seconds
 
 
 def resident_mib(process: Process) -> float:

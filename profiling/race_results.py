@@ -13,8 +13,11 @@ from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 
 LOWER_IS_BETTER = ("ms", "s", "MiB")
+# Beyond this ratio between two servers' token counts, their times are not those of the same work.
+MAX_WORK_RATIO = 1.25
 COLOURS = {
     "control": "#b8bcc4",
+    "ik_llama.cpp": "#58a070",
     "llama-server ngram": "#e0a040",
     "llamasrv kernels off": "#8fb4e8",
     "llamasrv": "#2468c8",
@@ -42,6 +45,24 @@ def table(race: Document) -> str:
     names = list(race["servers"])
     rows = [[event, *(_cell(race, event, name) for name in names)] for event in race["figures"]]
     return documents.markdown_table(["", *names], rows)
+
+
+def agent_table(race: Document) -> str:
+    """The median counts of each server's agent sessions, with a warning if they differ much. Empty if none ran."""
+    medians = {
+        name: {count: statistics.median(one[count] for one in rounds) for count in rounds[0]}
+        for name, rounds in race.get("agent_counts", {}).items()
+        if rounds
+    }
+    if not medians:
+        return ""
+    rows = {count: [own[count] for own in medians.values()] for count in next(iter(medians.values()))}
+    cells = [[count, *(f"{value:.0f}" for value in values)] for count, values in rows.items()]
+    text = documents.markdown_table(["agent", *medians], cells)
+    for count in ("last prompt", "generated tokens"):
+        if max(rows[count]) > MAX_WORK_RATIO * min(rows[count]):
+            text += f"\nThe servers differ in {count}, so their agent times are not for the same work.\n"
+    return text
 
 
 def chart(race: Document, path: Path) -> None:

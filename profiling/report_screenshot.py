@@ -1,6 +1,8 @@
-"""Profiles a model and photographs the report, for the docs. Needs the test extra, and chromium on PATH.
+"""Profiles a model and saves a screenshot of the report for the docs.
 
-Usage: python profiling/picture.py [FOLDER]. Whichever results FOLDER already has are used as they are.
+Needs the test extra, and chromium on PATH.
+
+Usage: python profiling/report_screenshot.py [FOLDER]. Results that FOLDER already has are reused.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from llamasrv import profiling
 from llamasrv.profiling.report import write_report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PICTURE = Path(__file__).parents[1] / "docs" / "images" / "report.png"
+SCREENSHOT = Path(__file__).parents[1] / "docs" / "images" / "report.png"
 
 
 def main(folder: Path) -> None:
@@ -29,7 +31,7 @@ def main(folder: Path) -> None:
     with sync_playwright() as driver, driver.chromium.launch(executable_path=shutil.which("chromium")) as browser:
         page = browser.new_page(viewport={"width": 1288, "height": 800}, device_scale_factor=1.25)
         page.goto(write_report(folder).absolute().as_uri())
-        page.screenshot(path=PICTURE, full_page=True)
+        page.screenshot(path=SCREENSHOT, full_page=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`llamasrv doctor`."""
+"""`llamasrv doctor`: checks for the usual causes of a slow model."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Annotated
 
 from pydantic import Field, with_config
 
+from llamasrv._options import STRICT_KEYS
 from llamasrv.cli.flags import add_flags, given_options
 from llamasrv.cli.profile import present
-from llamasrv.native._options import STRICT_KEYS
 from llamasrv.profiling.diagnosis import DoctorOptions, doctor
 from llamasrv.profiling.documents import Document, cell_text
 

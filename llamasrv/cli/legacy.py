@@ -13,16 +13,17 @@ _PREFIX = "legacy_"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add llama-cpp-python's flags, hidden from the help."""
     parser.epilog = f"{parser.epilog} llama-cpp-python's flags (--n_ctx, --config_file, ...) work too."
     for name in (*NAMES, "config_file"):
-        # A flag of one word may be ours as well, and then means what we say.
+        # A flag of one word may also be llamasrv's, whose meaning then applies.
         if "_" in name or name not in ServerFlags.__annotations__:
             hidden = argparse.SUPPRESS
             parser.add_argument(f"--{name}", dest=_PREFIX + name, nargs="+", default=hidden, help=hidden)
 
 
 def translate(arguments: argparse.Namespace) -> bool:
-    """Sets the flags of ours that those stand for. Returns whether the start is in the old style."""
+    """Replace llama-cpp-python's flags and variables in `arguments` with llamasrv's. Returns whether any was used."""
     flags = vars(arguments)
     given = {name.removeprefix(_PREFIX): " ".join(flags.pop(name)) for name in list(flags) if name.startswith(_PREFIX)}
     models = flags.get("model") or _variable("LLAMASRV_MODEL")
@@ -34,17 +35,20 @@ def translate(arguments: argparse.Namespace) -> bool:
             given["model"] = models[0]
     if len(models) > 1 and "hf_model_repo_id" in given:
         raise RequestError("--hf_model_repo_id is for one model, and there are several. Use --model REPO:FILE.")
-    is_old_style = bool(given)
+    is_legacy = bool(given)
     translated = {"config": given.pop("config_file")} if "config_file" in given else {}
     for name, value in (translated | server_options(given, models[0] if models else None)).items():
         if name in flags and name != "model":
             raise RequestError(f"--{name.replace('_', '-')} is also given in llama-cpp-python's spelling. Keep one.")
         flags[name] = value
-    return is_old_style
+    return is_legacy
 
 
 def api_key() -> str | None:
-    """The variable's name is too common to read always. But a start in the old style must not silently lose its key."""
+    """Return the key in the `API_KEY` variable.
+
+    That name is too common to read always, but a llama-cpp-python command line must not silently lose its key.
+    """
     key = os.environ.get("API_KEY")
     return server_options({"api_key": key}, None)["api_key"] if key else None
 

@@ -1,4 +1,4 @@
-"""`llamasrv pull`."""
+"""`llamasrv pull`: downloads or converts a model, and prints the path of its GGUF."""
 
 from __future__ import annotations
 

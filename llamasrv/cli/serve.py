@@ -1,4 +1,4 @@
-"""`llamasrv serve`."""
+"""`llamasrv serve`: gathers the options from flags, variables and the config file, and starts the server."""
 
 from __future__ import annotations
 
@@ -14,28 +14,29 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import LLM
+from llamasrv._options import STRICT_KEYS
+from llamasrv.api.defaults import RequestDefaults
 from llamasrv.cli import legacy
 from llamasrv.cli.flags import add_flags, given_options
 from llamasrv.compat.server import config_file_options
 from llamasrv.errors import RequestError
-from llamasrv.native._options import STRICT_KEYS
 from llamasrv.server import config
+from llamasrv.server.registry.model_registry import ModelRegistry
 from llamasrv.server.run import serve
-from llamasrv.server.served import Served
 from llamasrv.server.settings import ServerFlags, ServerOptions
 
 _SYNTAXES = {".toml": "TOML", ".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}
 
 
 @with_config(STRICT_KEYS)
-class _Configuring(TypedDict, total=False):
+class _ConfigFlag(TypedDict, total=False):
     config: Annotated[
         Path | None, Field(default=None, description="A TOML file of these options, and of settings for each model.")
     ]
 
 
 @with_config(STRICT_KEYS)
-class _Tracing(TypedDict, total=False):
+class _TraceFlag(TypedDict, total=False):
     trace: Annotated[
         Path | None,
         Field(default=None, description="Record timings, and no text, in this folder for `llamasrv profile trace`."),
@@ -46,49 +47,52 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Each flag is also a variable: --n-ctx is LLAMASRV_N_CTX. A flag beats its variable, and both beat --config."
     )
-    for kind in (_Configuring, ServerFlags, _Tracing):
+    for kind in (_ConfigFlag, ServerFlags, _TraceFlag):
         add_flags(parser, kind)
+    description = "For requests that leave them out. A model's own, in --config, come first."
+    add_flags(parser.add_argument_group("request defaults", description), RequestDefaults)
     legacy.configure(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     options = server_options(arguments)
-    if folder := given_options(arguments, _Tracing).get("trace"):
+    if folder := given_options(arguments, _TraceFlag).get("trace"):
         folder.mkdir(parents=True, exist_ok=True)
     serve(options, partial(_traced, folder) if folder else nullcontext)
 
 
 def server_options(arguments: argparse.Namespace) -> ServerOptions:
-    """What the flags, the variables and the file come to."""
-    is_old_style = legacy.translate(arguments)
-    path = given_options(arguments, _Configuring).get("config")
-    from_file = _read(path, "JSON" if is_old_style else "TOML") if path else {}
-    given = given_options(arguments, ServerFlags)
-    if is_old_style and not (given.get("api_key") or from_file.get("api_key")):
+    """Return the options that the flags, the variables and the config file set together."""
+    is_legacy = legacy.translate(arguments)
+    path = given_options(arguments, _ConfigFlag).get("config")
+    from_file = _read(path, "JSON" if is_legacy else "TOML") if path else {}
+    given = {**given_options(arguments, ServerFlags), **given_options(arguments, RequestDefaults)}
+    if is_legacy and not (given.get("api_key") or from_file.get("api_key")):
         from_file["api_key"] = legacy.api_key()
-    return config.combined(from_file, given)
+    return config.merge_options(from_file, given)
 
 
-def _read(path: Path, usual_syntax: str) -> dict[str, Any]:
-    """TOML is our format, and JSON or YAML is llama-cpp-python's."""
-    syntax = _SYNTAXES.get(path.suffix.lower(), usual_syntax)
+def _read(path: Path, default_syntax: str) -> dict[str, Any]:
+    """Read a config file. TOML is llamasrv's format, and JSON or YAML is llama-cpp-python's."""
+    syntax = _SYNTAXES.get(path.suffix.lower(), default_syntax)
     try:
         document = config.read_document(path.expanduser(), syntax)
         if syntax == "TOML":
             return config.file_options(document, path.expanduser().absolute().parent)
-        # Its paths start at the working directory, as they do there.
+        # Its paths start at the working directory, as they do in llama-cpp-python.
         return config.file_options(config_file_options(document), Path.cwd())
     except RequestError as error:
         raise RequestError(f"{path}: {error}", "config") from None
 
 
-def _traced(folder: Path, served: Served) -> AbstractContextManager[object]:
-    from llamasrv.profiling.recording import record
+def _traced(folder: Path, registry: ModelRegistry) -> AbstractContextManager[object]:
+    """Record a trace of each generating model in `folder`, or in a subfolder each if there are several."""
+    from llamasrv.profiling.tracing.recording import record
 
     def recorded(name: str, llm: LLM) -> AbstractContextManager[object]:
         own_folder = re.sub(r"^\.", "%2E", quote(name, safe=""))
-        return record(llm, folder / own_folder if served.has_several else folder)
+        return record(llm, folder / own_folder if registry.has_several else folder)
 
-    if all(model.embeds for model in served.models):
-        raise RequestError(f"--trace records generation, and {', '.join(served.names)} generates no text.", "trace")
-    return served.observed(recorded)
+    if all(model.embeds for model in registry.models):
+        raise RequestError(f"--trace records generation, and {', '.join(registry.names)} generates no text.", "trace")
+    return registry.observed(recorded)

@@ -1,4 +1,4 @@
-"""`doctor`: the usual causes of a slow model, each with its fix."""
+"""`doctor`: checks for the usual causes of a slow model, and gives the fix for each."""
 
 from __future__ import annotations
 
@@ -9,21 +9,25 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Unpack
+from typing import Annotated, Any, Literal, Unpack
 
 import psutil
 from pydantic import Field, with_config
 
 from llamasrv import native
+from llamasrv._options import INT32_MAX, STRICT_KEYS, checked, only
 from llamasrv.errors import LibraryError, LlamasrvError, ModelError, RequestError
 from llamasrv.models import memory, resolve
-from llamasrv.native import _kernels, machine, raw
-from llamasrv.native._devices import Placement
-from llamasrv.native._files import file_bytes
-from llamasrv.native._library import PACKAGE
-from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked
+from llamasrv.native import internals, raw
 from llamasrv.native.context import ComputeOptions
-from llamasrv.native.model import ModelOptions
+from llamasrv.native.devices import machine
+from llamasrv.native.devices.placement import Placement
+from llamasrv.native.dry_run import ModelFile
+from llamasrv.native.kernels import build, timing
+from llamasrv.native.model import model_options
+from llamasrv.native.runtime.gguf_header import file_bytes
+from llamasrv.native.runtime.library import PACKAGE
+from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.provenance import provenance
@@ -35,13 +39,15 @@ DEVICES = Path("/dev")
 # What each driver creates there, and the CMake option that builds for it.
 GPU_DRIVERS = {"nvidia[0-9]*": ("An NVIDIA GPU", "GGML_CUDA"), "kfd": ("An AMD GPU", "GGML_HIP")}
 WATCH_SECONDS = 1.0
-MOST_FAULTS_A_SECOND = 50
-MOST_SWAPPED_BYTES = 2**24
+MAX_FAULTS_PER_SECOND = 50
+MAX_SWAPPED_BYTES = 2**24
 GIB = memory.GIB
 
 
 @with_config(STRICT_KEYS)
 class DoctorOptions(ModelOptions, ComputeOptions, total=False):
+    """The settings to check."""
+
     pid: Annotated[
         int | None,
         Field(default=None, ge=1, le=INT32_MAX, description="A running server, to watch for swapping and page faults."),
@@ -50,6 +56,8 @@ class DoctorOptions(ModelOptions, ComputeOptions, total=False):
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     check: str
     status: Literal["ok", "note", "problem", "skipped"]
     detail: str
@@ -67,21 +75,24 @@ def doctor(
     options["n_threads"] = n_threads = options["n_threads"] or machine.default_threads()
     if options["pid"] and not psutil.pid_exists(options["pid"]):
         raise RequestError(f"There is no process {options['pid']}.", "pid")
-    findings, origin = [library := _library(), _threads(n_threads)], None
+    findings, origin = [library := _check_library(), _check_threads(n_threads)], None
     if library.status == "problem":
         checks = "instructions", "kernels", "gpu", "memory"
         findings += [Finding(check, "skipped", "Needs the library.") for check in checks]
     else:
         path = None if model is None else resolve(model)
-        findings += [_instructions(), _own_kernels(options["own_kernels"]), _gpu(options["n_gpu_layers"])]
+        kernels = _check_kernels(options["own_kernels"])
+        findings += [_check_instructions(), kernels, _check_gpu(options["n_gpu_layers"])]
         try:
             placement = Placement(options)
         except LlamasrvError as error:
             findings += [_problem("placement", error), Finding("memory", "skipped", "Needs the placement.")]
         else:
             if placement.devices:
-                findings.append(Finding("placement", "ok", f"In order: {_described(placement.devices)}."))
-            findings.append(_memory(path, options, placement.in_use(options["n_gpu_layers"])))
+                findings.append(Finding("placement", "ok", f"In order: {_describe_gpus(placement.devices)}."))
+            findings.append(fit := _check_memory(path, options, placement.in_use(options["n_gpu_layers"])))
+            if path and fit.status == kernels.status == "ok" and not placement.devices:
+                findings.append(_check_nodes(path, options))
             origin = provenance(path, options) if path else None
     findings += _watch(n_threads, options["pid"])
     problems = sum(finding.status == "problem" for finding in findings)
@@ -91,7 +102,7 @@ def doctor(
     return document
 
 
-def _rebuild(option: str) -> str:
+def _rebuild_advice(option: str) -> str:
     package = f"{PACKAGE}=={raw.library.package_version}"
     if os.environ.get("LLAMASRV_LIB_PATH"):
         return f"Build the library of LLAMASRV_LIB_PATH again, with -D{option}=ON."
@@ -100,16 +111,16 @@ def _rebuild(option: str) -> str:
 
 
 def _problem(check: str, error: LlamasrvError) -> Finding:
-    """A message of several sentences ends with the one that gives the fix."""
+    """Turn an error into a finding. In a message of several sentences, the last one gives the fix."""
     detail, _, fix = str(error).rpartition(". ")
     return Finding(check, "problem", f"{detail}.", fix) if detail else Finding(check, "problem", fix)
 
 
-def _described(gpus: list[machine.Gpu]) -> str:
+def _describe_gpus(gpus: list[machine.Gpu]) -> str:
     return ", ".join(f"{gpu.name} ({gpu.device}, {gpu.free_bytes / GIB:.1f} GiB free)" for gpu in gpus)
 
 
-def _library() -> Finding:
+def _check_library() -> Finding:
     try:
         path = raw.library.load()
     except LibraryError as error:
@@ -117,7 +128,7 @@ def _library() -> Finding:
     return Finding("library", "ok", f"llama.cpp {raw.library.version} ({raw.ggml_commit().decode()}) at {path}.")
 
 
-def _threads(n_threads: int) -> Finding:
+def _check_threads(n_threads: int) -> Finding:
     cores, quota = machine.usable_cores(), machine.cpu_quota()
     limits = [f"{psutil.cpu_count(logical=False)} physical"]
     limits += [f"{len(os.sched_getaffinity(0))} by affinity"] if hasattr(os, "sched_getaffinity") else []
@@ -129,37 +140,67 @@ def _threads(n_threads: int) -> Finding:
     return Finding("threads", "problem", f"{detail} Threads spin, so one without a core stalls them all.", fix)
 
 
-def _instructions() -> Finding:
+def _check_instructions() -> Finding:
     built = machine.build_features()
     if not (flags := machine.cpu_flags()):
         return Finding("instructions", "skipped", f"Only Linux lists the CPU's. The build has {' '.join(built)}.")
     lacking = [name for flag, name in (ESSENTIAL | HELPFUL).items() if flag in flags and name not in built]
     if not lacking:
         return Finding("instructions", "ok", f"The build has {' '.join(built)}.")
-    detail, fix = f"This CPU has {', '.join(lacking)}, but the build does not.", _rebuild("GGML_NATIVE")
+    detail, fix = f"This CPU has {', '.join(lacking)}, but the build does not.", _rebuild_advice("GGML_NATIVE")
     if set(lacking).isdisjoint(ESSENTIAL.values()):
         return Finding("instructions", "note", f"{detail} Prompts may be faster with them.", fix)
     cause = "Whatever runs on the CPU is much slower without them. Prebuilt CUDA wheels are made this way."
     return Finding("instructions", "problem", f"{detail} {cause}", f"{fix} (keep a GPU's option, as -DGGML_CUDA=ON)")
 
 
-def _own_kernels(wanted: bool) -> Finding:
-    if reason := _kernels.why_unsuited():
-        return Finding("kernels", "skipped", f"llamasrv's own kernels do not apply here. {reason}")
+def _check_kernels(wanted: bool) -> Finding:
+    if not (builds := build.runnable_builds()):
+        return Finding("kernels", "skipped", f"llamasrv's own kernels do not apply here. {build.UNSUPPORTED}")
     if not wanted:
         fix = "Set neither --own-kernels nor LLAMASRV_OWN_KERNELS."
         return Finding("kernels", "note", "llamasrv's own kernels are switched off, and would be faster here.", fix)
-    build = _kernels.runnable_builds()[0]
     try:
-        _kernels.load(build)
+        # Where no build compiles, loading the simplest gives the reason.
+        library = build.default_library() or build.load(builds[-1])
     except LlamasrvError as error:
         return _problem("kernels", error)
-    return Finding("kernels", "ok", f"On the CPU, llamasrv's own take over Q8_0 weights and f16 attention, in {build}.")
+    return Finding("kernels", "ok", f"On the CPU, llamasrv's own compute matmul and attention, in {library.build}.")
 
 
-def _gpu(n_gpu_layers: int | None) -> Finding:
+def _check_nodes(path: Path, options: DoctorOptions) -> Finding:
+    """Run one token through the model, and say which of its nodes our kernels took."""
+    compute: Any = {**only(ComputeOptions, options), "n_ctx": 8}
+    try:
+        with native.Model(path, **model_options({**options, "mmap": True})) as model:
+            context = model.context(**compute, n_seq=1)
+            batch = native.Batch(context)
+            batch.add([0], seq=0, position=0, outputs=1)
+            context.decode(batch)
+    except LlamasrvError as error:
+        return Finding("nodes", "skipped", str(error))
+    dispatcher = internals.dispatcher(context)
+    if not (dispatcher and (counts := dispatcher.counts())):
+        return Finding("nodes", "skipped", "The kernels saw no node of this model.")
+    listed = ", ".join(f"{kind} {taken} and {declined}" for kind, (taken, declined) in counts.items())
+    detail = f"Nodes of one pass that llamasrv's kernels took and declined: {listed}."
+    library = dispatcher.library
+    types = filter(library.has_matmul_for, internals.bytes_by_type(model))
+    speeds = [f"{raw.ggml_type_name(type_).decode()} {timing.speedup(library, type_):.1f}" for type_ in types]
+    if speeds:
+        detail += f" Times as fast as llama.cpp's matmul, as measured in {timing.folder()}: {', '.join(speeds)}."
+    if internals.has_own_matmul(context):
+        return Finding("nodes", "ok", detail)
+    fix = (
+        "Ours need Q4_K_M or another type in docs/internals/kernels.md, without --repack. "
+        "Delete that folder to measure again."
+    )
+    return Finding("nodes", "note", f"{detail} llama.cpp multiplies most of the weights.", fix)
+
+
+def _check_gpu(n_gpu_layers: int | None) -> Finding:
     if gpus := machine.gpus():
-        names = _described(gpus)
+        names = _describe_gpus(gpus)
         if n_gpu_layers != 0:
             return Finding("gpu", "ok", f"{names}.")
         fix = "Set neither --n-gpu-layers nor LLAMASRV_N_GPU_LAYERS, and all the layers that fit go there."
@@ -170,21 +211,21 @@ def _gpu(n_gpu_layers: int | None) -> Finding:
         return Finding("gpu", "ok", "None found, so models run on the CPU.")
     name, option = present[0]
     detail = f"{name} is present, but llama.cpp sees none: it was built without {option}, or the GPU is hidden from it."
-    fix = f"Check the driver, and CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES. {_rebuild(option)}"
-    return Finding("gpu", "problem", detail, _rebuild(option) if option == "GGML_METAL" else fix)
+    fix = f"Check the driver, and CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES. {_rebuild_advice(option)}"
+    return Finding("gpu", "problem", detail, _rebuild_advice(option) if option == "GGML_METAL" else fix)
 
 
-def _memory(path: Path | None, options: DoctorOptions, gpus: list[machine.Gpu]) -> Finding:
+def _check_memory(path: Path | None, options: DoctorOptions, gpus: list[machine.Gpu]) -> Finding:
     available = machine.available_memory()
     if path is None:
         return Finding("memory", "skipped", f"{available / GIB:.1f} GiB is available. Name a model to see if it fits.")
     try:
         with native.Model(path, vocab_only=True) as header:
-            per_token = memory.kv_bytes_per_token(header.metadata, options["type_k"], options["type_v"])
+            cache_size = memory.cache_size(ModelFile.of(header), options)
     except ModelError as error:
-        return Finding("memory", "problem", str(error), "Download or convert the model again.")
-    n_ctx = options["n_ctx"] or memory.SHORTEST_USEFUL_CONTEXT
-    weights, cache = file_bytes(path), per_token * n_ctx
+        return Finding("memory", "problem", str(error), "Change the options that it names, or get the model again.")
+    n_ctx = options["n_ctx"] or memory.MIN_USEFUL_CONTEXT
+    weights, cache = file_bytes(path), cache_size.at(n_ctx)
     on_gpus = sum(max(0, gpu.free_bytes - memory.GPU_MARGIN) for gpu in gpus)
     room = f"{available / GIB:.2f} GiB of RAM" + (f" and {on_gpus / GIB:.2f} GiB on the GPU" if gpus else "")
     detail = (
@@ -199,7 +240,7 @@ def _memory(path: Path | None, options: DoctorOptions, gpus: list[machine.Gpu]) 
 
 
 def _counter(path: Path, name: str) -> int:
-    """A number from one of Linux's tables of names and numbers, or 0 where there is none."""
+    """Read a number from one of Linux's tables of names and numbers, or 0 where there is none."""
     lines = path.read_text(errors="replace").splitlines() if path.exists() else []
     return next((int(line.split()[1]) for line in lines if line.startswith(name)), 0)
 
@@ -213,34 +254,34 @@ def _major_faults(pid: int | None) -> int:
 
 
 def _watch(n_threads: int, pid: int | None) -> Iterator[Finding]:
-    """What the machine does while this process sleeps."""
+    """Check swapping, page faults and CPU load while this process sleeps."""
     swapped_in, faults = psutil.swap_memory().sin, _major_faults(pid)
     psutil.cpu_percent(percpu=True)
     time.sleep(WATCH_SECONDS)
     loads = psutil.cpu_percent(percpu=True)
     swapped_in, faults = psutil.swap_memory().sin - swapped_in, _major_faults(pid) - faults
     if sys.platform == "linux":
-        yield _swapping(swapped_in, 1024 * _counter(Path(f"/proc/{pid}/status"), "VmSwap:") if pid else 0)
-        yield _faulting(faults / WATCH_SECONDS, f"Process {pid}" if pid else "This machine")
+        yield _check_swap(swapped_in, 1024 * _counter(Path(f"/proc/{pid}/status"), "VmSwap:") if pid else 0)
+        yield _check_page_faults(faults / WATCH_SECONDS, f"Process {pid}" if pid else "This machine")
     else:
         yield from (Finding(check, "skipped", "Measured on Linux only.") for check in ("swap", "page faults"))
-    # The watched server's own work would look like a neighbour's.
+    # The watched server's own work would look like another process's load.
     if not pid:
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
-        yield _neighbours([load / 100 for index, load in enumerate(loads) if index in allowed], n_threads)
+        yield _check_load([load / 100 for index, load in enumerate(loads) if index in allowed], n_threads)
 
 
-def _swapping(read_back: int, held: int) -> Finding:
+def _check_swap(read_back: int, held: int) -> Finding:
     detail = f"{read_back / 2**20 / WATCH_SECONDS:.0f} MiB a second are being read back from swap"
     detail += f", and the process has {held / 2**20:.0f} MiB there." if held else "."
-    if max(read_back, held) <= MOST_SWAPPED_BYTES:
+    if max(read_back, held) <= MAX_SWAPPED_BYTES:
         return Finding("swap", "ok", detail)
     return Finding("swap", "problem", detail, "Free memory, use a smaller model or --n-ctx, or pass --mlock.")
 
 
-def _faulting(rate: float, who: str) -> Finding:
+def _check_page_faults(rate: float, who: str) -> Finding:
     detail = f"{who} waits for the disk in {rate:.0f} major page faults a second."
-    if rate <= MOST_FAULTS_A_SECOND:
+    if rate <= MAX_FAULTS_PER_SECOND:
         return Finding("page faults", "ok", detail)
     fix = (
         "Unless a model is loading now, its weights are being evicted. Free memory, use a smaller one, or pass --mlock."
@@ -248,10 +289,10 @@ def _faulting(rate: float, who: str) -> Finding:
     return Finding("page faults", "problem", detail, fix)
 
 
-def _neighbours(loads: list[float], n_threads: int) -> Finding:
+def _check_load(loads: list[float], n_threads: int) -> Finding:
     busy = sum(loads)
     detail = f"Other processes keep {busy:.1f} of {len(loads)} logical CPUs busy."
-    # More threads than CPUs is the finding about threads, and no fault of the neighbours.
+    # More threads than CPUs is the finding about threads, and no fault of other processes.
     if min(n_threads, len(loads)) <= (free := round(len(loads) - busy)):
         return Finding("load", "ok", detail)
     fix = f"Stop them, or pass --n-threads {free}." if free else "Stop them. If one is your server, give its --pid."

@@ -18,18 +18,19 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from llamasrv._options import adapter, request_error
 from llamasrv.errors import RequestError
-from llamasrv.native._options import adapter, request_error
 
 Document = dict[str, Any]
 Rows = Iterable[Sequence[object]]
 
 VERSION = 1
-MOST_BYTES = 2**28
-CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+MAX_BYTES = 2**28
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def new(kind: str, **fields: Any) -> Document:
+    """Return a versioned document of this kind."""
     return {"format": f"llamasrv.{kind}", "version": VERSION, **fields}
 
 
@@ -42,33 +43,34 @@ def write(path: Path, document: Mapping[str, Any]) -> Path:
 
 
 def write_text(path: Path, text: str) -> Path:
-    """The file appears whole or not at all. Its folder is made if need be."""
+    """Write the file atomically, creating its folder if needed."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    temporary = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        scratch.write_text(text, encoding="utf-8", errors="replace", newline="")
-        scratch.replace(path)
+        temporary.write_text(text, encoding="utf-8", errors="replace", newline="")
+        temporary.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     return path
 
 
 def read(path: str | os.PathLike[str], kind: str, shape: type | None = None) -> Document:
-    """A document of this kind. `shape` is a `TypedDict` of the fields that the caller relies on."""
+    """Read a document of this kind. `shape` is a `TypedDict` of the fields that the caller relies on."""
     return parse(read_bytes(Path(path)), os.fspath(path), kind, shape)
 
 
 def read_bytes(path: Path) -> bytes:
+    """Read a file of at most `MAX_BYTES`, or raise a `RequestError`."""
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise RequestError(f"{path} is larger than {MOST_BYTES >> 20} MiB, so it is no result of llamasrv.")
+        if path.stat().st_size > MAX_BYTES:
+            raise RequestError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is no result of llamasrv.")
         return path.read_bytes()
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def parse(data: bytes, source: str, kind: str, shape: type | None = None) -> Document:
-    """As `read`, of bytes. `source` names them in errors."""
+    """Parse and check a document, as `read` does. `source` names the bytes in errors."""
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -89,24 +91,28 @@ def parse(data: bytes, source: str, kind: str, shape: type | None = None) -> Doc
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Rows) -> Path:
+    """Write a CSV file that is safe to open in a spreadsheet."""
     text = io.StringIO()
-    csv.writer(text).writerows([columns, *([_inert(cell) for cell in row] for row in rows)])
+    csv.writer(text).writerows([columns, *([_escape_formula(cell) for cell in row] for row in rows)])
     return write_text(path, text.getvalue())
 
 
-def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
+def _escape_formula(cell: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     is_risky = isinstance(cell, str) and (cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(tuple("\t\r'")))
     return f"'{cell}" if is_risky else cell
 
 
 def cell_text(cell: object) -> str:
-    """One printable line. Floats get two decimals."""
-    text = "" if cell is None else f"{cell:.2f}" if isinstance(cell, float) else str(cell)
-    return CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+    """Return a value as one printable line. Floats get two decimals."""
+    if cell is None:
+        return ""
+    text = f"{cell:.2f}" if isinstance(cell, float) else str(cell)
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def markdown_text(cell: object) -> str:
+    """Return `cell_text`, with Markdown's special characters escaped."""
     return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", cell_text(cell))
 
 
@@ -116,7 +122,7 @@ def markdown_table(columns: Sequence[str], rows: Rows) -> str:
 
 
 def print_table(columns: Sequence[str], rows: Rows) -> None:
-    """On stdout. The first column is set left and the others right."""
+    """Print a table on stdout. The first column is aligned left and the others right."""
     table = Table(box=None, pad_edge=False)
     for index, column in enumerate(columns):
         table.add_column(Text(column), justify="right" if index else "left", overflow="fold")
@@ -129,7 +135,7 @@ def print_table(columns: Sequence[str], rows: Rows) -> None:
 
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
-    """A bar on stderr, if that is a terminal. Call the result with the amount done so far, between measurements.
+    """Show a progress bar on stderr, if that is a terminal. Yields a function to call with the amount done so far.
 
     It draws only when called: a thread that refreshed it would disturb what is being timed.
     """

@@ -1,4 +1,4 @@
-"""What the options of several tools have in common."""
+"""Parses, checks and formats the options that several profiling tools share."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from pydantic import BeforeValidator
 
+from llamasrv._options import checked, only
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
-from llamasrv.native._options import checked, only
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ NEVER_USED = ("lora", "mmproj", "image_hosts")
 
 
 def separated_by(separator: str) -> BeforeValidator:
-    """For a list that may also be given as one value, or as the text of a flag."""
+    """Return a validator for a list that may also be given as one value, or as the text of a flag."""
 
     def listed(given: Any) -> Any:
         if isinstance(given, str):
@@ -34,6 +34,7 @@ SEMICOLONS = separated_by(";")
 
 
 def refuse(given: Mapping[str, Any], names: Iterable[str], reason: str) -> None:
+    """Raise a `RequestError` if any of the named options is set."""
     for name in names:
         if given.get(name) is not None:
             raise RequestError(f"{name} {reason}.", name)
@@ -44,7 +45,7 @@ def refuse_never_used(given: Mapping[str, Any]) -> None:
 
 
 def flag_text(value: Any) -> str:
-    """What a flag takes to give its option this value."""
+    """Return the text that a flag takes to give its option this value."""
     if isinstance(value, Mapping):
         return ",".join(f"{key}={item}" for key, item in value.items())
     if isinstance(value, list):
@@ -53,13 +54,13 @@ def flag_text(value: Any) -> str:
 
 
 def flags(options: Mapping[str, Any]) -> list[str]:
-    """The flags that set these options."""
+    """Return the command-line flags that set these options."""
     given = {name: value for name, value in options.items() if value not in (None, [], {})}
     return [f"--{name.replace('_', '-')}={flag_text(value)}" for name, value in given.items()]
 
 
 def split(kind: type[T], given: Mapping[str, Any]) -> tuple[T, LLMOptions]:
-    """A tool's own options, checked and with their defaults, and those for `LLM` as they were given."""
+    """Return a tool's own options, checked and with their defaults, and those for `LLM` that were given."""
     refuse_never_used(given)
     own = {name: value for name, value in given.items() if name in kind.__annotations__}
     rest = {name: value for name, value in given.items() if name not in own and value is not None}

@@ -1,4 +1,4 @@
-"""What a measurement was made with, so that two results can be told apart."""
+"""Records the model, build, machine and settings of a measurement, so that two results can be told apart."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from llamasrv import __version__
-from llamasrv.native import machine, raw
-from llamasrv.native._devices import Placement
+from llamasrv.native import raw
+from llamasrv.native.devices import machine
+from llamasrv.native.devices.placement import Placement
 
 
 def provenance(model: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`model` is the GGUF file, and `settings` the options in force, such as `llm.options`."""
+    """Describe a measurement of the GGUF file `model`. `settings` are the options in force, such as `llm.options`."""
     gpus = Placement(settings).in_use(settings.get("n_gpu_layers"))
     with model.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -38,11 +39,11 @@ def provenance(model: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def cpu_name() -> str:
-    return machine.cpu_fact("model name") or platform.processor() or platform.machine()
+    return machine.cpuinfo_field("model name") or platform.processor() or platform.machine()
 
 
 def describe(origin: Mapping[str, Any]) -> str:
-    """One line for a caption."""
+    """Summarize a provenance in one line, for a caption."""
     return (
         f"{origin['model']} (SHA-256 {origin['model_sha256'][:12]}), llama.cpp {origin['llama_cpp_commit']}, "
         f"{origin['backend']} on {origin['device']}, n_threads={origin['settings'].get('n_threads')}"

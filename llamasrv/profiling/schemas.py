@@ -1,4 +1,4 @@
-"""The fields of stored results that the report and the differences rely on. Other fields pass through unchecked."""
+"""The fields of stored results that the report and the comparisons rely on. Other fields pass through unchecked."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
-OPEN = ConfigDict(extra="allow", allow_inf_nan=False)
+ALLOW_EXTRA = ConfigDict(extra="allow", allow_inf_nan=False)
 
 
-@with_config(OPEN)
-class Origin(TypedDict):
+@with_config(ALLOW_EXTRA)
+class Provenance(TypedDict):
+    """What a result was measured with."""
+
     model: str
     model_sha256: str
     llama_cpp_commit: str
@@ -20,15 +22,19 @@ class Origin(TypedDict):
     settings: dict[str, Any]
 
 
-@with_config(OPEN)
+@with_config(ALLOW_EXTRA)
 class Phase(TypedDict):
+    """The time that a trace spent in one phase."""
+
     phase: str
     ms: float
     share: float
 
 
-@with_config(OPEN)
-class Span(TypedDict):
+@with_config(ALLOW_EXTRA)
+class PositionRange(TypedDict):
+    """The mean cost of a token over a range of context positions."""
+
     first: int
     last: int
     tokens: int
@@ -37,14 +43,18 @@ class Span(TypedDict):
     python_ms: float
 
 
-@with_config(OPEN)
+@with_config(ALLOW_EXTRA)
 class Growth(TypedDict):
+    """Whether the cost of a token grows with its position."""
+
     summary: str
 
 
-@with_config(OPEN)
+@with_config(ALLOW_EXTRA)
 class Trace(TypedDict):
-    provenance: Origin
+    """trace.json."""
+
+    provenance: Provenance
     requests: int
     tokens: int
     busy_ms: float
@@ -52,29 +62,36 @@ class Trace(TypedDict):
     native_ms_per_token: float | None
     python_ms_per_token: float | None
     phases: list[Phase]
-    by_position: list[Span]
+    by_position: list[PositionRange]
     points: list[tuple[int, float, float]]
     growth: Growth
     reply: str | None
 
 
-@with_config(OPEN)
+@with_config(ALLOW_EXTRA)
 class Stack(TypedDict):
+    """One call stack, outermost frame first, and how often it was sampled."""
+
     thread: str
     frames: list[str]
     samples: Annotated[int, Field(gt=0)]
 
 
-@with_config(OPEN)
+@with_config(ALLOW_EXTRA)
 class Flame(TypedDict):
-    provenance: Origin | None
+    """flame.json."""
+
+    provenance: Provenance | None
     rate: Annotated[int, Field(gt=0)]
     stacks: Annotated[list[Stack], Field(min_length=1)]
 
 
-@with_config(OPEN)
-class Rung(TypedDict):
+@with_config(ALLOW_EXTRA)
+class ComparisonRow(TypedDict):
+    """One layer's time over native's, in one phase."""
+
     rung: str
+    """The name of the benchmarked layer."""
     phase: str
     ratio: float
     low: float | None
@@ -83,11 +100,62 @@ class Rung(TypedDict):
     verdict: Literal["pass", "regression", "undecided"] | None
 
 
-@with_config(OPEN)
+@with_config(ALLOW_EXTRA)
 class Comparison(TypedDict):
-    provenance: Origin
+    """compare.json."""
+
+    provenance: Provenance
     verdict: Literal["pass", "regression", "undecided"]
     budget: float
     confidence: float
     baseline: str | None
-    rows: Annotated[list[Rung], Field(min_length=1)]
+    rows: Annotated[list[ComparisonRow], Field(min_length=1)]
+
+
+@with_config(ALLOW_EXTRA)
+class ScoreRow(TypedDict):
+    """Both sides' right answers on one kind of task."""
+
+    kind: str
+    tasks: int
+    right: int
+    reference_right: int
+    wins: int
+    losses: int
+    difference: float
+    low: float
+    high: float
+    verdict: Literal["pass", "worse"]
+
+
+@with_config(ALLOW_EXTRA)
+class DivergenceRow(TypedDict):
+    """How far one setting moves the next-token distribution."""
+
+    subject: str
+    against: str
+    tokens: int
+    mean_kl: float
+    max_kl: float
+    top_token_agreement: float
+
+
+@with_config(ALLOW_EXTRA)
+class Server(TypedDict):
+    """One of the servers that answered the tasks."""
+
+    name: str
+
+
+@with_config(ALLOW_EXTRA)
+class Quality(TypedDict):
+    """quality.json."""
+
+    provenance: Provenance
+    verdict: Literal["pass", "worse"]
+    confidence: float
+    seed: int
+    reference: Server
+    rows: Annotated[list[ScoreRow], Field(min_length=1)]
+    divergences: list[DivergenceRow]
+    notes: list[str]

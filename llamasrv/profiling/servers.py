@@ -1,4 +1,4 @@
-"""Starts servers and talks to them, with a client so light that it takes no core from what it measures."""
+"""Starts servers and sends them requests, with a client light enough to take no core from what it measures."""
 
 from __future__ import annotations
 
@@ -11,17 +11,20 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
 
+from llamasrv.api.options import LLMOptions
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.profiling.documents import cell_text
+from llamasrv.profiling.options import flag_text
 from llamasrv.server.settings import ServerOptions
 
 Json = dict[str, Any]
-PATIENCE = 600
+TIMEOUT_SECONDS = 600
 
 
 class MeasurementError(LlamasrvError):
@@ -29,7 +32,7 @@ class MeasurementError(LlamasrvError):
 
 
 class Process:
-    """A child with a log. It has a process group of its own, so that the system ends it if it is left suspended."""
+    """A child process with a log. It has its own process group, so that the system ends it if it is left suspended."""
 
     def __init__(
         self, name: str, command: Sequence[str], variables: Mapping[str, str] | None = None, *, piped: bool = False
@@ -53,18 +56,21 @@ class Process:
             raise MeasurementError(f"Cannot start {command[0]}: {error.strerror}.") from None
 
     def failure(self) -> MeasurementError:
+        """Return an error that quotes the end of the log."""
         self._log.seek(0)
         tail = self._log.read()[-1500:].decode(errors="replace").strip()
         return MeasurementError(f"{self.name} stopped or did not start. Its log ends:\n{tail}")
 
     def wait_until(self, is_ready: Callable[[], object]) -> None:
-        deadline = time.monotonic() + PATIENCE
+        """Poll until `is_ready`. Raise if the process exits, or takes too long."""
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not is_ready():
             if self.child.poll() is not None or time.monotonic() > deadline:
                 raise self.failure()
             time.sleep(0.02)
 
     def close(self) -> None:
+        """Kill the process and its descendants."""
         with suppress(psutil.NoSuchProcess):
             for process in (*self.child.children(recursive=True), self.child):
                 process.kill()
@@ -73,7 +79,7 @@ class Process:
 
 
 class Client:
-    """Of an OpenAI-compatible server. `url` may end in /v1 or not."""
+    """A minimal client of an OpenAI-compatible server. `url` may end in /v1 or not."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         try:
@@ -81,7 +87,7 @@ class Client:
             self._address = parts.hostname or "", parts.port
         except ValueError as error:
             raise RequestError(f"{url} is not a URL: {error}.") from None
-        self._kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._connection_class = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         self._root = parts.path.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -94,11 +100,12 @@ class Client:
         return False
 
     def call(self, path: str, body: Json | None = None) -> Any:
+        """GET `path`, or POST `body` to it, and return the JSON response."""
         with self._response(path, body) as response:
             return json.load(response)
 
     def stream(self, path: str, body: Json) -> list[tuple[float, Json]]:
-        """Each event, with the seconds from the call until it came. They are parsed only once all are there."""
+        """Return each server-sent event with its seconds since the call. They are parsed only once all have arrived."""
         start, reads = time.perf_counter(), []
         with self._response(path, {**body, "stream": True}) as response:
             while data := response.read1():
@@ -116,7 +123,7 @@ class Client:
     @contextmanager
     def _response(self, path: str, body: Json | None = None) -> Iterator[http.client.HTTPResponse]:
         try:
-            with closing(self._kind(*self._address, timeout=PATIENCE)) as connection:
+            with closing(self._connection_class(*self._address, timeout=TIMEOUT_SECONDS)) as connection:
                 data = json.dumps(body).encode() if body else None
                 connection.request("POST" if body else "GET", self._root + path, data, self._headers)
                 response = connection.getresponse()
@@ -126,6 +133,37 @@ class Client:
                 yield response
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise MeasurementError(f"{self.name} gave no usable answer to {path}: {error}") from None
+
+
+def llama_server_command(binary: str, model: Path, options: LLMOptions) -> list[str]:
+    """Return the command that starts llama-server with these settings of `LLM`."""
+    attention = {None: "auto", True: "on", False: "off"}[options["flash_attn"]]
+    settings = {
+        "--model": model,
+        "--host": "127.0.0.1",
+        "--port": "{port}",
+        "--ctx-size": options["n_ctx"],
+        "--threads": options["n_threads"],
+        "--batch-size": options["n_batch"],
+        "--ubatch-size": options["n_batch"],
+        "--flash-attn": attention,
+        "--cache-type-k": options["type_k"],
+        "--cache-type-v": options["type_v"],
+        "--cache-ram": options["cache_ram"],
+        "--n-gpu-layers": options["n_gpu_layers"],
+        "--rope-freq-base": options["rope_freq_base"],
+        "--rope-freq-scale": options["rope_freq_scale"],
+        "--device": options["device"] or None,
+        "--tensor-split": options["tensor_split"] or None,
+        "--split-mode": options["split_mode"],
+        "--main-gpu": options["main_gpu"],
+        "--override-tensor": options["override_tensor"] or None,
+        "--n-cpu-moe": max(0, options["n_cpu_moe"]) or None,
+    }
+    words = [flag_text(word) for pair in settings.items() if pair[1] is not None for word in pair]
+    if options["n_cpu_moe"] < 0:
+        words.append("--cpu-moe")
+    return [binary, *words]
 
 
 def free_port() -> int:

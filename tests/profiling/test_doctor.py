@@ -1,3 +1,5 @@
+"""`llamasrv doctor`: each cause of slowness is set up, and must be found."""
+
 import json
 import os
 import subprocess
@@ -7,10 +9,12 @@ from contextlib import contextmanager
 import pytest
 
 from llamasrv.cli import main
-from llamasrv.native import _kernels, machine, raw
+from llamasrv.native import raw
+from llamasrv.native.devices import machine
+from llamasrv.native.kernels import build
 from llamasrv.profiling import diagnosis, doctor
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these causes are made with Linux's means")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these causes are set up with Linux's interfaces")
 
 # Reads a mapped file whose pages keep being dropped, as a model's are when memory is short.
 THRASH = """
@@ -60,10 +64,10 @@ def running(code, *arguments):
             process.kill()
 
 
-def test_a_sound_setup_has_no_problem_with_itself(model_path, tmp_path):
-    document = doctor(model_path, out=tmp_path)
+def test_a_healthy_setup_has_no_problems(tiny, tmp_path):
+    document = doctor(tiny(), out=tmp_path)
     assert {finding(document, check)["status"] for check in ("library", "threads", "memory")} == {"ok"}
-    assert json.loads((tmp_path / "doctor.json").read_text())["provenance"]["model"] == model_path.name
+    assert json.loads((tmp_path / "doctor.json").read_text())["provenance"]["model"] == tiny().name
 
 
 def test_more_threads_than_cores(capsys):
@@ -97,13 +101,24 @@ def test_what_keeps_our_kernels_from_running(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cpu_flags", lambda: {"avx", "f16c"})
     assert "AVX2" in finding(doctor(), "kernels")["detail"]
     monkeypatch.setattr(machine, "cpu_flags", lambda: {"avx2", "f16c", "fma"})
-    monkeypatch.setattr(_kernels, "why_unsuited", lambda: None)
     assert "--own-kernels" in finding(doctor(own_kernels=False), "kernels")["fix"]
     monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(build, "default_library", build.default_library.__wrapped__)
     found = finding(doctor(), "kernels")
     assert found["status"] == "problem"
     assert "apt install gcc" in found["detail"] + found["fix"]
+
+
+@pytest.mark.usefixtures("our_kernels")
+def test_it_counts_the_nodes_that_our_kernels_take_and_decline(model_path, tiny):
+    found = finding(doctor(model_path, type_k="q4_0"), "nodes")
+    assert found["status"] == "ok"
+    assert "q8_0 matmul 211 and 0" in found["detail"]
+    assert "q4_0 attention 0 and 30" in found["detail"]
+    found = finding(doctor(tiny()), "nodes")
+    assert found["status"] == "note"
+    assert "f32 matmul 0 and 29" in found["detail"]
 
 
 def test_a_mismatched_library(tmp_path):
@@ -155,7 +170,7 @@ def test_swapping(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_busy_neighbour(monkeypatch):
+def test_another_busy_process(monkeypatch):
     monkeypatch.setattr(diagnosis, "WATCH_SECONDS", 0.5)
     with running("print(flush=True)\nwhile True: pass"):
         assert finding(doctor(n_threads=len(os.sched_getaffinity(0))), "load")["status"] == "problem"

@@ -8,7 +8,7 @@ import pytest
 
 from llamasrv import profiling
 from llamasrv.errors import RequestError
-from llamasrv.profiling import recording
+from llamasrv.profiling.tracing import recording
 
 RECORDING = Path(__file__).parents[1] / "compatibility" / "v1" / "recording.jsonl"
 

@@ -1,3 +1,5 @@
+"""`profile flame`."""
+
 import json
 import os
 import shutil
@@ -12,18 +14,20 @@ from hypothesis import strategies as st
 
 from llamasrv.cli import main
 from llamasrv.errors import ContextOverflowError, RequestError
-from llamasrv.profiling import charts, documents, flame, stacks
+from llamasrv.profiling import documents, flame
+from llamasrv.profiling.flamegraph import stacks
+from llamasrv.profiling.report import charts
 from tests.servers import server_process
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="py-spy has native frames on Linux")
 
-ENGINE = "thread (7): llamasrv-engine;0x7f26 (libc.so.6);Engine._run (llamasrv/engine/worker.py)"
+ENGINE = "thread (7): llamasrv-engine;0x7f26 (libc.so.6);Engine._run (llamasrv/engine/core.py)"
 FOLDED = f"""\
 {ENGINE};decode (a.py);ffi_call (libffi.so.8);llama_decode (libllama.so);0x1 (libggml-cpu.so.1) 5
 {ENGINE};decode (a.py);ffi_call (libffi.so.8);llama_decode (libllama.so);pthread_cond_wait (libc.so.6) 1
 {ENGINE};decode (a.py);ffi_call (libffi.so.8);pthread_cond_timedwait (libc.so.6);0x2 (libc.so.6) 1
-{ENGINE};llama_decode (libllama.so);log (llamasrv/native/_log.py) 1
-{ENGINE};read (llamasrv/api/reading.py) 1
+{ENGINE};llama_decode (libllama.so);log (llamasrv/native/runtime/logs.py) 1
+{ENGINE};read (llamasrv/api/output_processor.py) 1
 thread (1): MainThread;take (mailbox.py);PyThread_acquire_lock_timed (libpython3.11.so.1.0);0x3 (libc.so.6) 90
 thread (1): MainThread;<module> (app.py) 1
 """
@@ -57,8 +61,8 @@ def test_a_workload_shows_python_above_native_frames_and_no_loading(model_path, 
     assert sum(document["shares"].values()) == pytest.approx(1)
     assert document["provenance"]["settings"]["n_ctx"] == 128
     frames = titles(tmp_path / "flame.svg")
-    assert any(frame.startswith("llama_decode (libllama") for frame in frames)
-    assert any("(llamasrv/engine/stepper.py)" in frame for frame in frames)
+    assert any(frame.startswith(("llama_process (libllama", "llama_context::decode")) for frame in frames)
+    assert any("(llamasrv/engine/step.py)" in frame for frame in frames)
     assert not any("load_from_file" in frame or "warm_up" in frame for frame in frames)
     speedscope = json.loads((tmp_path / "flame.speedscope.json").read_text())
     engine = speedscope["profiles"][0]
@@ -69,17 +73,17 @@ def test_a_workload_shows_python_above_native_frames_and_no_loading(model_path, 
 
 
 @pytest.mark.slow
-def test_an_idle_server_is_waiting_and_its_model_is_recognised(model_path):
-    with server_process("--model", model_path, "--n-ctx", 128) as server:
-        document = flame(pid=server.pid, seconds=2, rate=10)
+def test_an_idle_server_is_waiting_and_its_model_is_recognised(tiny):
+    with server_process("--model", tiny(), "--n-ctx", 128) as server:
+        document = flame(pid=server.pid, seconds=1, rate=10)
     assert document["threads"][stacks.ENGINE]["waiting"] == 1
-    assert document["provenance"]["model"] == model_path.name
+    assert document["provenance"]["model"] == tiny().name
 
 
 @pytest.mark.slow
-def test_the_workloads_own_error_comes_through(model_path):
+def test_the_workloads_own_error_comes_through(tiny):
     with pytest.raises(ContextOverflowError):
-        flame(model_path, n_ctx=32, prompt_tokens=100, rate=5)
+        flame(tiny(), n_ctx=32, prompt_tokens=100, rate=5)
 
 
 def test_any_python_process_can_be_sampled(capsys):
@@ -100,8 +104,12 @@ def test_denied_ptrace_comes_with_the_fix():
     assert "--cap-add SYS_PTRACE" in done.stderr
 
 
-def test_whose_time_each_stack_is():
-    assert stacks.shares(stacks.telling(stacks.parse(FOLDED))) == {"llama.cpp": 0.6, "Python": 0.3, "waiting": 0.1}
+def test_stacks_are_classified_by_kind_of_time():
+    assert stacks.shares(stacks.without_idle_threads(stacks.parse(FOLDED))) == {
+        "llama.cpp": 0.6,
+        "Python": 0.3,
+        "waiting": 0.1,
+    }
 
 
 def test_openmps_spinning_is_named_and_is_llama_cpps():
@@ -142,5 +150,6 @@ def test_misuse_is_refused_before_any_sampling(options, message):
         flame(**options)
 
 
-def test_our_kernels_count_as_the_forward_pass_even_where_the_stack_breaks_off():
-    assert stacks.kind(["decode (a.py)", "multiply (takeover-c1d4fda1926434ae.so)"]) == "llama.cpp"
+@pytest.mark.parametrize("library", ["dispatch", "takeover"])
+def test_our_kernels_count_as_the_forward_pass_even_where_the_stack_breaks_off(library):
+    assert stacks.kind(["decode (a.py)", f"multiply ({library}-c1d4fda1926434ae.so)"]) == "llama.cpp"

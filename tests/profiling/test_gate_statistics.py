@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamasrv.profiling.gate.blocks import per_token
-from llamasrv.profiling.gate.rungs import Timing
-from llamasrv.profiling.gate.verdicts import GATED, PHASES, REFERENCES, Evidence
-from llamasrv.profiling.intervals import Interval, paired
+from llamasrv.profiling.gate.layers import Timing
+from llamasrv.profiling.gate.verdicts import FORWARD, GATED, KERNELS, PHASES, REFERENCES, Judge
+from llamasrv.profiling.stats import Interval, paired
 
 
 class Machine:
@@ -33,21 +33,21 @@ class Machine:
 
 
 def gate(seed, slower, rounds=150, baseline=None):
-    machine, evidence = Machine(seed), Evidence(0.05, baseline or {})
+    machine, judge = Machine(seed), Judge(0.05, baseline or {})
     for number in range(rounds):
         for phase in PHASES:
-            if rungs := evidence.open_rungs([phase]):
-                times = machine.round({name: slower.get((name, phase), 1) for name in (*REFERENCES, *sorted(rungs))})
+            if layers := judge.undecided_layers([phase]):
+                times = machine.round({name: slower.get((name, phase), 1) for name in (*REFERENCES, *sorted(layers))})
                 # Judging is what takes the time here, so only every fifth round is a look.
-                evidence.rounds[phase].append(times) if number % 5 else evidence.add({phase: times})
-        if evidence.verdict != "undecided":
+                judge.rounds[phase].append(times) if number % 5 else judge.add({phase: times})
+        if judge.verdict != "undecided":
             break
-    return evidence
+    return judge
 
 
 @pytest.mark.slow
-def test_clean_runs_pass_and_never_raise_an_alarm():
-    overhead = {(rung, phase): 1.01 for rung in GATED for phase in PHASES}
+def test_clean_runs_pass_and_never_fail():
+    overhead = {(layer, phase): 1.01 for layer in GATED for phase in PHASES}
     verdicts = Counter(gate(seed, overhead).verdict for seed in range(20))
     assert verdicts["regression"] == 0
     assert verdicts["pass"] >= 18
@@ -56,7 +56,7 @@ def test_clean_runs_pass_and_never_raise_an_alarm():
 @pytest.mark.slow
 def test_a_slowdown_of_a_tenth_is_caught_and_named():
     runs = [gate(seed, {("llm", "decode"): 1.1}) for seed in range(20)]
-    named = [[(row.rung, row.phase) for row in run.rows if row.verdict == "regression"] for run in runs]
+    named = [[(row.layer, row.phase) for row in run.rows if row.verdict == "regression"] for run in runs]
     assert named.count([("llm", "decode")]) >= 19
 
 
@@ -78,11 +78,11 @@ def test_a_baseline_moves_the_limit():
     assert gate(0, {("http", "decode"): 1.35}, baseline=baseline).verdict == "regression"
 
 
-def test_a_control_that_differs_from_native_is_no_ground_for_an_alarm():
-    evidence = Evidence(0.05, {})
+def test_a_control_that_differs_from_native_causes_no_false_failure():
+    judge = Judge(0.05, {})
     for _ in range(100):
-        evidence.add({"decode": {"native": 1, "control": 1.12, "low-level": 1.12, "llm": 1.12, "http": 1.12}})
-    assert {row.verdict for row in evidence.rows if row.rung in GATED} == {"undecided"}
+        judge.add({"decode": {"native": 1, "control": 1.12, "low-level": 1.12, "llm": 1.12, "http": 1.12}})
+    assert {row.verdict for row in judge.rows if row.layer in GATED} == {"undecided"}
 
 
 def test_a_few_rounds_decide_nothing():
@@ -110,5 +110,58 @@ def test_fixed_latency_and_the_passes_noise_cancel_but_own_work_does_not(latency
 
 
 def test_slower_forward_passes_fail_on_wall_time():
-    evidence = gate(0, {("llm", "decode wall"): 1.5})
-    assert [(row.rung, row.phase) for row in evidence.rows if row.verdict == "regression"] == [("llm", "decode wall")]
+    judge = gate(0, {("llm", "decode wall"): 1.5})
+    assert [(row.layer, row.phase) for row in judge.rows if row.verdict == "regression"] == [("llm", "decode wall")]
+
+
+def kernel_verdicts(seed, ratio, baseline, rounds=80):
+    """The verdicts of the kernels' rows, when their forward passes take `ratio` of native's time."""
+    machine, judge = Machine(seed), Judge(0.05, baseline, has_kernels=True)
+    for phase in FORWARD:
+        while judge.undecided_layers([phase]) and len(judge.rounds[phase]) < rounds:
+            *skipped, last = (machine.round({"native": 1, "control": 1, KERNELS: ratio}) for _ in range(8))
+            judge.rounds[phase] += skipped
+            judge.add({phase: last})
+    return [row.verdict for row in judge.rows if row.layer == KERNELS]
+
+
+def kernel_baseline(seed, ratio):
+    """A baseline with the noise of 40 rounds in it."""
+    machine, judge = Machine(1000 + seed), Judge(0.05, {}, has_kernels=True)
+    for phase in FORWARD:
+        *skipped, last = (machine.round({"native": 1, "control": 1, KERNELS: ratio}) for _ in range(40))
+        judge.rounds[phase] += skipped
+        judge.add({phase: last})
+    return {(row.layer, row.phase): row.interval for row in judge.rows}
+
+
+@pytest.mark.parametrize("ratio", [0.5, 0.95])
+def test_a_tenth_lost_in_the_kernels_fails_against_a_baseline_and_no_loss_passes(ratio):
+    baselines = [kernel_baseline(seed, ratio) for seed in range(20)]
+    unchanged = [kernel_verdicts(seed, ratio, baseline) for seed, baseline in enumerate(baselines)]
+    slower = [kernel_verdicts(seed, 1.1 * ratio, baseline) for seed, baseline in enumerate(baselines)]
+    assert not any("regression" in verdicts for verdicts in unchanged)
+    assert unchanged.count(["pass", "pass"]) >= 19
+    assert ["pass", "pass"] not in slower
+    assert sum("regression" in verdicts for verdicts in slower) >= 19
+
+
+@pytest.mark.parametrize(("ratio", "verdict"), [(0.6, "pass"), (1.05, "pass"), (1.5, "regression")])
+def test_without_a_baseline_the_kernels_fail_only_if_clearly_slower_than_native(ratio, verdict):
+    assert kernel_verdicts(0, ratio, {}) == [verdict, verdict]
+
+
+@pytest.mark.parametrize(("has_kernels", "verdict"), [(False, "pass"), (True, "undecided")])
+def test_a_pass_waits_for_the_kernels_if_they_run(has_kernels, verdict):
+    judge = Judge(0.05, {}, has_kernels=has_kernels)
+    for _ in range(12):
+        judge.add({phase: dict.fromkeys((*REFERENCES, *GATED), 1) for phase in PHASES})
+    assert judge.verdict == verdict
+
+
+def test_the_kernels_are_charged_their_own_forward_passes_and_nothing_else():
+    forward = {"native": 1, "control": 1.02, KERNELS: 0.7}
+    pairs = {name: [Timing(0, 5 * n, n * cost, n * (5 - cost)) for n in (2, 12)] for name, cost in forward.items()}
+    times = per_token("decode", pairs, 10)
+    assert times["decode forward"] == pytest.approx(forward)
+    assert KERNELS not in times["decode"] | times["decode wall"]

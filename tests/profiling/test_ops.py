@@ -1,3 +1,5 @@
+"""`profile ops`."""
+
 import csv
 
 import numpy as np
@@ -5,8 +7,7 @@ import pytest
 
 from llamasrv.cli import main
 from llamasrv.errors import RequestError
-from llamasrv.native import _kernels
-from llamasrv.native._observer import ObservedContext
+from llamasrv.native.bench.op_timer import ObservedContext
 from llamasrv.profiling import ops
 
 
@@ -17,7 +18,8 @@ def test_observing_leaves_the_logits_as_they_were(model):
         assert len(observed.seconds) > 10 * model.n_layer
 
 
-def test_the_csv_has_each_product_with_the_shape_of_its_weights(model, model_path, tmp_path, capsys):
+@pytest.mark.usefixtures("our_kernels")
+def test_the_csv_has_each_matmul_with_the_shape_of_its_weights(model, model_path, tmp_path, capsys):
     flags = ["--prompt-tokens", "4", "--depth", "3", "--repeat", "2", "--type-k", "q8_0", "--out", str(tmp_path)]
     assert main(["profile", "ops", "--model", str(model_path), *flags]) == 0
     assert capsys.readouterr().out.count("Observing changes the pass by") == 2
@@ -35,13 +37,13 @@ def test_the_csv_has_each_product_with_the_shape_of_its_weights(model, model_pat
     assert {shape[3:] for shape in shapes("decode", op_name="FLASH_ATTN_EXT")} == {("64", "q8_0")}
     assert not {"VIEW", "RESHAPE", "PERMUTE"} & {row["op_name"] for row in rows}
     for row in rows:
-        is_product = row["op_name"] == "MUL_MAT" and row["operand"].endswith(".weight")
-        is_ours = is_product and not (_kernels.why_unsuited() or "amx" in row["kernel_source"])
+        is_matmul = row["op_name"] == "MUL_MAT" and row["operand"].endswith(".weight")
+        is_ours = is_matmul or row["op_name"] == "FLASH_ATTN_EXT"
         assert row["framework"] == "llama.cpp"
         assert row["kernel_source"].startswith("llamasrv" if is_ours else "ggml-")
     assert all(row["version"] and row["device"] and float(row["latency_ms"]) > 0 for row in rows)
 
 
-def test_a_prompt_must_fit_one_pass(model_path):
+def test_a_prompt_must_fit_one_pass(tiny):
     with pytest.raises(RequestError, match="n_batch=8"):
-        ops(model_path, prompt_tokens=9, n_batch=8)
+        ops(tiny(), prompt_tokens=9, n_batch=8)

@@ -5,13 +5,13 @@ import argparse
 import pytest
 
 from llamasrv import cli, profiling
+from llamasrv._options import checked
 from llamasrv.api.options import LLMOptions
 from llamasrv.cli.flags import add_flags, given_options
 from llamasrv.errors import RequestError
-from llamasrv.native._options import checked
 from llamasrv.profiling import diagnosis
-from llamasrv.profiling.gate.rungs import _llama_server
 from llamasrv.profiling.options import flags
+from llamasrv.profiling.servers import llama_server_command
 
 PLACED = {"device": ["CUDA1", "CUDA0"], "tensor_split": [3.0, 0.5], "override_tensor": {r"\d{1,2}": "CPU", "a": "CPU"}}
 
@@ -25,7 +25,7 @@ def test_adapters_and_images_are_refused(tool, tiny):
         cli.main([*["profile"] * (tool != "doctor"), tool, "--lora", "a.gguf"])
 
 
-def test_the_gate_refuses_workers(tiny):
+def test_the_gate_refuses_rpc_workers(tiny):
     with pytest.raises(RequestError, match="a worker serves one process"):
         profiling.compare(tiny(), rpc="127.0.0.1:50052")
 
@@ -36,8 +36,8 @@ def test_printed_flags_give_the_same_options():
     assert given_options(parser.parse_args(flags(options)), LLMOptions).items() >= options.items()
 
 
-def test_a_rival_llama_server_gets_the_same_placement():
-    command = " ".join(_llama_server("llama-server", "m.gguf", checked(LLMOptions, PLACED | {"n_cpu_moe": -1})))
+def test_an_external_llama_server_gets_the_same_placement():
+    command = " ".join(llama_server_command("llama-server", "m.gguf", checked(LLMOptions, PLACED | {"n_cpu_moe": -1})))
     assert "--device CUDA1,CUDA0 --tensor-split 3.0,0.5" in command
     assert command.endswith(r"--override-tensor \d{1,2}=CPU,a=CPU --cpu-moe")
 

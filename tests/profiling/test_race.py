@@ -1,12 +1,17 @@
+"""The server benchmark in profiling/race.py."""
+
 import subprocess
 import sys
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
-from llamasrv.profiling import documents, tasks
+from llamasrv.profiling import documents
+from llamasrv.profiling.bench import agent, tasks
 from llamasrv.profiling.servers import Client
 
 SCRIPTS = Path(__file__).parents[2] / "profiling"
@@ -39,6 +44,34 @@ def test_the_client_reads_what_the_model_says(url, llm):
 def test_only_the_edit_task_has_predictions():
     predictable = {task.name: task.is_predictable for task in tasks.load()}
     assert predictable == {"chat": False, "edit": True, "summary": False, "json": False, "burst": False}
+
+
+def test_the_agents_history_only_grows_and_each_session_has_its_own_system_prompt():
+    bodies = agent.requests(1)
+    assert (len(bodies), bodies) == (10, agent.requests(1))
+    for earlier, later in pairwise(body["messages"] for body in bodies):
+        assert later[: len(earlier)] == earlier
+        assert later[-1]["role"] in ("user", "tool")
+    assert agent.requests(2)[0]["messages"][0]["content"][:10] != bodies[0]["messages"][0]["content"][:10]
+
+
+def test_the_agents_counts_are_reported_and_unequal_work_is_pointed_out():
+    def server(generated):
+        usage = {"prompt_tokens": 1000, "completion_tokens": generated, "prompt_tokens_details": {"cached_tokens": 900}}
+        event = {"choices": [{"delta": {"tool_calls": [{"index": 0}]}}], "usage": usage}
+        return SimpleNamespace(stream=lambda path, body: [(0.1, event)])
+
+    counts, table = {"a": [], "b": [], "failed": []}, import_module("race_results").agent_table
+    for name, generated in (("a", 50), ("b", 20)):
+        import_module("race_events").agent_session(server(generated), 1, counts[name])
+    assert table({"agent_counts": counts}).splitlines()[4:] == [
+        "| % cached after the first turn | 90 | 90 |",
+        "| generated tokens | 500 | 200 |",
+        "| turns with a call | 10 | 10 |",
+        "",
+        "The servers differ in generated tokens, so their agent times are not for the same work.",
+    ]
+    assert table({}) == ""
 
 
 @pytest.mark.slow

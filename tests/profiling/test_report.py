@@ -1,3 +1,5 @@
+"""The HTML report."""
+
 import json
 import shutil
 
@@ -6,26 +8,26 @@ from playwright.sync_api import sync_playwright
 
 from llamasrv.errors import RequestError
 from llamasrv.profiling import documents, trace
-from llamasrv.profiling.gate.verdicts import PHASES, Evidence
+from llamasrv.profiling.gate.verdicts import PHASES, Judge
 from llamasrv.profiling.report import write_report
 
 MARKUP = "</pre></svg></title><img src=x onerror=alert(1)><script>alert(1)</script> $\\frac &amp; {{ 1 + 1 }} 漢"
 
 
 def comparison(origin, rounds):
-    evidence = Evidence(0.05, {})
+    judge = Judge(0.05, {})
     for index in range(rounds):
         costs = {"native": 1, "control": 1, "low-level": 1.01, "llm": 1.02, "http": 1.2, "<b>rival</b>": 0.9}
         times = {name: cost * (1 + (index * len(name)) % 5 / 1000) for name, cost in costs.items()}
-        evidence.add(dict.fromkeys(PHASES, times))
-    rows = [row.fields() for row in evidence.rows]
+        judge.add(dict.fromkeys(PHASES, times))
+    rows = [row.fields() for row in judge.rows]
     settings = {"budget": 5, "confidence": 0.95, "baseline": None}
-    return documents.new("compare", verdict=evidence.verdict, rows=rows, provenance=origin, **settings)
+    return documents.new("compare", verdict=judge.verdict, rows=rows, provenance=origin, **settings)
 
 
 @pytest.fixture(scope="module")
-def traced(model_path):
-    return trace(model_path, max_tokens=12, n_ctx=64)
+def traced(tiny):
+    return trace(tiny(), max_tokens=12, n_ctx=64)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +54,7 @@ def test_a_browser_shows_every_chart_and_text_stays_text(traced, page, tmp_path)
     page.on("console", lambda message: complaints.append(message.text))
     page.goto(alone.as_uri())
     assert (requests, complaints) == ([alone.as_uri()], [])
-    for name in ("latency", "phases", "rungs", "flame"):
+    for name in ("latency", "phases", "layers", "flame"):
         box = page.locator(f"#{name} svg").bounding_box()
         assert box["width"] > 500
         assert box["height"] > 40
@@ -61,9 +63,9 @@ def test_a_browser_shows_every_chart_and_text_stays_text(traced, page, tmp_path)
     assert page.locator("#reply").text_content() == MARKUP
     assert page.title() == f"llamasrv profile: {MARKUP}"
     assert f"{MARKUP}: 100.0%" in page.locator("#flame title").all_text_contents()
-    labels = page.locator("#rungs text").all_text_contents()
+    labels = page.locator("#layers text").all_text_contents()
     assert {"native", "low-level", "llm", "http", "<b>rival</b>", "prefill", "decode"} <= set(labels)
-    assert "Regression" in page.locator("#rungs p").inner_text()
+    assert "Regression" in page.locator("#layers p").inner_text()
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
 

@@ -1,3 +1,5 @@
+"""`profile trace`, and the recordings of `serve --trace`."""
+
 import csv
 import json
 import time
@@ -11,11 +13,12 @@ from hypothesis import strategies as st
 
 from llamasrv import Choices
 from llamasrv.cli import main
-from llamasrv.engine.records import Step, Work
+from llamasrv.engine.stats import Step, Work
 from llamasrv.errors import RequestError
-from llamasrv.profiling import growth, recording, timeline, trace
-from llamasrv.profiling.recording import Read, Recording, load, record
-from llamasrv.profiling.tracing import summary
+from llamasrv.profiling import trace
+from llamasrv.profiling.tracing import growth, recording, timeline
+from llamasrv.profiling.tracing.recording import Read, Recording, load, record
+from llamasrv.profiling.tracing.trace import summary
 from tests.servers import eventually, server_process
 
 
@@ -32,11 +35,11 @@ def step(start, *work, decode=0.010, sample=0.001):
     return Step(start, 0.0, 0.0, 0.0, decode, sample, 0.0, 0.0, work, 0, 0)
 
 
-def part(job, position, *, tokens=1, accepted=0, produced=1, prefill=False, arrived=0.0):
-    return Work(job, position, tokens, accepted, accepted, produced + accepted, prefill, arrived)
+def part(sequence_id, position, *, tokens=1, accepted=0, produced=1, prefill=False, arrived=0.0):
+    return Work(sequence_id, position, tokens, accepted, accepted, produced + accepted, prefill, arrived)
 
 
-def reply(length, *, decode=lambda _: 0.010, sample=lambda _: 0.0001, accepted=lambda _: 0):
+def synthetic_recording(length, *, decode=lambda _: 0.010, sample=lambda _: 0.0001, accepted=lambda _: 0):
     steps, position = [step(0.0, part(1, 0, tokens=10, prefill=True))], 10
     while position < length:
         work = part(1, position, accepted=accepted(position))
@@ -121,7 +124,7 @@ def test_idle_queue_mixed_passes_and_drafts_by_example():
     assert spent == {"queue": 501, "prefill": 20, "mixed": 10, "sampling": 3, "remainder": 1, "delivery": 2}
     assert document["idle_ms"] == pytest.approx(8999 - 1025)
     assert document["remainder_share"] == pytest.approx(1 / 537)
-    drafted = [token for token in timeline.tokens(recorded) if token.together == 4]
+    drafted = [token for token in timeline.tokens(recorded) if token.tokens_from_pass == 4]
     assert [token.position for token in drafted] == [6, 7, 8, 9]
     assert [sum(token.parts) for token in drafted] == pytest.approx([0.012 / 4] * 4)
 
@@ -129,23 +132,23 @@ def test_idle_queue_mixed_passes_and_drafts_by_example():
 @given(st.lists(st.tuples(st.floats(0, 2), st.sets(st.integers(1, 4), min_size=1), st.integers(0, 3)), min_size=1))
 def test_any_traffic_adds_up_on_both_clocks(plan):
     steps, clock, arrived, positions = [], 10.0, {}, defaultdict(int)
-    for gap, jobs, accepted in plan:
+    for gap, sequence_ids, accepted in plan:
         work = []
-        for job in sorted(jobs):
-            arrived.setdefault(job, clock + gap / 2)
-            at = positions[job]
-            work.append(part(job, at, accepted=accepted, prefill=not at, arrived=arrived[job]))
-            positions[job] += work[-1].produced
+        for sequence_id in sorted(sequence_ids):
+            arrived.setdefault(sequence_id, clock + gap / 2)
+            at = positions[sequence_id]
+            work.append(part(sequence_id, at, accepted=accepted, prefill=not at, arrived=arrived[sequence_id]))
+            positions[sequence_id] += work[-1].produced
         steps.append(step(clock + gap, *work))
         clock = steps[-1].end
     recorded = Recording({}, steps)
     slices, tokens = list(timeline.slices(recorded)), list(timeline.tokens(recorded))
     assert all(a.seconds >= 0 and a.start + a.seconds == pytest.approx(b.start) for a, b in pairwise(slices))
     assert sum(piece.seconds for piece in slices) == pytest.approx(clock - min(arrived.values()))
-    for job, since in arrived.items():
-        own = [token for token in tokens if token.request == job]
+    for sequence_id, since in arrived.items():
+        own = [token for token in tokens if token.request == sequence_id]
         assert sum(sum(token.parts) for token in own) == pytest.approx(own[-1].time - since)
-        assert [token.position for token in own] == list(range(1, positions[job] + 1))
+        assert [token.position for token in own] == list(range(1, positions[sequence_id] + 1))
 
 
 @pytest.mark.parametrize(
@@ -160,12 +163,14 @@ def test_any_traffic_adds_up_on_both_clocks(plan):
     ],
     ids=["constant", "stalls", "late drafts", "attention", "python", "both"],
 )
-def test_growth_is_laid_at_the_right_door(costs, verdict):
-    assert growth.growth(growth.decode_passes(reply(1000, **costs)))["verdict"] == verdict
+def test_growth_is_attributed_to_its_cause(costs, verdict):
+    assert growth.growth(growth.decode_passes(synthetic_recording(1000, **costs)))["verdict"] == verdict
 
 
 def test_pythons_time_per_token_by_position():
-    ranges = growth.by_position(growth.decode_passes(reply(810, sample=lambda at: 0.0001 if at < 410 else 0.0003)))
+    ranges = growth.by_position(
+        growth.decode_passes(synthetic_recording(810, sample=lambda at: 0.0001 if at < 410 else 0.0003))
+    )
     assert [(row["first"], row["last"]) for row in ranges[:2]] == [(10, 109), (110, 209)]
     assert [row["python_ms"] for row in ranges] == pytest.approx([0.1] * 4 + [0.3] * 4)
     assert [row["native_ms"] for row in ranges] == pytest.approx([10] * 8)
@@ -173,9 +178,9 @@ def test_pythons_time_per_token_by_position():
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 @pytest.mark.slow
-def test_a_server_records_real_traffic_without_its_text(model_path, tmp_path, capsys, ending):
+def test_a_server_records_real_traffic_without_its_text(tiny, tmp_path, capsys, ending):
     folder = tmp_path / "recorded"
-    with server_process("--model", model_path, "--n-ctx", 256, "--trace", folder) as server:
+    with server_process("--model", tiny(), "--n-ctx", 256, "--trace", folder) as server:
         ask = {"model": "m", "prompt": "Quokka", "max_tokens": 5, "ignore_eos": True}
         httpx.post(f"{server.url}/v1/completions", json={**ask, "stream": True}, timeout=60).raise_for_status()
         eventually(lambda: len((folder / recording.FILE).read_text().splitlines()) > 1)
@@ -196,8 +201,8 @@ def test_a_server_records_real_traffic_without_its_text(model_path, tmp_path, ca
 
 
 def test_files_and_memory_are_bounded(llm, tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "MOST_FILE_BYTES", 1)
-    monkeypatch.setattr(recording, "MOST_PENDING", 2)
+    monkeypatch.setattr(recording, "MAX_FILE_BYTES", 1)
+    monkeypatch.setattr(recording, "MAX_PENDING", 2)
     monkeypatch.setattr(recording, "FLUSH_SECONDS", 3600)
     with record(llm, tmp_path) as recorder:
         for second in range(12):
@@ -246,8 +251,8 @@ def test_the_recordings_format_is_that_of_version_1():
     assert Work._fields == ("job", "position", "tokens", "drafted", "accepted", "produced", "is_prefill", "arrived")
 
 
-def test_the_command_prints_tables_and_refuses_what_it_would_ignore(model_path, tmp_path, capsys):
-    assert main(["profile", "trace", "--model", str(model_path), "--n-ctx", "64", "--max-tokens", "3"]) == 0
+def test_the_command_prints_tables_and_refuses_what_it_would_ignore(tiny, tmp_path, capsys):
+    assert main(["profile", "trace", "--model", str(tiny()), "--n-ctx", "64", "--max-tokens", "3"]) == 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("remainder", "wall time", "Python ms/token", "Too short to judge"))
     assert main(["profile", "trace", "--recording", str(tmp_path), "--max-tokens", "3"]) == 2

@@ -8,13 +8,17 @@ from types import SimpleNamespace
 import pytest
 
 from llamasrv import cli, profiling
+from llamasrv.api.llm import engine_of
 from llamasrv.errors import RequestError
-from llamasrv.profiling import documents, speedups, steps, sweeps, tasks
+from llamasrv.profiling import documents
+from llamasrv.profiling.bench import step, tasks
+from llamasrv.profiling.bench import sweep as sweeps
 
 
-def test_step_reports_each_point(model_path, tmp_path, capsys):
+def test_step_reports_each_point(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(step, "BANDWIDTH_BYTES", 2**20)
     flags = ["--depth", "0,5", "--batch", "1,2", "--repeat", "2", "--json", "--out", str(tmp_path)]
-    assert cli.main(["profile", "step", "--model", str(model_path), *flags]) == 0
+    assert cli.main(["profile", "step", "--model", str(tiny()), *flags]) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert [(row["depth"], row["batch"]) for row in rows] == [(0, 1), (0, 2), (5, 1), (5, 2)]
     for row in rows:
@@ -25,20 +29,20 @@ def test_step_reports_each_point(model_path, tmp_path, capsys):
 
 def test_every_step_runs_at_the_same_depth(model):
     with model.context(n_ctx=14, n_seq=2) as context:
-        times = steps.step_times(context, 5, 2)
+        times = step.step_times(context, 5, 2)
         for _ in range(3):
             next(times)
             assert [context.length(seq) for seq in (0, 1)] == [7, 7]
 
 
 @pytest.mark.slow
-def test_a_sweep_resumes_and_keeps_points_that_cannot_run(model_path, tmp_path, capsys):
+def test_a_sweep_resumes_and_keeps_points_that_cannot_run(tiny, tmp_path, capsys):
     options = {"prompt": "Hi", "max_tokens": 2, "rounds": 1, "n_ctx": 128, "kv_types": "Q8_0", "out": tmp_path}
-    (first,) = profiling.sweep(model_path, flash=True, **options)["rows"]
+    (first,) = profiling.sweep(tiny(), flash=True, **options)["rows"]
     assert (first["tokens"], first["error"]) == (2, None)
     log = tmp_path / "sweep.jsonl"
     log.write_text(log.read_text() + "\n", "utf-8-sig", newline="\r\n")
-    document = profiling.sweep(model_path, flash="true,false", **options)
+    document = profiling.sweep(tiny(), flash="true,false", **options)
     assert document["rows"] == sweeps.read_rows(log)
     assert document["rows"][0] == first
     assert "flash" in document["rows"][1]["error"]
@@ -49,11 +53,11 @@ def test_a_sweep_resumes_and_keeps_points_that_cannot_run(model_path, tmp_path, 
         sweeps.read_rows(log)
 
 
-def test_only_a_real_gain_wins_the_contest():
+def test_only_a_real_gain_is_confirmed():
     def measure(point):
         return SimpleNamespace(per_token={None: 1, 1: 0.8, 2: 1, 3: 1.5}[point.get("n_batch")])
 
-    faster, equal, slower = sweeps._contest([{"n_batch": size} for size in (1, 2, 3)], measure, 16)
+    faster, equal, slower = sweeps._confirm([{"n_batch": size} for size in (1, 2, 3)], measure, 16)
     assert faster["flags"] == "--n-batch=1"
     assert slower["high"] < equal["low"] < 1 < equal["high"] < faster["low"]
     assert faster["rounds"] < equal["rounds"] == 16
@@ -61,18 +65,18 @@ def test_only_a_real_gain_wins_the_contest():
 
 def test_speculative_drafts_on_one_side_only_and_from_no_earlier_run(llm):
     task = tasks.Task("count", ["Repeat: one two three one two three one two three"], {"temperature": 0})
-    with speedups._plain(llm):
+    with engine_of(llm).without_speculation():
         runs = [tasks.run(llm, task, max_tokens=4, ignore_eos=True) for _ in range(2)]
     assert [(run.count("drafted"), run.results[0].usage.cached_tokens) for run in runs] == [(0, 0), (0, 0)]
-    assert llm._engine.stepper.speculation
+    assert llm._engine._stepper.speculation
 
 
 @pytest.mark.slow
-def test_a_speculative_row_has_the_command_that_repeats_it(model_path, tmp_path, monkeypatch, capsys):
+def test_a_speculative_row_has_the_command_that_repeats_it(tiny, tmp_path, monkeypatch, capsys):
     task = tasks.Task("edit", ["Copy:\n```\nx = 1\n```"], {"temperature": 0})
     monkeypatch.setattr(tasks, "load", lambda names: [task])
     options = {"n_threads": 1, "drafts": "ngram;layers:2,prediction", "rounds": 1, "max_tokens": 3, "n_ctx": 256}
-    plain, layered = profiling.speculative(model_path, out=tmp_path, **options)["rows"]
+    plain, layered = profiling.speculative(tiny(), out=tmp_path, **options)["rows"]
     assert plain["draft_params"] == 0 < layered["draft_params"] < layered["params"]
     assert layered["speedup"] == pytest.approx(layered["plain_ms_per_token"] / layered["ms_per_token"], rel=1e-3)
     with (tmp_path / "speculative.csv").open() as file:
@@ -94,9 +98,9 @@ def test_a_speculative_row_has_the_command_that_repeats_it(model_path, tmp_path,
         ("speculative", {"n_thread": 1}, "n_threads"),
     ],
 )
-def test_bad_options_are_explained(model_path, tool, options, cause):
+def test_bad_options_are_explained(tiny, tool, options, cause):
     with pytest.raises(RequestError, match=cause):
-        getattr(profiling, tool)(model_path, **options)
+        getattr(profiling, tool)(tiny(), **options)
 
 
 def test_text_stays_text_in_csv_and_markdown(tmp_path):

@@ -1,4 +1,4 @@
-"""`llamasrv profile`.
+"""`llamasrv profile`: the profiling and benchmarking commands.
 
 Each subcommand is a module here, with `configure(parser)` for its own flags and `run(arguments)`.
 """
@@ -12,10 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from llamasrv._options import only
 from llamasrv.api.options import LLMOptions, NamedModel
 from llamasrv.cli.flags import add_flags, given_options
 from llamasrv.models import DEFAULT_MODEL
-from llamasrv.native._options import only
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import NEVER_USED
@@ -23,6 +23,7 @@ from llamasrv.profiling.options import NEVER_USED
 TOOLS = {
     "trace": "Say where each token's time goes.",
     "compare": "Compare with native llama.cpp, and fail on a regression.",
+    "quality": "Score answers against llama-server's, and fail if they are worse.",
     "flame": "Record a flamegraph with Python and native frames.",
     "step": "Time one decode step at fixed KV depths and batch sizes.",
     "ops": "Time each ggml operation.",
@@ -32,7 +33,10 @@ TOOLS = {
 
 
 def _without(tool: ModuleType) -> set[str]:
-    """A tool names in WITHOUT the options of LLM that it has no use for, or has a flag of its own for."""
+    """Return the options of `LLM` that a tool gets no flag for.
+
+    A tool names in `WITHOUT` those that it has no use for, or has a flag of its own for.
+    """
     return {*NEVER_USED, *getattr(tool, "WITHOUT", ())}
 
 
@@ -59,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def model_and_options(arguments: argparse.Namespace) -> tuple[str, LLMOptions]:
-    """The model, and those options of `LLM` that a flag or a variable sets."""
+    """Return the model, and those options of `LLM` that a flag or an environment variable sets."""
     given = given_options(arguments, NamedModel)
     without = _without(import_module(f"{__name__}.{arguments.tool}"))
     options = only(LLMOptions, {name: value for name, value in given.items() if name not in without})

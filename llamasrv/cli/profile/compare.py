@@ -1,4 +1,4 @@
-"""`llamasrv profile compare`."""
+"""`llamasrv profile compare`: runs the regression gate."""
 
 from __future__ import annotations
 

@@ -1,25 +1,25 @@
-"""`llamasrv profile flame`."""
+"""`llamasrv profile flame`: records a flame graph."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
 
+from llamasrv._options import only
 from llamasrv.cli.flags import add_flags
 from llamasrv.cli.profile import present
 from llamasrv.cli.profile.trace import workload
-from llamasrv.native._options import only
 from llamasrv.profiling.documents import Document, cell_text, print_table
-from llamasrv.profiling.flames import Sampling, flame
+from llamasrv.profiling.flamegraph.flame import PySpyOptions, flame
+from llamasrv.profiling.flamegraph.stacks import KINDS
 from llamasrv.profiling.provenance import describe
-from llamasrv.profiling.stacks import KINDS
 from llamasrv.profiling.workload import Workload
 
-LONGEST_NAME = 70
+MAX_NAME = 70
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, Sampling)
+    add_flags(parser, PySpyOptions)
     parser.add_argument("--recording", type=Path, metavar="DIR", help="Read an earlier --out instead of sampling.")
     parser.add_argument("--against", type=Path, metavar="DIR", help="Show the difference from this earlier --out.")
     add_flags(parser.add_argument_group("workload"), Workload)
@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     options = workload(arguments, is_run=not (arguments.recording or "pid" in arguments))
-    options.update(only(Sampling, vars(arguments)))
+    options.update(only(PySpyOptions, vars(arguments)))
     document = flame(recording=arguments.recording, against=arguments.against, out=arguments.out, **options)
     present(arguments, document, show)
 
@@ -41,10 +41,10 @@ def show(document: Document) -> None:
     print()
     if difference := document["difference"]:
         rows = [
-            (row["name"][:LONGEST_NAME], f"{row['before']:.1%}", f"{row['after']:.1%}", f"{row['change']:+.1%}")
+            (row["name"][:MAX_NAME], f"{row['before']:.1%}", f"{row['after']:.1%}", f"{row['change']:+.1%}")
             for row in difference["shares"] + difference["functions"]
         ]
         print_table(("share of", "before", "after", "change"), rows)
     else:
-        functions = [(row["name"][:LONGEST_NAME], f"{row['share']:.1%}") for row in document["functions"]]
+        functions = [(row["name"][:MAX_NAME], f"{row['share']:.1%}") for row in document["functions"]]
         print_table(("innermost function", "share"), functions)

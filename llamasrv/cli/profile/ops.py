@@ -1,29 +1,29 @@
-"""`llamasrv profile ops`."""
+"""`llamasrv profile ops`: times each ggml operation."""
 
 from __future__ import annotations
 
 import argparse
 from typing import Any
 
+from llamasrv._options import only
 from llamasrv.api.options import LLMOptions
 from llamasrv.cli.flags import add_flags
 from llamasrv.cli.profile import model_and_options, present
-from llamasrv.native._options import only
+from llamasrv.profiling.bench.ops import OpsOptions, PassOptions, ops
 from llamasrv.profiling.documents import Document, cell_text, print_table
-from llamasrv.profiling.operations import OpsOptions, Passes, ops
 from llamasrv.profiling.provenance import describe
 
 WITHOUT = LLMOptions.__annotations__.keys() - OpsOptions.__annotations__.keys()
-MOST_ROWS = 10
+MAX_ROWS = 10
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, Passes)
+    add_flags(parser, PassOptions)
 
 
 def run(arguments: argparse.Namespace) -> None:
     model, given = model_and_options(arguments)
-    options: Any = {**given, **only(Passes, vars(arguments))}
+    options: Any = {**given, **only(PassOptions, vars(arguments))}
     present(arguments, ops(model, out=arguments.out, **options), show)
 
 
@@ -31,8 +31,8 @@ def show(document: Document) -> None:
     print(cell_text(describe(document["provenance"])))
     keys = "op_name", "m", "n", "k", "quant_type", "kernel_source", "calls"
     for cost in document["observing"]:
-        dearest = [row for row in document["summary"] if row["phase"] == cost["phase"]][:MOST_ROWS]
-        rows = [(*(row[key] for key in keys), f"{row['ms']:.3f}", f"{row['share']:.1%}") for row in dearest]
+        slowest = [row for row in document["summary"] if row["phase"] == cost["phase"]][:MAX_ROWS]
+        rows = [(*(row[key] for key in keys), f"{row['ms']:.3f}", f"{row['share']:.1%}") for row in slowest]
         print()
         print_table((cost["phase"], "m", "n", "k", "type", "kernel", "calls", "ms", "share"), rows)
         print(

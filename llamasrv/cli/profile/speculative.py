@@ -1,4 +1,4 @@
-"""`llamasrv profile speculative`."""
+"""`llamasrv profile speculative`: measures the gain from speculative decoding."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 
 from llamasrv.cli.flags import add_flags, given_options
 from llamasrv.cli.profile import model_and_options, present
-from llamasrv.profiling.speedups import SpeculativeOptions, markdown, speculative
+from llamasrv.profiling.bench.speculative import SpeculativeOptions, markdown, speculative
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""`llamasrv profile step`."""
+"""`llamasrv profile step`: times one decode step."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 
 from llamasrv.cli.flags import add_flags, given_options
 from llamasrv.cli.profile import model_and_options, present
-from llamasrv.profiling.steps import UNUSED, StepOptions, show, step
+from llamasrv.profiling.bench.step import UNUSED, StepOptions, show, step
 
 WITHOUT = UNUSED
 

@@ -1,4 +1,4 @@
-"""`llamasrv profile sweep`."""
+"""`llamasrv profile sweep`: searches for the fastest settings."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 
 from llamasrv.cli.flags import add_flags, given_options
 from llamasrv.cli.profile import model_and_options, present
-from llamasrv.profiling.sweeps import SweepOptions, show, sweep
+from llamasrv.profiling.bench.sweep import SweepOptions, show, sweep
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""`llamasrv profile trace`."""
+"""`llamasrv profile trace`: shows where each token's time goes."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from llamasrv._options import only
 from llamasrv.cli.flags import add_flags
 from llamasrv.cli.profile import model_and_options, present
-from llamasrv.native._options import only
 from llamasrv.profiling.documents import Document, cell_text, print_table
 from llamasrv.profiling.provenance import describe
-from llamasrv.profiling.tracing import trace
+from llamasrv.profiling.tracing.trace import trace
 from llamasrv.profiling.workload import Workload, WorkloadOptions
 
 
@@ -22,7 +22,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def workload(arguments: argparse.Namespace, *, is_run: bool) -> dict[str, Any]:
-    """The model and options. If nothing is to be run, variables do not count, and flags are there to be refused."""
+    """Return the model and the options.
+
+    Without `is_run`, environment variables are ignored, and flags are passed on so that the tool refuses them.
+    """
     flags: Any = only(WorkloadOptions, vars(arguments))
     if not is_run:
         return {"model": getattr(arguments, "model", None), **flags}

@@ -14,14 +14,14 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import native
+from llamasrv._options import STRICT_KEYS, checked, only
 from llamasrv.api import loading
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import DecodeError, RequestError
 from llamasrv.models import DEFAULT_MODEL
-from llamasrv.native._observer import Node, ObservedContext
-from llamasrv.native._options import STRICT_KEYS, checked, only
+from llamasrv.native.bench.op_timer import Node, ObservedContext
 from llamasrv.native.context import ComputeOptions
-from llamasrv.native.model import ModelOptions
+from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.provenance import provenance
@@ -33,15 +33,17 @@ COLUMNS = (
 
 
 @with_config(STRICT_KEYS)
-class Passes(TypedDict, total=False):
+class PassOptions(TypedDict, total=False):
+    """The sizes of the two forward passes, and how often to time them."""
+
     prompt_tokens: Annotated[int, Field(default=32, ge=1, le=2**17, description="Tokens in the prefill pass.")]
     depth: Annotated[int, Field(default=32, ge=0, le=2**24, description="Tokens in the cache before the decode pass.")]
     repeat: Annotated[int, Field(default=10, ge=1, le=10_000, description="Passes to take each median over.")]
 
 
 @with_config(STRICT_KEYS)
-class OpsOptions(Passes, ModelOptions, ComputeOptions, total=False):
-    pass
+class OpsOptions(PassOptions, ModelOptions, ComputeOptions, total=False):
+    """All the options of `ops`."""
 
 
 def ops(
@@ -79,7 +81,10 @@ def ops(
 def _measure(
     plain: native.Context, observed: ObservedContext, depth: int, count: int, repeat: int, done: Callable[..., None]
 ) -> tuple[list[tuple[Node, float]], dict[str, float]]:
-    """The two contexts take turns, so that a change in the machine's load falls on both."""
+    """Return each node's median ms, and the cost of observing.
+
+    The two contexts alternate, so that a change in the machine's load affects both.
+    """
     tokens = np.random.default_rng(0).integers(plain.model.vocab.size, size=depth + count).tolist()
 
     def timed(slot: native.Slot) -> float:
@@ -95,14 +100,14 @@ def _measure(
                 slot.eval(tokens[:depth])
             timed(slot)
         nodes, observed.describing = observed.nodes, False
-        totals, each = [], []
+        totals, node_seconds = [], []
         for index in range(repeat):
             totals.append((timed(plain_slot), timed(observed_slot)))
-            each.append(observed.seconds)
+            node_seconds.append(observed.seconds)
             done((index + 1) / repeat)
-    if {len(seconds) for seconds in each} != {len(nodes)}:
+    if {len(seconds) for seconds in node_seconds} != {len(nodes)}:
         raise DecodeError("The graph changed between equal passes, or Ctrl-C cut one short. Run it again.")
-    medians = (1000 * np.median(each, axis=0)).tolist()
+    medians = (1000 * np.median(node_seconds, axis=0)).tolist()
     plain_ms, observed_ms = (1000 * np.median(totals, axis=0)).tolist()
     cost = {"plain_ms": plain_ms, "observed_ms": observed_ms, "operations_ms": sum(medians)}
     return list(zip(nodes, medians, strict=True)), {**cost, "cost": observed_ms / plain_ms - 1}
@@ -131,7 +136,7 @@ def _row(node: Node, ms: float, phase: str, origin: Document) -> Document:
 
 
 def _summary(rows: Sequence[Document]) -> list[Document]:
-    """Like nodes, such as the same product in each layer, summed. The dearest of each phase comes first."""
+    """Sum similar nodes, such as the same matmul in each layer. The slowest of each phase comes first."""
     keys = ("phase", "op_name", "m", "n", "k", "quant_type", "kernel_source")
     groups = defaultdict(list)
     totals: dict[str, float] = defaultdict(float)

@@ -1,4 +1,4 @@
-"""What each drafter gains on each task, against plain decoding on the same engine."""
+"""`speculative`: the speed-up of speculative decoding for each drafter and task, over plain decoding."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import os
 import random
 import shlex
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,16 +16,18 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import LLM
+from llamasrv._options import STRICT_KEYS, checked
+from llamasrv.api.llm import engine_of
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
 from llamasrv.models import DEFAULT_MODEL
-from llamasrv.native._options import STRICT_KEYS, checked
-from llamasrv.profiling import documents, tasks
+from llamasrv.profiling import documents
+from llamasrv.profiling.bench import tasks
+from llamasrv.profiling.bench.tasks import Outcome, Task
 from llamasrv.profiling.documents import Document
-from llamasrv.profiling.intervals import paired, spelled
 from llamasrv.profiling.options import COMMAS, SEMICOLONS, flags, split
 from llamasrv.profiling.provenance import describe, provenance
-from llamasrv.profiling.tasks import Outcome, Task
+from llamasrv.profiling.stats import format_interval, paired
 
 PREDICTION = "prediction"
 COLUMNS = (
@@ -47,6 +49,8 @@ COLUMNS = (
 
 @with_config(STRICT_KEYS)
 class SpeculativeOptions(TypedDict, total=False):
+    """The models, drafters and tasks to measure."""
+
     also: Annotated[list[str], COMMAS, Field(default=[], description="More models to measure, joined by commas.")]
     drafts: Annotated[
         list[str],
@@ -68,12 +72,17 @@ class SpeculativeOptions(TypedDict, total=False):
 def speculative(
     model: str | os.PathLike[str] = DEFAULT_MODEL, *, out: str | os.PathLike[str] | None = None, **options: Any
 ) -> Document:
-    """`options` are those of `SpeculativeOptions` and of `LLM`. Writes speculative.json, .md and .csv under `out`."""
+    """Measure each drafter on each task, paired with plain decoding on the same engine.
+
+    `options` are those of `SpeculativeOptions` and of `LLM`. Writes speculative.json, .md and .csv under `out`.
+    """
     own, given = split(SpeculativeOptions, options)
     if own["drafts"] and "draft" in given:
         raise RequestError("Give draft or drafts, not both.", "drafts")
     chosen = tasks.load(own["tasks"])
-    plan = {drafter: _suitable(drafter, chosen) for drafter in own["drafts"] or [checked(LLMOptions, given)["draft"]]}
+    plan = {
+        drafter: _suitable_tasks(drafter, chosen) for drafter in own["drafts"] or [checked(LLMOptions, given)["draft"]]
+    }
     models, rows, origins = [os.fspath(model), *own["also"]], [], {}
     base = {name: value for name, value in given.items() if name != "draft"}
     with documents.progress("Measuring drafters", len(models) * sum(map(len, plan.values()))) as report:
@@ -96,40 +105,30 @@ def speculative(
     return document
 
 
-def _parts(drafter: str, but: str = "") -> list[str]:
-    return [part for part in map(str.strip, drafter.split(",")) if part.lower() != but]
+def _parts(drafter: str, without: str = "") -> list[str]:
+    return [part for part in map(str.strip, drafter.split(",")) if part.lower() != without]
 
 
-def _predicts(drafter: str) -> bool:
+def _uses_prediction(drafter: str) -> bool:
     return PREDICTION in _parts(drafter.lower())
 
 
-def _suitable(drafter: str, chosen: list[Task]) -> list[Task]:
+def _suitable_tasks(drafter: str, chosen: list[Task]) -> list[Task]:
     if drafter.strip().lower() in ("", "none"):
         raise RequestError("Name a drafter: every row is compared with plain decoding already.", "drafts")
-    suitable = [task for task in chosen if task.is_predictable or not _predicts(drafter)]
+    suitable = [task for task in chosen if task.is_predictable or not _uses_prediction(drafter)]
     if not suitable:
         raise RequestError("A prediction needs a task with text to edit: add the task edit.", "tasks")
     return suitable
 
 
-@contextmanager
-def _plain(llm: LLM) -> Iterator[None]:
-    """A second engine would have other memory and threads, and would change how OpenMP's threads wait."""
-    engine = llm._engine
-    engine._between_steps()
-    speculation, engine.stepper.speculation = engine.stepper.speculation, None
-    try:
-        yield
-    finally:
-        engine._between_steps()
-        engine.stepper.speculation = speculation
-
-
 def _row(llm: LLM, drafter: str, task: Task, own: SpeculativeOptions) -> dict[str, Any]:
+    """Run one task with and without drafts in paired rounds, and return its row."""
+
     def run(task: Task, drafting: bool) -> Outcome:
-        with nullcontext() if drafting else _plain(llm):
-            return tasks.run(llm, task, predicting=drafting and _predicts(drafter), max_tokens=own["max_tokens"])
+        # A second engine would have other memory and threads, and would change how OpenMP's threads wait.
+        with nullcontext() if drafting else engine_of(llm).without_speculation():
+            return tasks.run(llm, task, predicting=drafting and _uses_prediction(drafter), max_tokens=own["max_tokens"])
 
     # Untimed, to compile the grammar and let the engine learn what batches cost.
     run(replace(task, prompts=task.prompts[: task.clients]), True)
@@ -137,29 +136,31 @@ def _row(llm: LLM, drafter: str, task: Task, own: SpeculativeOptions) -> dict[st
     for _ in range(own["rounds"]):
         for drafting in random.sample([False, True], 2):
             runs[drafting].append(run(task, drafting))
-    plain, fast = runs[False], runs[True]
-    speculation = llm._engine.stepper.speculation
-    drafted, accepted, passes = (sum(one.count(name) for one in fast) for name in ("drafted", "accepted", "passes"))
-    speedup = paired([one.per_token for one in plain], [one.per_token for one in fast]).fields()
+    plain, speculated = runs[False], runs[True]
+    drafted, accepted, passes = (
+        sum(outcome.count(name) for outcome in speculated) for name in ("drafted", "accepted", "passes")
+    )
+    speedup = paired([outcome.per_token for outcome in plain], [outcome.per_token for outcome in speculated]).fields()
     return {
         "model": llm.name,
         "params": llm.model.n_params,
-        "drafter": llm.options["draft"] + (f",{PREDICTION}" if _predicts(drafter) else ""),
-        "draft_params": speculation.n_params if speculation else 0,
+        "drafter": llm.options["draft"] + (f",{PREDICTION}" if _uses_prediction(drafter) else ""),
+        "draft_params": engine_of(llm).n_draft_params,
         "task": task.name,
         **_times(plain, "plain_"),
-        **_times(fast, ""),
+        **_times(speculated, ""),
         "speedup": speedup.pop("ratio"),
         **speedup,
         "acceptance": accepted / drafted if drafted else None,
-        "tokens_per_forward": sum(one.tokens for one in fast) / passes,
+        "tokens_per_forward": sum(outcome.tokens for outcome in speculated) / passes,
     }
 
 
 def _times(outcomes: Sequence[Outcome], prefix: str) -> dict[str, float]:
     return {
-        f"{prefix}ms_per_input": 1000 * statistics.median(one.seconds / len(one.results) for one in outcomes),
-        f"{prefix}ms_per_token": 1000 * statistics.median(one.per_token for one in outcomes),
+        f"{prefix}ms_per_input": 1000
+        * statistics.median(outcome.seconds / len(outcome.results) for outcome in outcomes),
+        f"{prefix}ms_per_token": 1000 * statistics.median(outcome.per_token for outcome in outcomes),
     }
 
 
@@ -168,7 +169,7 @@ def _cells(row: Mapping[str, Any]) -> list[object]:
     return [
         *(row["model"], millions[0], row["drafter"], millions[1], row["task"]),
         *(round(row["plain_ms_per_input"]), round(row["ms_per_input"]), row["plain_ms_per_token"], row["ms_per_token"]),
-        *(row["speedup"], spelled(row["low"], row["high"])),
+        *(row["speedup"], format_interval(row["low"], row["high"])),
         "no drafts" if row["acceptance"] is None else f"{row['acceptance']:.0%}",
         row["tokens_per_forward"],
         row["command"],
@@ -176,6 +177,7 @@ def _cells(row: Mapping[str, Any]) -> list[object]:
 
 
 def markdown(document: Document) -> str:
+    """Format a result as a Markdown table with captions."""
     table = documents.markdown_table([*COLUMNS, "command"], map(_cells, document["rows"]))
     return table + "".join(
         f"\n{documents.markdown_text(describe(origin))}.\n" for origin in document["models"].values()

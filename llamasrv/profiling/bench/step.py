@@ -1,4 +1,4 @@
-"""One decode step, repeated at fixed KV depths and batch sizes."""
+"""`step`: times one decode step at fixed KV depths and batch sizes."""
 
 from __future__ import annotations
 
@@ -16,22 +16,23 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import native
+from llamasrv._options import STRICT_KEYS, checked, only
 from llamasrv.api import loading
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import DecodeError, RequestError
 from llamasrv.models import DEFAULT_MODEL, memory
-from llamasrv.native import machine
-from llamasrv.native._options import STRICT_KEYS, checked, only
 from llamasrv.native.context import ComputeOptions
-from llamasrv.native.model import ModelOptions
+from llamasrv.native.devices import machine
+from llamasrv.native.memory import SequenceMemory
+from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import COMMAS, refuse, split
 from llamasrv.profiling.provenance import describe, provenance
 
 # These belong to the engine, which takes no part, or follow from the depths and batch sizes.
-UNUSED = ("n_ctx", "n_parallel", "draft", "cache_ram", "stream_interval", "chat_template")
-WARM_UP = 2
+UNUSED = ("n_ctx", "n_parallel", "draft", "cache_ram", "stream_interval", "chat_template", "tool_format")
+WARM_UP_STEPS = 2
 # Larger than any CPU's cache.
 BANDWIDTH_BYTES = 2**30
 COLUMNS = {
@@ -53,6 +54,8 @@ Size = Annotated[int, Field(ge=1, le=256)]
 
 @with_config(STRICT_KEYS)
 class StepOptions(TypedDict, total=False):
+    """The grid of depths, batch sizes and tokens per sequence."""
+
     depth: Annotated[
         list[Annotated[int, Field(ge=0, le=2**22)]],
         COMMAS,
@@ -68,9 +71,9 @@ class StepOptions(TypedDict, total=False):
 def step(
     model: str | os.PathLike[str] = DEFAULT_MODEL, *, out: str | os.PathLike[str] | None = None, **options: Any
 ) -> Document:
-    """`options` are those of `StepOptions`, and those of `LLM` that concern the model or a forward pass.
+    """Time a decode step at each point of a grid. Writes step.json and step.csv under `out`.
 
-    Writes step.json and step.csv under `out`.
+    `options` are those of `StepOptions`, and those of `LLM` that concern the model or a forward pass.
     """
     grid, given = split(StepOptions, options)
     refuse(given, UNUSED, "has no bearing on a single step. Leave it out")
@@ -94,7 +97,7 @@ def step(
 
 
 def memory_bandwidth(n_threads: int) -> float:
-    """GB a second that this many threads read from RAM, at best. NumPy's `max` is vectorized and frees the GIL."""
+    """Measure the most GB/s that this many threads read from RAM. NumPy's `max` is vectorized and frees the GIL."""
     parts = np.array_split(np.ones(min(BANDWIDTH_BYTES, machine.available_memory() // 4) // 4, np.int32), n_threads)
     seconds = []
     with ThreadPoolExecutor(n_threads) as pool:
@@ -108,12 +111,12 @@ def memory_bandwidth(n_threads: int) -> float:
 def _measure(
     model: native.Model, settings: LLMOptions, depth: int, batch: int, tokens: int, repeat: int, bandwidth: float | None
 ) -> dict[str, Any]:
-    types = settings["type_k"], settings["type_v"]
-    n_ctx = memory.fitted_context(model, max(2, batch * (depth + tokens)), *types, settings["n_gpu_layers"] or 0)
+    needed = max(2, batch * (depth + tokens))
+    n_ctx = memory.fitted_context(model, {**settings, "n_ctx": needed, "n_parallel": batch})
     compute = only(ComputeOptions, {**settings, "n_ctx": n_ctx})
     with model.context(**compute, n_seq=batch, n_outputs=batch * tokens) as context:
-        seconds = np.array(list(islice(step_times(context, depth, tokens), WARM_UP, WARM_UP + repeat)))
-        read = model.n_bytes + batch * context._state_size(0)
+        seconds = np.array(list(islice(step_times(context, depth, tokens), WARM_UP_STEPS, WARM_UP_STEPS + repeat)))
+        bytes_read = model.n_bytes + batch * SequenceMemory(context).state_size(0)
     median = float(np.median(seconds))
     spread = {"mean": seconds.mean(), "min": seconds.min(), "max": seconds.max(), "p99": np.percentile(seconds, 99)}
     return {
@@ -123,25 +126,26 @@ def _measure(
         "median_ms": median * 1000,
         **{f"{name}_ms": float(value) * 1000 for name, value in spread.items()},
         "tokens_per_second": batch * tokens / median,
-        "gb_per_second": read / median / 1e9,
-        "bandwidth_percent": bandwidth and 100 * read / median / 1e9 / bandwidth,
+        "gb_per_second": bytes_read / median / 1e9,
+        "bandwidth_percent": bandwidth and 100 * bytes_read / median / 1e9 / bandwidth,
     }
 
 
 def step_times(context: native.Context, depth: int, tokens: int) -> Iterator[float]:
-    """The seconds of step after step, each of which adds `tokens` to every sequence at the same `depth`."""
-    words = random.Random(0).choices(range(context.model.vocab.size), k=depth + tokens)
+    """Yield the seconds of one step after another. Each adds `tokens` to every sequence at the same `depth`."""
+    token_ids = random.Random(0).choices(range(context.model.vocab.size), k=depth + tokens)
+    sequences = SequenceMemory(context)
     with context.slot() as slot:
         if depth:
-            slot.eval(words[:depth], copy=False)
-        prefix = context._read_state(slot.seq)
+            slot.eval(token_ids[:depth], copy=False)
+        prefix = sequences.read_state(slot.seq)
     batch = native.Batch(context)
     for seq in range(context.n_seq):
-        batch.add(words[depth:], seq=seq, position=depth, outputs=tokens)
+        batch.add(token_ids[depth:], seq=seq, position=depth, outputs=tokens)
     while True:
         for seq in range(context.n_seq):
             # Restoring gives each sequence cells of its own, and also serves memory that cannot be rewound.
-            if context.truncate(seq, depth) < depth and not context._write_state(seq, prefix):
+            if context.truncate(seq, depth) < depth and not sequences.write_state(seq, prefix):
                 raise DecodeError(f"The KV cache has no room for {context.n_seq} sequences of {depth} tokens.")
         start = perf_counter()
         context.decode(batch)

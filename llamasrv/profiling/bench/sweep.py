@@ -1,4 +1,4 @@
-"""A grid of settings: one row a point, and then a fair contest between the fastest and the defaults."""
+"""`sweep`: measures a grid of settings, then confirms the fastest against the defaults in paired runs."""
 
 from __future__ import annotations
 
@@ -17,23 +17,24 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import LLM
+from llamasrv._options import STRICT_KEYS, checked
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import DEFAULT_MODEL, resolve
-from llamasrv.native import machine
-from llamasrv.native._options import STRICT_KEYS, checked
 from llamasrv.native.context import CacheType
-from llamasrv.profiling import documents, tasks
+from llamasrv.native.devices import machine
+from llamasrv.profiling import documents
+from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.documents import Document
-from llamasrv.profiling.intervals import paired, spelled
 from llamasrv.profiling.options import COMMAS, SEMICOLONS, flags, split
 from llamasrv.profiling.provenance import describe, provenance
-from llamasrv.profiling.shapes import OPEN
+from llamasrv.profiling.schemas import ALLOW_EXTRA
+from llamasrv.profiling.stats import format_interval, paired
 
 Point = dict[str, Any]
 
 FINALISTS = 3
-MOST_POINTS = 10_000
+MAX_POINTS = 10_000
 # Each axis, and the options of `LLM` that it sets.
 AXES = {
     "threads": ("n_threads",),
@@ -46,6 +47,8 @@ AXES = {
 
 @with_config(STRICT_KEYS)
 class SweepOptions(TypedDict, total=False):
+    """The axes of the grid, and the workload to run at each point."""
+
     threads: Annotated[list[int], COMMAS, Field(default=[], description="Values of --n-threads, joined by commas.")]
     batch_sizes: Annotated[list[int], COMMAS, Field(default=[], description="Values of --n-batch.")]
     flash: Annotated[list[str | bool], COMMAS, Field(default=[], description="Values of --flash-attn: true,false.")]
@@ -59,7 +62,7 @@ class SweepOptions(TypedDict, total=False):
     ]
 
 
-@with_config(OPEN)
+@with_config(ALLOW_EXTRA)
 class _Row(TypedDict):
     key: dict[str, Any]
     settings: dict[str, Any]
@@ -74,7 +77,9 @@ class _Row(TypedDict):
 def sweep(
     model: str | os.PathLike[str] = DEFAULT_MODEL, *, out: str | os.PathLike[str] | None = None, **options: Any
 ) -> Document:
-    """`options` are those of `SweepOptions`, and those of `LLM`, which stand for the defaults to beat.
+    """Search a grid for the fastest settings.
+
+    `options` are those of `SweepOptions`, and those of `LLM`, which are the defaults to beat.
 
     Appends each point to sweep.jsonl under `out`, skips those that are there already, and writes sweep.json.
     """
@@ -87,11 +92,11 @@ def sweep(
     key = {name: origin[name] for name in ("model_sha256", "llama_cpp_commit", "llamasrv", "device")}
     key |= {"options": base, "task": task.name, "prompts": task.prompts, "max_tokens": grid["max_tokens"]}
     log = None if out is None else Path(out) / "sweep.jsonl"
-    rows = _fill(points, measure, key, log)
+    rows = _measure_grid(points, measure, key, log)
     usual = {"flash_attn": True} | {name: value for name, value in origin["settings"].items() if value is not None}
     ranked = sorted((row for row in rows if not row["error"]), key=lambda row: -row["tokens_per_second"])
     changes = [{name: value for name, value in row["settings"].items() if usual[name] != value} for row in ranked]
-    finalists = _contest([change for change in changes if change][:FINALISTS], measure, grid["rounds"])
+    finalists = _confirm([change for change in changes if change][:FINALISTS], measure, grid["rounds"])
     best = max(
         (entry for entry in finalists if (entry["low"] or 0) > 1), key=lambda entry: entry["ratio"], default=None
     )
@@ -102,7 +107,7 @@ def sweep(
 
 
 def _points(grid: Mapping[str, Any], base: LLMOptions) -> list[Point]:
-    """The axes that were given; or else all that the options of `LLM` leave free, over their usual values."""
+    """Return the grid of the given axes, or else of the usual values of each axis that `base` leaves unset."""
     axes = {axis: grid[axis] for axis in AXES if grid[axis]}
     if not axes:
         cores = machine.default_threads()
@@ -110,8 +115,8 @@ def _points(grid: Mapping[str, Any], base: LLMOptions) -> list[Point]:
         axes = {axis: values for axis, values in zip(AXES, usual, strict=True) if not base.keys() & set(AXES[axis])}
     points: dict[str, Point] = {}
     for count, values in enumerate(product(*axes.values())):
-        if count == MOST_POINTS:
-            raise RequestError(f"The grid has more than {MOST_POINTS} points. Shorten its axes.")
+        if count == MAX_POINTS:
+            raise RequestError(f"The grid has more than {MAX_POINTS} points. Shorten its axes.")
         given = {name: value for axis, value in zip(axes, values, strict=True) for name in AXES[axis]}
         point = {name: value for name, value in checked(LLMOptions, given).items() if name in given}
         points[json.dumps(point)] = point
@@ -124,16 +129,17 @@ def _task(grid: SweepOptions) -> tasks.Task:
 
 
 def _measure(path: Path, base: LLMOptions, task: tasks.Task, max_tokens: int, point: Point) -> tasks.Outcome:
-    """Loads afresh each time, as a second engine in the process would change how OpenMP's threads wait."""
+    """Run the task at one point, on a new `LLM`: a second live engine would change how OpenMP threads wait."""
     settings: Any = {**base, **point}
     with LLM(path, **settings) as llm:
         tasks.run(llm, replace(task, prompts=["Hello"], system=None), max_tokens=2)
         return tasks.run(llm, task, max_tokens=max_tokens, temperature=0, ignore_eos=not task.schema)
 
 
-def _fill(
+def _measure_grid(
     points: list[Point], measure: Callable[[Point], tasks.Outcome], key: Mapping[str, Any], log: Path | None
 ) -> list[Document]:
+    """Return a row for each point, reusing those in `log` that have the same `key`."""
     logged = read_rows(log) if log and log.exists() else []
     earlier = [row for row in logged if row["key"] == key and (row["error"] or row["tokens_per_second"])]
     rows = []
@@ -141,7 +147,7 @@ def _fill(
         for done, point in enumerate(points, 1):
             row = next((row for row in earlier if row["settings"] == point), None)
             if row is None:
-                row = documents.new("sweep-row", settings=point, **_figures(measure, point), key=key)
+                row = documents.new("sweep-row", settings=point, **_measure_row(measure, point), key=key)
                 if log:
                     _append(log, row)
             rows.append(row)
@@ -149,7 +155,7 @@ def _fill(
     return rows
 
 
-def _figures(measure: Callable[[Point], tasks.Outcome], point: Point) -> dict[str, Any]:
+def _measure_row(measure: Callable[[Point], tasks.Outcome], point: Point) -> dict[str, Any]:
     try:
         outcome = measure(point)
     except ModelError as error:  # Such as a quantized V cache without flash attention.
@@ -173,21 +179,26 @@ def read_rows(log: Path) -> list[Document]:
 
 
 def _append(log: Path, row: Document) -> None:
-    """By replacing the file, so that a sweep which is killed leaves no half line behind."""
+    """Append a row by replacing the file, so that a sweep which is killed leaves no half line behind."""
     before = documents.read_bytes(log).decode("utf-8-sig").rstrip() + "\n" if log.exists() else ""
     documents.write_text(log, before.lstrip() + json.dumps(row) + "\n")
 
 
-def _contest(changes: list[Point], measure: Callable[[Point], tasks.Outcome], rounds: int) -> list[dict[str, Any]]:
-    """The fastest row of a grid is partly the luckiest, so only fresh runs, paired with the defaults, can crown it."""
+def _confirm(changes: list[Point], measure: Callable[[Point], tasks.Outcome], rounds: int) -> list[dict[str, Any]]:
+    """Measure each change again, paired with the defaults, until its interval excludes 1 or the rounds run out.
+
+    The fastest row of a grid is partly the luckiest, so only fresh runs can show that it is better.
+    """
     pairs: list[list[tuple[float, float]]] = [[] for _ in changes]
     undecided = list(range(len(changes)))
     with documents.progress("Confirming", rounds) as report:
         for done in range(1, rounds + 1):
             if not undecided:
                 break
-            entrants: dict[int | None, Point] = {None: {}, **{index: changes[index] for index in undecided}}
-            times = {index: measure(entrants[index]).per_token for index in random.sample([*entrants], len(entrants))}
+            candidates: dict[int | None, Point] = {None: {}, **{index: changes[index] for index in undecided}}
+            times = {
+                index: measure(candidates[index]).per_token for index in random.sample([*candidates], len(candidates))
+            }
             for index in list(undecided):
                 pairs[index].append((times[None], times[index]))
                 interval = paired(*zip(*pairs[index], strict=True))
@@ -217,7 +228,7 @@ def show(document: Document) -> None:
         documents.print_table(
             ["finalist", "speed-up", "interval", "rounds"],
             [
-                [one["flags"], one["ratio"], spelled(one["low"], one["high"]), one["rounds"]]
+                [one["flags"], one["ratio"], format_interval(one["low"], one["high"]), one["rounds"]]
                 for one in document["finalists"]
             ],
         )

@@ -1,4 +1,4 @@
-"""The tasks in workloads.toml, and a way to run one on an `LLM`."""
+"""Loads the benchmark tasks in workloads.toml, and runs them on an `LLM`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ FILE = Path(__file__).with_name("workloads.toml")
 
 @dataclass(frozen=True)
 class Task:
+    """Prompts with their sampling options. With several `clients`, the prompts run at once."""
+
     name: str
     prompts: list[str]
     options: dict[str, Any]
@@ -32,6 +34,7 @@ class Task:
 
     @property
     def is_predictable(self) -> bool:
+        """Whether every prompt has code to pass as a predicted output."""
         return all(map(prediction, self.prompts))
 
     def messages(self, prompt: str) -> list[dict[str, Any]]:
@@ -40,6 +43,8 @@ class Task:
 
 
 class Outcome(NamedTuple):
+    """The elapsed time and the results of one run of a task."""
+
     seconds: float
     results: list[Result]
 
@@ -56,11 +61,12 @@ class Outcome(NamedTuple):
 
 
 def prediction(prompt: str) -> str | None:
-    """The prompt's fenced code, if it has any."""
+    """Return the prompt's fenced code, if it has any."""
     return prompt[prompt.index("```") :] if "```" in prompt else None
 
 
 def load(names: list[str] | None = None) -> list[Task]:
+    """Return the named tasks, or all of them."""
     tasks = tomllib.loads(FILE.read_text(encoding="utf-8"))["tasks"]
     for name in names or ():
         if name.lower() not in tasks:
@@ -69,7 +75,7 @@ def load(names: list[str] | None = None) -> list[Task]:
 
 
 def run(llm: LLM, task: Task, *, predicting: bool = False, **overrides: Any) -> Outcome:
-    """Under a salt of its own, so that no run finds an earlier one's prefixes or drafts from its replies."""
+    """Run a task under a new cache salt, so that it reuses no prefix and drafts from no output of an earlier run."""
     given = {name: value for name, value in overrides.items() if value is not None}
     options = {**task.options, **given, "output": task.schema, "cache_salt": secrets.token_hex(8)}
     start = perf_counter()

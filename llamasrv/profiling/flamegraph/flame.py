@@ -1,4 +1,4 @@
-"""`flame`: py-spy's samples, with native frames, of a workload or of a running process."""
+"""`flame`: samples a workload or a running process with py-spy, native frames included, for a flame graph."""
 
 from __future__ import annotations
 
@@ -20,18 +20,19 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import errors
+from llamasrv._options import INT32_MAX, STRICT_KEYS, checked, only
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import DEFAULT_MODEL, resolve
-from llamasrv.native._options import INT32_MAX, STRICT_KEYS, checked, only
-from llamasrv.profiling import charts, documents, stacks
+from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
+from llamasrv.profiling.flamegraph import stacks
 from llamasrv.profiling.options import refuse_never_used
 from llamasrv.profiling.provenance import provenance
-from llamasrv.profiling.report import write_report
-from llamasrv.profiling.shapes import Flame, Stack
+from llamasrv.profiling.report import charts, write_report
+from llamasrv.profiling.schemas import Flame, Stack
 from llamasrv.profiling.workload import Workload, WorkloadOptions, refuse_unused
 
-MOST_FUNCTIONS = 12
+MAX_FUNCTIONS = 12
 DENIED = re.compile(r"permission denied|operation not permitted|requires root|access is denied", re.IGNORECASE)
 PTRACE_FIX = (
     "py-spy may not read the process, because ptrace is denied. Run this command with sudo, or allow it with "
@@ -41,7 +42,9 @@ PTRACE_FIX = (
 
 
 @with_config(STRICT_KEYS)
-class Sampling(TypedDict, total=False):
+class PySpyOptions(TypedDict, total=False):
+    """What py-spy samples, and how often."""
+
     pid: Annotated[
         int | None, Field(default=None, ge=1, le=INT32_MAX, description="Sample this process, not a workload.")
     ]
@@ -50,8 +53,8 @@ class Sampling(TypedDict, total=False):
 
 
 @with_config(STRICT_KEYS)
-class FlameOptions(Sampling, WorkloadOptions, total=False):
-    pass
+class FlameOptions(PySpyOptions, WorkloadOptions, total=False):
+    """All the options of `flame`."""
 
 
 def flame(
@@ -67,16 +70,16 @@ def flame(
     `against` is another such recording to show the difference from.
     `out` gets flame.json, flame.svg, flame.speedscope.json, report.html and, with `against`, flame.difference.svg.
     """
-    before = None if against is None else stacks.telling(_read(against)["stacks"])
+    before = None if against is None else stacks.without_idle_threads(_read(against)["stacks"])
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)
-    found = _obtain(model, recording, options)
-    kept = stacks.telling(found["stacks"])
+    found = _load_or_sample(model, recording, options)
+    kept = stacks.without_idle_threads(found["stacks"])
     document = documents.new("flame", **_summary(kept, found["stacks"]), difference=None, **found)
     if before:
         document["difference"] = {
             "shares": stacks.changes(stacks.shares(before), stacks.shares(kept)),
-            "functions": stacks.changes(stacks.own_shares(before), stacks.own_shares(kept))[:MOST_FUNCTIONS],
+            "functions": stacks.changes(stacks.self_shares(before), stacks.self_shares(kept))[:MAX_FUNCTIONS],
         }
     if out is not None:
         folder = Path(out)
@@ -89,7 +92,7 @@ def flame(
     return document
 
 
-def _obtain(model: Any, recording: Any, given: FlameOptions) -> Document:
+def _load_or_sample(model: Any, recording: Any, given: FlameOptions) -> Document:
     refuse_never_used(given)
     options = checked(FlameOptions, given)
     if recording is not None:
@@ -97,10 +100,10 @@ def _obtain(model: Any, recording: Any, given: FlameOptions) -> Document:
         return _read(recording)
     if options["pid"]:
         refuse_unused({"model": model, **only(WorkloadOptions, given)}, "pid")
-        return _of_process(options["pid"], options["seconds"], options["rate"])
+        return _sample_process(options["pid"], options["seconds"], options["rate"])
     if given.get("seconds"):
         raise RequestError("seconds goes with pid. A workload's length is max_tokens.", "seconds")
-    return _of_workload(resolve(model or DEFAULT_MODEL), options)
+    return _sample_workload(resolve(model or DEFAULT_MODEL), options)
 
 
 def _read(given: str | os.PathLike[str]) -> Document:
@@ -109,24 +112,26 @@ def _read(given: str | os.PathLike[str]) -> Document:
     return {name: stored.get(name) for name in ("provenance", "workload", "rate", "stacks")}
 
 
-def _summary(kept: list[Stack], everything: list[Stack]) -> Document:
-    threads = {stack["thread"]: [s for s in everything if s["thread"] == stack["thread"]] for stack in kept}
-    functions = list(stacks.own_shares(kept).items())[:MOST_FUNCTIONS]
+def _summary(kept: list[Stack], all_samples: list[Stack]) -> Document:
+    threads = {stack["thread"]: [s for s in all_samples if s["thread"] == stack["thread"]] for stack in kept}
+    functions = list(stacks.self_shares(kept).items())[:MAX_FUNCTIONS]
     return {
         "samples": stacks.total(kept),
         "shares": stacks.shares(kept),
-        "threads": {name: stacks.shares(held) for name, held in threads.items()},
+        "threads": {name: stacks.shares(thread_stacks) for name, thread_stacks in threads.items()},
         "functions": [{"name": name, "share": share} for name, share in functions],
     }
 
 
-def _of_workload(model: Path, options: FlameOptions) -> Document:
-    """py-spy starts the process itself, because most systems allow ptrace of a child only."""
+def _sample_workload(model: Path, options: FlameOptions) -> Document:
+    """Sample a workload. py-spy starts the process itself, because most systems allow ptrace of a child only."""
     with tempfile.TemporaryDirectory() as folder:
-        order = Path(folder, "order.json")
-        order.write_text(json.dumps([str(model), only(WorkloadOptions, options)]))
-        sampled = _spy(options["rate"], ["--", sys.executable, "-m", "llamasrv.profiling.workload", str(order)])
-        outcome = json.loads(order.read_bytes())
+        task_file = Path(folder, "order.json")
+        task_file.write_text(json.dumps([str(model), only(WorkloadOptions, options)]))
+        sampled = _run_py_spy(
+            options["rate"], ["--", sys.executable, "-m", "llamasrv.profiling.workload", str(task_file)]
+        )
+        outcome = json.loads(task_file.read_bytes())
     if "error" in outcome:
         raise getattr(errors, outcome["error"]["kind"], errors.ModelError)(outcome["error"]["message"])
     if "provenance" not in outcome:
@@ -138,17 +143,17 @@ def _of_workload(model: Path, options: FlameOptions) -> Document:
 
 
 def _is_generating(stack: Stack) -> bool:
-    """Leaves out importing, loading and closing."""
+    """Return whether a stack is part of generation, and not of importing, loading or closing."""
     names = {frame.partition(" (")[0].rpartition(".")[2] for frame in stack["frames"]}
     if stack["thread"] != stacks.ENGINE:
         return "generate" in names
-    return "step" in names or ("_turn" in names and stacks.kind(stack["frames"]) != "waiting")
+    return "step" in names or ("_iterate" in names and stacks.kind(stack["frames"]) != "waiting")
 
 
-def _of_process(pid: int, seconds: int, rate: int) -> Document:
+def _sample_process(pid: int, seconds: int, rate: int) -> Document:
     if not psutil.pid_exists(pid):
         raise RequestError(f"There is no process {pid}.", "pid")
-    sampled = _spy(rate, ["--pid", str(pid), "--duration", str(seconds)], seconds)
+    sampled = _run_py_spy(rate, ["--pid", str(pid), "--duration", str(seconds)], seconds)
     if not sampled:
         raise RequestError(f"Process {pid} gave no samples. Is it still running?", "pid")
     origin = None
@@ -159,7 +164,8 @@ def _of_process(pid: int, seconds: int, rate: int) -> Document:
     return {"provenance": origin, "workload": None, "rate": rate, "stacks": sampled}
 
 
-def _spy(rate: int, target: list[str], seconds: int | None = None) -> list[Stack]:
+def _run_py_spy(rate: int, target: list[str], seconds: int | None = None) -> list[Stack]:
+    """Run py-spy on `target`, which is the end of its command line, and return the stacks."""
     program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
     if program is None:
         raise LlamasrvError("py-spy is not installed. Run: pip install py-spy")
@@ -181,9 +187,9 @@ def _spy(rate: int, target: list[str], seconds: int | None = None) -> list[Stack
         if folded.exists() and folded.stat().st_size:
             return stacks.parse(folded.read_text(encoding="utf-8", errors="replace"))
         log.seek(0)
-        said = " ".join(log.read().decode(errors="replace").split())
-    if DENIED.search(said):
+        output = " ".join(log.read().decode(errors="replace").split())
+    if DENIED.search(output):
         raise LlamasrvError(PTRACE_FIX)
     if spy.returncode:
-        raise LlamasrvError(f"py-spy failed: {said[-500:]}")
+        raise LlamasrvError(f"py-spy failed: {output[-500:]}")
     return []

@@ -1,4 +1,4 @@
-"""Reads py-spy's stacks: whose time each is, and how two recordings differ."""
+"""Parses py-spy's stacks, classifies their time, and compares two recordings."""
 
 from __future__ import annotations
 
@@ -7,39 +7,39 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from llamasrv.profiling.shapes import Stack
+from llamasrv.profiling.schemas import Stack
 
 KINDS = ("llama.cpp", "Python", "waiting")
 ENGINE = "llamasrv-engine"
-ENGINE_FRAME = re.compile(r"\b_run \(.*engine[/\\]worker\.py\)$")
-# Our own kernels, in `takeover`, are part of llama.cpp's forward pass.
-LLAMA_FRAME = re.compile(r"\((lib)?(llama|ggml|mtmd|takeover)[\w.-]*\.(so[.\d]*|dll|dylib)\)$")
+ENGINE_FRAME = re.compile(r"\b_run \(.*engine[/\\]core\.py\)$")
+# Our own kernels, in `dispatch`, are part of llama.cpp's forward pass. Saved profiles may call them `takeover`.
+LLAMA_FRAME = re.compile(r"\((lib)?(llama|ggml|mtmd|dispatch|takeover)[\w.-]*\.(so[.\d]*|dll|dylib)\)$")
 PYTHON_FRAME = re.compile(r"\.py\)$|\(<.*>\)$")
 WAIT_FRAME = re.compile(
     r"_*(PyThread_acquire_lock|lock_PyThread_acquire|PyMutex_Lock|PyParkingLot_Park|PySemaphore_Wait|take_gil"
     r"|pthread_cond_(timed|clock)?wait|sem_(timed|clock)?wait|futex|epoll_p?wait|p?poll\b|p?select\b|time_sleep"
     r"|(clock_)?nanosleep|wait(4|pid)\b|(libc_)?(read|recv|recvfrom|accept4?)\b|N?t?WaitFor|NtDelayExecution)"
 )
-# The glue between Python and C says nothing, and would add six rows to every tower.
+# The glue between Python and C says nothing, and would add six frames to every stack.
 GLUE_FRAME = re.compile(r"\((libffi[^)]*|_ctypes[^)]*|callproc\.c)\)$|^(thread_run|(Thread\.)?_bootstrap\w*) \(")
 UNNAMED_OPENMP = re.compile(r"0x\w+ (\(lib[gi]?omp[^)]*\))")
 THREAD = re.compile(r"thread \((\w+)\)(?:: (.*))?")
 
 
 def parse(folded: str) -> list[Stack]:
-    """From the output of `py-spy record --format raw --threads --nolineno`."""
+    """Parse the output of `py-spy record --format raw --threads --nolineno`."""
     counts: Counter[tuple[str, ...]] = Counter()
     for line in folded.splitlines():
         path, _, samples = line.rpartition(" ")
         root, *frames = path.split(";")
         if thread := THREAD.fullmatch(root):
             is_engine = any(map(ENGINE_FRAME.search, frames))
-            counts[ENGINE if is_engine else thread[2] or "unnamed", *_tidy(frames)] += int(samples)
+            counts[ENGINE if is_engine else thread[2] or "unnamed", *_clean_frames(frames)] += int(samples)
     return [{"thread": path[0], "frames": list(path[1:]), "samples": count} for path, count in sorted(counts.items())]
 
 
-def _tidy(frames: Sequence[str]) -> list[str]:
-    """A frame without a symbol is named by its address, which differs from run to run, so its caller stands for it."""
+def _clean_frames(frames: Sequence[str]) -> list[str]:
+    """Drop glue frames, and frames without a symbol, whose addresses differ from run to run."""
     kept = [frame for frame in frames if not (frame.startswith("0x") or GLUE_FRAME.search(frame))]
     # OpenMP's spinning has no symbol either, and is the sign of too many threads.
     if frames and (spinning := UNNAMED_OPENMP.fullmatch(frames[-1])):
@@ -48,7 +48,10 @@ def _tidy(frames: Sequence[str]) -> list[str]:
 
 
 def kind(frames: Sequence[str]) -> str:
-    """By the native frames under the last Python one. Waiting inside llama.cpp, as at a barrier, is llama.cpp's."""
+    """Classify a stack as one of `KINDS`, by the native frames under the last Python one.
+
+    Waiting inside llama.cpp, as at a barrier, counts as llama.cpp.
+    """
     is_waiting = False
     for frame in reversed(frames):
         if PYTHON_FRAME.search(frame):
@@ -59,8 +62,8 @@ def kind(frames: Sequence[str]) -> str:
     return "waiting" if is_waiting else "Python"
 
 
-def telling(stacks: Sequence[Stack]) -> list[Stack]:
-    """Drops the waiting of every thread but the engine's: parked threads would outweigh all the work."""
+def without_idle_threads(stacks: Sequence[Stack]) -> list[Stack]:
+    """Drop the waiting of every thread but the engine's: parked threads would outweigh all the work."""
     if not any(stack["thread"] == ENGINE for stack in stacks):
         return list(stacks)
     return [stack for stack in stacks if stack["thread"] == ENGINE or kind(stack["frames"]) != "waiting"]
@@ -71,20 +74,21 @@ def total(stacks: Iterable[Stack]) -> int:
 
 
 def shares(stacks: Sequence[Stack]) -> dict[str, float]:
+    """Return the share of the samples that each of `KINDS` has."""
     return {name: total(s for s in stacks if kind(s["frames"]) == name) / total(stacks) for name in KINDS}
 
 
-def own_shares(stacks: Sequence[Stack]) -> dict[str, float]:
-    """The share of samples in which each function was the innermost, largest first."""
+def self_shares(stacks: Sequence[Stack]) -> dict[str, float]:
+    """Return the share of samples in which each function was the innermost, largest first."""
     counts: Counter[str] = Counter()
     for stack in stacks:
         counts[(stack["frames"] or [stack["thread"]])[-1]] += stack["samples"]
-    everything = total(stacks)
-    return {name: count / everything for name, count in counts.most_common()}
+    all_samples = total(stacks)
+    return {name: count / all_samples for name, count in counts.most_common()}
 
 
 def changes(before: dict[str, float], after: dict[str, float]) -> list[dict[str, Any]]:
-    """Largest first, whichever way."""
+    """Return the change in each share, largest first, whether up or down."""
     pairs = {name: (before.get(name, 0.0), after.get(name, 0.0)) for name in before | after}
     rows: list[dict[str, Any]] = [
         {"name": name, "before": old, "after": new, "change": new - old} for name, (old, new) in pairs.items()
@@ -93,21 +97,21 @@ def changes(before: dict[str, float], after: dict[str, float]) -> list[dict[str,
 
 
 def speedscope(stacks: Sequence[Stack], rate: int) -> dict[str, Any]:
-    """A sampled profile for each thread. Equal stacks are merged, so its time order means nothing."""
+    """Return a speedscope profile for each thread. Equal stacks are merged, so their order in time means nothing."""
     names = dict.fromkeys(frame for stack in stacks for frame in stack["frames"])
     numbers = {name: number for number, name in enumerate(names)}
     profiles = []
     for thread in dict.fromkeys(stack["thread"] for stack in stacks):
-        held = [stack for stack in stacks if stack["thread"] == thread]
+        thread_stacks = [stack for stack in stacks if stack["thread"] == thread]
         profiles.append(
             {
                 "type": "sampled",
                 "name": thread,
                 "unit": "seconds",
                 "startValue": 0,
-                "endValue": total(held) / rate,
-                "samples": [[numbers[frame] for frame in stack["frames"]] for stack in held],
-                "weights": [stack["samples"] / rate for stack in held],
+                "endValue": total(thread_stacks) / rate,
+                "samples": [[numbers[frame] for frame in stack["frames"]] for stack in thread_stacks],
+                "weights": [stack["samples"] / rate for stack in thread_stacks],
             }
         )
     return {

@@ -11,39 +11,41 @@ from pydantic import BeforeValidator, Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import native
+from llamasrv._options import STRICT_KEYS
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
 from llamasrv.models import DEFAULT_MODEL, resolve
-from llamasrv.native import _loop
-from llamasrv.native._options import STRICT_KEYS
+from llamasrv.native.bench import reference_loop
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.gate import summary
 from llamasrv.profiling.gate.baselines import Baseline
-from llamasrv.profiling.gate.blocks import UNTIMED, Blocks
-from llamasrv.profiling.gate.rungs import Ladder, check_rivals
-from llamasrv.profiling.gate.verdicts import GATED, Evidence
-from llamasrv.profiling.intervals import CONFIDENCE
+from llamasrv.profiling.gate.blocks import UNTIMED_TOKENS, BlockRunner
+from llamasrv.profiling.gate.layers import LayerSet, check_external_servers
+from llamasrv.profiling.gate.verdicts import GATED, KERNELS, Judge
 from llamasrv.profiling.options import COMMAS, refuse, split
 from llamasrv.profiling.provenance import provenance
 from llamasrv.profiling.report import write_report
+from llamasrv.profiling.stats import CONFIDENCE
 
 WARM_UP_ROUNDS = 1
-# Every rung has a KV cache of its own, so it is kept small.
-USUAL_CONTEXT = 2048
+# Every layer has a KV cache of its own, so it is kept small.
+DEFAULT_N_CTX = 2048
 
 
 @with_config(STRICT_KEYS)
 class GateOptions(TypedDict, total=False):
+    """The gate's own options. `compare` also takes those of `LLM`."""
+
     budget: Annotated[
         float,
         BeforeValidator(lambda given: given.removesuffix("%") if isinstance(given, str) else given),
-        Field(default=5, ge=0, le=1000, description="The percentage by which a rung may be slower."),
+        Field(default=5, ge=0, le=1000, description="The percentage by which a layer may be slower."),
     ]
     time_limit: Annotated[
         float, Field(default=85, gt=0, description="Seconds after which to give up, start-up included.")
     ]
-    min_time: Annotated[float, Field(default=0, ge=0, description="Seconds to go on for even if decided.")]
+    min_time: Annotated[float, Field(default=0, ge=0, description="Seconds to run for even if decided.")]
     against: Annotated[
         list[str],
         COMMAS,
@@ -52,7 +54,7 @@ class GateOptions(TypedDict, total=False):
         ),
     ]
     against_key: Annotated[str | None, Field(default=None, description="The API key for those URLs.")]
-    baseline: Annotated[Path | None, Field(default=None, description="Hold this saved result's ratios, not parity.")]
+    baseline: Annotated[Path | None, Field(default=None, description="Compare with this saved result's ratios.")]
     save_baseline: Annotated[
         Path | None, Field(default=None, description="Measure for the whole time limit, and save the result here.")
     ]
@@ -69,34 +71,36 @@ def compare(
     `options` are those of `GateOptions` and of `LLM`. Writes compare.json and compare.md under `out`.
     """
     gate, llm_options = split(GateOptions, options)
-    refuse(llm_options, ["rpc"], "cannot be compared: a worker serves one process, and each rung is one. Leave it out")
-    llm_options = _without_shortcuts(llm_options, gate)
-    check_rivals(gate["against"])
+    refuse(llm_options, ["rpc"], "cannot be compared: a worker serves one process, and each layer is one. Leave it out")
+    llm_options = _layer_options(llm_options, gate)
+    check_external_servers(gate["against"])
     baseline = Baseline(gate["baseline"]) if gate["baseline"] else None
-    loop, path = _loop.PROGRAM.compiled(), resolve(model)
+    loop, path = reference_loop.PROGRAM.compiled(), resolve(model)
     start = monotonic()
     workload = {"depth": gate["depth"], "prompt_tokens": gate["prompt_tokens"], "decode_tokens": gate["decode_tokens"]}
-    with native.Model(path, vocab_only=True) as words:
-        blocks = Blocks(words.vocab, **workload)
-    evidence = Evidence(gate["budget"] / 100, baseline.ratios if baseline else {})
-    with Ladder(path, blocks.piece) as ladder:
-        ladder.start(llm_options, loop)
-        for rival in gate["against"]:
-            ladder.add_rival(rival, gate["against_key"])
-        _sample(ladder, blocks, evidence, gate, start)
-    origin = provenance(path, ladder.settings)
+    with native.Model(path, vocab_only=True) as vocab_model:
+        blocks = BlockRunner(vocab_model.vocab, **workload)
+    with LayerSet(path, blocks.piece) as layer_set:
+        layer_set.start(llm_options, loop)
+        for target in gate["against"]:
+            layer_set.add_external_server(target, gate["against_key"])
+        # Hashing a large model takes many seconds, which do not count against the time limit.
+        start_up = monotonic() - start
+        origin = provenance(path, layer_set.settings)
+        judge, notes = _new_judge(gate["budget"], baseline, KERNELS in layer_set.layers, origin, workload)
+        _run_rounds(layer_set, blocks, judge, gate, monotonic() - start_up)
     document = documents.new(
         "compare",
-        verdict=evidence.verdict,
+        verdict=judge.verdict,
         budget=gate["budget"],
         confidence=CONFIDENCE,
         baseline=gate["baseline"] and str(gate["baseline"]),
         seconds=monotonic() - start,
-        rows=[row.fields() for row in evidence.rows],
-        notes=baseline.caveats(origin, workload) if baseline else [],
+        rows=[row.fields() for row in judge.rows],
+        notes=[*layer_set.notes, *notes],
         workload=workload,
         provenance=origin,
-        rounds=evidence.rounds,
+        rounds=judge.rounds,
     )
     if gate["save_baseline"]:
         documents.write(gate["save_baseline"], {**document, "rounds": {}})
@@ -107,32 +111,50 @@ def compare(
     return document
 
 
-def _without_shortcuts(options: LLMOptions, gate: GateOptions) -> LLMOptions:
+def _layer_options(options: LLMOptions, gate: GateOptions) -> LLMOptions:
+    """Return the options of `LLM` for the layers, without drafts, and with a context that fits the blocks."""
     if options.get("draft", "none") != "none":
         raise RequestError("The gate runs without drafts, which would hide overhead. Leave draft out.", "draft")
-    if options.get("own_kernels"):
-        message = "The gate runs on llama.cpp's kernels, as ours would hide overhead. Leave own_kernels out."
-        raise RequestError(message, "own_kernels")
-    needed = max(1 + gate["prompt_tokens"], gate["depth"] + gate["decode_tokens"] + UNTIMED) + 1
-    n_ctx = options.get("n_ctx") or max(USUAL_CONTEXT, needed)
+    needed = max(1 + gate["prompt_tokens"], gate["depth"] + gate["decode_tokens"] + UNTIMED_TOKENS) + 1
+    n_ctx = options.get("n_ctx") or max(DEFAULT_N_CTX, needed)
     if n_ctx < needed:
         raise RequestError(f"The blocks need a context of {needed} tokens: raise n_ctx, or shorten them.", "n_ctx")
-    return {"cache_ram": 0, **options, "n_ctx": n_ctx, "draft": "none", "own_kernels": False}
+    return {"cache_ram": 0, **options, "n_ctx": n_ctx, "draft": "none"}
 
 
-def _sample(ladder: Ladder, blocks: Blocks, evidence: Evidence, gate: GateOptions, start: float) -> None:
-    """A rung leaves a kind of round once it is decided there, so that the time goes to what is still open."""
-    kinds = {blocks.decode: ("decode", "request", "decode wall"), blocks.prefill: ("prefill", "prefill wall")}
-    for measure in [*kinds] * WARM_UP_ROUNDS:
-        measure(list(ladder.rungs.values()))
+def _new_judge(
+    budget: float, baseline: Baseline | None, has_kernels: bool, origin: dict[str, Any], workload: dict[str, int]
+) -> tuple[Judge, list[str]]:
+    """Return a judge with those ratios of the baseline that apply to this run, and the notes about the baseline."""
+    ratios, notes = (baseline.ratios, baseline.caveats(origin, workload)) if baseline else ({}, [])
+    if baseline and has_kernels and (note := baseline.why_not_for_kernels(origin, workload)):
+        ratios = {(layer, phase): ratio for (layer, phase), ratio in ratios.items() if layer != KERNELS}
+        notes.append(note)
+    return Judge(budget / 100, ratios, has_kernels=has_kernels), notes
+
+
+def _run_rounds(layer_set: LayerSet, blocks: BlockRunner, judge: Judge, gate: GateOptions, start: float) -> None:
+    """Run decode and prefill rounds in turn, until there is a verdict or time is up.
+
+    A layer drops out of a kind of round once it is decided there, which leaves the time to the undecided ones.
+    """
+    kinds = {
+        blocks.decode: ("decode", "request", "decode wall", "decode forward"),
+        blocks.prefill: ("prefill", "prefill wall", "prefill forward"),
+    }
+    gated = {*GATED, KERNELS}
+    for _ in range(WARM_UP_ROUNDS):
+        for measure in kinds:
+            measure(list(layer_set.layers.values()))
     limit = gate["time_limit"]
-    least = limit if gate["save_baseline"] else gate["min_time"]
+    min_time = limit if gate["save_baseline"] else gate["min_time"]
     with documents.progress("Comparing with native", limit) as report:
         while True:
             for measure, phases in kinds.items():
-                if wanted := set(GATED) if monotonic() - start < least else evidence.open_rungs(phases):
-                    rungs = [rung for name, rung in ladder.rungs.items() if name in wanted or name not in GATED]
-                    evidence.add(measure(rungs))
+                wanted = gated if monotonic() - start < min_time else judge.undecided_layers(phases)
+                if wanted:
+                    layers = [layer for name, layer in layer_set.layers.items() if name in wanted or name not in gated]
+                    judge.add(measure(layers))
             report(elapsed := monotonic() - start)
-            if elapsed >= limit or (elapsed >= least and evidence.verdict != "undecided"):
+            if elapsed >= limit or (elapsed >= min_time and judge.verdict != "undecided"):
                 return

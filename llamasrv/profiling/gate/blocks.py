@@ -1,4 +1,4 @@
-"""The work of one round, and the times that are read from it."""
+"""Runs one round, which is a block of the same requests on each layer, and derives the times per token."""
 
 from __future__ import annotations
 
@@ -9,20 +9,23 @@ from itertools import cycle
 
 from llamasrv import native
 from llamasrv.errors import ModelError
-from llamasrv.profiling.gate.rungs import Rung, Timing
-from llamasrv.profiling.gate.worker import Order
+from llamasrv.profiling.gate.layers import Layer, Timing
+from llamasrv.profiling.gate.verdicts import KERNELS, REFERENCES
+from llamasrv.profiling.gate.worker import Request
 
 Times = dict[str, dict[str, float]]
-"""One round's seconds, by phase and then by rung."""
+"""One round's seconds, by phase and then by layer."""
 
-# A reply of this many tokens has all the costs of starting and ending one.
-UNTIMED = 2
-# A request's fixed latency is weighed against a reply of this many tokens.
-TYPICAL_REPLY = 64
-INSTANT = 1e-9
+# An output of this many tokens has all the costs of starting and ending one.
+UNTIMED_TOKENS = 2
+# A request's fixed latency is weighed against an output of this many tokens.
+TYPICAL_OUTPUT_TOKENS = 64
+MIN_SECONDS = 1e-9
 
 
-class Blocks:
+class BlockRunner:
+    """Makes random prompts, and runs decode and prefill rounds with them."""
+
     def __init__(self, vocab: native.Vocab, depth: int, prompt_tokens: int, decode_tokens: int) -> None:
         words = [token for token in range(vocab.size) if _is_word(vocab.piece(token, special=False))]
         if len(words) < 2:
@@ -33,28 +36,32 @@ class Blocks:
         self.piece = vocab.piece(self._token).decode().strip()
         self._words = words
         # Prompts that start differently cannot hit a prefix cache, even on a server that knows no cache_salt.
-        self._openings = cycle(words)
+        self._first_tokens = cycle(words)
         self._depth, self._prompt_tokens, self._decode_tokens = depth, prompt_tokens, decode_tokens
 
-    def decode(self, rungs: Sequence[Rung]) -> Times:
-        lengths = UNTIMED, UNTIMED + self._decode_tokens
-        pairs = self._shuffled(rungs, [self._order(self._depth, length) for length in lengths])
+    def decode(self, layers: Sequence[Layer]) -> Times:
+        """Run one round of a short and a long output, and return the times of the decode and request phases."""
+        lengths = UNTIMED_TOKENS, UNTIMED_TOKENS + self._decode_tokens
+        pairs = self._run_shuffled(layers, [self._request(self._depth, length) for length in lengths])
         times = per_token("decode", pairs, self._decode_tokens)
-        rest = TYPICAL_REPLY * times["decode"]["native"]
-        return times | {"request": {name: long.first_token + rest for name, (_, long) in pairs.items()}}
+        rest = TYPICAL_OUTPUT_TOKENS * times["decode"]["native"]
+        latencies = {name: long.first_token + rest for name, (_, long) in pairs.items() if name != KERNELS}
+        return times | {"request": latencies}
 
-    def prefill(self, rungs: Sequence[Rung]) -> Times:
-        pairs = self._shuffled(rungs, [self._order(1, 1), self._order(1 + self._prompt_tokens, 1)])
+    def prefill(self, layers: Sequence[Layer]) -> Times:
+        """Run one round of a short and a long prompt, and return the times of the prefill phases."""
+        pairs = self._run_shuffled(layers, [self._request(1, 1), self._request(1 + self._prompt_tokens, 1)])
         return per_token("prefill", pairs, self._prompt_tokens)
 
-    def _order(self, prompt_tokens: int, length: int) -> Order:
-        prompt = [next(self._openings), *self._random.choices(self._words, k=prompt_tokens - 1)]
-        return Order(prompt, length, self._token, secrets.token_hex(8))
+    def _request(self, prompt_tokens: int, length: int) -> Request:
+        prompt = [next(self._first_tokens), *self._random.choices(self._words, k=prompt_tokens - 1)]
+        return Request(prompt, length, self._token, secrets.token_hex(8))
 
-    def _shuffled(self, rungs: Sequence[Rung], orders: Sequence[Order]) -> Mapping[str, Sequence[Timing]]:
-        """A process that has just been resumed is slow, so its first order is thrown away."""
-        orders = [self._order(1, 1), *orders]
-        return {rung.name: rung.block(orders)[1:] for rung in self._random.sample(rungs, len(rungs))}
+    def _run_shuffled(self, layers: Sequence[Layer], requests: Sequence[Request]) -> Mapping[str, Sequence[Timing]]:
+        """Run the requests on each layer, in random order of layers."""
+        # A process that has just been resumed is slow, so its first request is thrown away.
+        requests = [self._request(1, 1), *requests]
+        return {layer.name: layer.block(requests)[1:] for layer in self._random.sample(layers, len(layers))}
 
 
 def _is_word(piece: bytes) -> bool:
@@ -62,18 +69,24 @@ def _is_word(piece: bytes) -> bool:
 
 
 def per_token(phase: str, pairs: Mapping[str, Sequence[Timing]], extra_tokens: int) -> Times:
-    """From a short order and a long one. Fixed latency cancels in their difference, and lumps in delivery do not count.
+    """Return each layer's seconds per token, from its timings of a short request and a long one.
 
-    Under `phase`, every rung is charged native's forward passes of this round and its own work. Under `phase wall`,
-    it is charged the time that it took.
+    Fixed latency cancels in their difference, and it does not matter that tokens are delivered in bursts. Under
+    `phase`, a layer is charged native's forward passes of this round plus its own work. Under `phase wall`, it is
+    charged its elapsed time. The `kernels` layer is only under `phase forward`, with its own forward passes.
     """
 
     def extra(name: str, field: str) -> float:
         short, long = pairs[name]
         return float(getattr(long, field) - getattr(short, field)) / extra_tokens
 
-    forward, metered = extra("native", "forward"), [name for name, (short, _) in pairs.items() if short.own is not None]
-    return {
-        phase: {name: max(INSTANT, forward + extra(name, "own")) for name in metered},
-        f"{phase} wall": {name: max(INSTANT, extra(name, "wall")) for name in pairs},
+    overhead_layers = [name for name in pairs if name != KERNELS]
+    metered = [name for name in overhead_layers if pairs[name][0].own is not None]
+    forward = extra("native", "forward")
+    times = {
+        phase: {name: max(MIN_SECONDS, forward + extra(name, "own")) for name in metered},
+        f"{phase} wall": {name: max(MIN_SECONDS, extra(name, "wall")) for name in overhead_layers},
     }
+    if KERNELS in pairs:
+        times[f"{phase} forward"] = {name: max(MIN_SECONDS, extra(name, "forward")) for name in (*REFERENCES, KERNELS)}
+    return times

@@ -1,4 +1,4 @@
-"""Starts the rungs, and has each carry out orders while all the others are suspended."""
+"""Starts a process for each benchmarked layer, and runs requests on one while all the others are suspended."""
 
 from __future__ import annotations
 
@@ -16,61 +16,69 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from llamasrv._options import checked
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
-from llamasrv.native._options import checked, only
-from llamasrv.native.model import ModelOptions
+from llamasrv.native.kernels import build
+from llamasrv.native.model import model_options
 from llamasrv.native.sampling import SamplingOptions
-from llamasrv.profiling.gate.worker import BIAS, Arrivals, Order, Runner
-from llamasrv.profiling.options import flag_text
-from llamasrv.profiling.servers import Client, Json, MeasurementError, Process, free_port, serving
+from llamasrv.profiling.gate.verdicts import KERNELS
+from llamasrv.profiling.gate.worker import BIAS, Arrivals, Request, Runner
+from llamasrv.profiling.servers import Client, Json, MeasurementError, Process, free_port, llama_server_command, serving
 
-WORKERS = ("native", "control", "low-level", "llm", "http")
+WORKERS = ("native", "control", "low-level", "llm", "http", KERNELS)
 WORKER = "import sys; from llamasrv.profiling.gate.worker import main; main(sys.argv[1])"
 # A server that we did not start cannot be suspended, so its threads get this long to stop spinning.
-SPIN_DOWN = 0.05
+SPIN_DOWN_SECONDS = 0.05
 
 
 class Timing(NamedTuple):
-    """Of one order, in seconds. A rung with no meter has only the first two."""
+    """The seconds that one request took. A layer with no meter has only the first two fields."""
 
     first_token: float
     wall: float
     forward: float | None = None
+    """Time inside `llama_process`."""
     own: float | None = None
-    """All that was not a forward pass, with the CPU time of threads that ran beside one."""
+    """Time outside forward passes, plus the CPU time of the other Python threads."""
 
 
 @dataclass
-class Rung:
+class Layer:
+    """One benchmarked way to generate, such as the native loop or the HTTP server."""
+
     name: str
     run: Runner
     process: Process | None
     is_metered: bool = False
 
-    def block(self, orders: Sequence[Order]) -> list[Timing]:
-        with self._awake():
-            readings, replies = [self._reading()], []
-            for order in orders:
-                replies.append(self.run(order))
-                readings.append(self._reading())
-        for order, arrivals in zip(orders, replies, strict=True):
-            if [token for _, tokens in arrivals for token in tokens] != [order.token] * order.length:
+    def block(self, requests: Sequence[Request]) -> list[Timing]:
+        """Run the requests one after another, check their tokens, and return their timings."""
+        with self._resumed():
+            readings, outputs = [self._read_meter()], []
+            for request in requests:
+                outputs.append(self.run(request))
+                readings.append(self._read_meter())
+        for request, arrivals in zip(requests, outputs, strict=True):
+            if [token for _, tokens in arrivals for token in tokens] != [request.token] * request.length:
                 raise MeasurementError(
                     f"{self.name} did not give the tokens that it was asked for, so its time says nothing. "
                     "It must run the same model, and honour logit_bias and max_tokens."
                 )
-        return [_timing(arrivals, *pair) for arrivals, pair in zip(replies, pairwise(readings), strict=True)]
+        return [_timing(arrivals, *pair) for arrivals, pair in zip(outputs, pairwise(readings), strict=True)]
 
-    def _reading(self) -> list[float] | None:
-        return _ask(self.process, None) if self.process and self.is_metered else None
+    def _read_meter(self) -> list[float] | None:
+        return _call(self.process, None) if self.process and self.is_metered else None
 
     @contextmanager
-    def _awake(self) -> Iterator[None]:
-        """Compute threads spin on after their last graph, which would slow whichever rung comes next."""
+    def _resumed(self) -> Iterator[None]:
+        """Let the process run meanwhile, then suspend it.
+
+        Compute threads spin on after their last graph, which would slow whichever layer comes next.
+        """
         if self.process is None:
             yield
-            time.sleep(SPIN_DOWN)
+            time.sleep(SPIN_DOWN_SECONDS)
             return
         try:
             self.process.child.resume()
@@ -84,121 +92,129 @@ def _timing(arrivals: Arrivals, before: list[float] | None, after: list[float] |
     first, wall = arrivals[0][0], arrivals[-1][0]
     if not (before and after):
         return Timing(first, wall)
-    forward, beside = after[0] - before[0], after[1] - before[1]
-    return Timing(first, wall, forward, wall - forward + beside)
+    forward, other_threads = after[0] - before[0], after[1] - before[1]
+    return Timing(first, wall, forward, wall - forward + other_threads)
 
 
-def _tell(process: Process, message: object) -> None:
+def _send(process: Process, message: object) -> None:
     process.child.stdin.write(json.dumps(message).encode() + b"\n")
     process.child.stdin.flush()
 
 
-def _ask(process: Process, message: object) -> Any:
+def _call(process: Process, message: object) -> Any:
+    """Send a worker one message, and return its answer."""
     try:
-        _tell(process, message)
+        _send(process, message)
         return json.loads(process.child.stdout.readline())
     except (OSError, ValueError):
         raise process.failure() from None
 
 
-def _over_http(client: Client, piece: str, fields: Callable[[Order], Json]) -> Runner:
-    def run(order: Order) -> Arrivals:
-        body = {"prompt": order.prompt, "max_tokens": order.length, "logit_bias": {order.token: BIAS}}
-        events = client.stream("/v1/completions", body | fields(order))
+def _over_http(client: Client, piece: str, fields: Callable[[Request], Json]) -> Runner:
+    """Return a runner that streams /v1/completions. `piece` is the text of the token that every request draws."""
+
+    def run(request: Request) -> Arrivals:
+        body = {"prompt": request.prompt, "max_tokens": request.length, "logit_bias": {request.token: BIAS}}
+        events = client.stream("/v1/completions", body | fields(request))
         texts = [
             (seconds, choice.get("text") or "") for seconds, event in events for choice in event.get("choices", ())
         ]
-        return [(seconds, [order.token] * text.count(piece)) for seconds, text in texts if piece in text]
+        return [(seconds, [request.token] * text.count(piece)) for seconds, text in texts if piece in text]
 
     return run
 
 
-def _llama_server(binary: str, model: Path, o: LLMOptions) -> list[str]:
-    attention = {None: "auto", True: "on", False: "off"}[o["flash_attn"]]
-    settings = {
-        "--model": model,
-        "--host": "127.0.0.1",
-        "--port": "{port}",
-        "--ctx-size": o["n_ctx"],
-        "--threads": o["n_threads"],
-        "--batch-size": o["n_batch"],
-        "--ubatch-size": o["n_batch"],
-        "--flash-attn": attention,
-        "--cache-type-k": o["type_k"],
-        "--cache-type-v": o["type_v"],
-        "--cache-ram": o["cache_ram"],
-        "--n-gpu-layers": o["n_gpu_layers"],
-        "--rope-freq-base": o["rope_freq_base"],
-        "--rope-freq-scale": o["rope_freq_scale"],
-        "--device": o["device"] or None,
-        "--tensor-split": o["tensor_split"] or None,
-        "--split-mode": o["split_mode"],
-        "--main-gpu": o["main_gpu"],
-        "--override-tensor": o["override_tensor"] or None,
-        "--n-cpu-moe": max(0, o["n_cpu_moe"]) or None,
-    }
-    words = [flag_text(word) for pair in settings.items() if pair[1] is not None for word in pair]
-    return [binary, *words, *["--cpu-moe"] * (o["n_cpu_moe"] < 0)]
+def _is_url(target: str) -> bool:
+    return target.lower().startswith(("http://", "https://"))
 
 
-def _is_url(rival: str) -> bool:
-    return rival.lower().startswith(("http://", "https://"))
-
-
-def check_rivals(rivals: Sequence[str]) -> None:
-    for rival in rivals:
-        if not (_is_url(rival) or shutil.which(rival)):
+def check_external_servers(targets: Sequence[str]) -> None:
+    """Raise a `RequestError` unless each value of `against` is a URL or a program."""
+    for target in targets:
+        if not (_is_url(target) or shutil.which(target)):
             raise RequestError(
-                f"{rival} is neither a program nor a URL that starts with http:// or https://.", "against"
+                f"{target} is neither a program nor a URL that starts with http:// or https://.", "against"
             )
 
 
-class Ladder(ExitStack):
-    """All the rungs, by name, and the settings that they share."""
+class LayerSet(ExitStack):
+    """All the layers, by name, and the settings that they share. Closing it ends their processes."""
 
     def __init__(self, model: Path, piece: str) -> None:
         super().__init__()
-        self.rungs: dict[str, Rung] = {}
+        self.layers: dict[str, Layer] = {}
         self.settings = LLMOptions()
+        self.notes: list[str] = []
+        """What the result should say about the layers."""
         self._model = model
         self._piece = piece
 
     def start(self, options: LLMOptions, loop: Path) -> None:
+        """Start llamasrv's layers and the native ones. `loop` is the compiled reference loop.
+
+        Only the `kernels` layer follows the option `own_kernels`. In the others, our kernels would hide overhead.
+        """
         # They import at the same time but load in turn, since loading runs the model.
         command = [sys.executable, "-c", WORKER]
         workers = {name: self.enter_context(closing(Process(name, [*command, name], piped=True))) for name in WORKERS}
-        facts = _ask(workers["llm"], {"model": str(self._model), "options": options})
-        self.settings = facts["options"]
-        setup = {"model": str(self._model), "options": only(ModelOptions, self.settings), "loop": str(loop)}
-        server, port = workers.pop("http"), free_port()
+        resolved = _call(workers["llm"], {"model": str(self._model), "options": {**options, "own_kernels": False}})
+        self.settings = resolved["options"]
+        setup = {"model": str(self._model), "options": model_options(self.settings), "loop": str(loop)}
+        server, kernels, port = workers.pop("http"), workers.pop(KERNELS), free_port()
         for name, process in workers.items():
             if name != "llm":
-                _ask(process, setup | {"context": facts["context"]})
-            self._add(name, partial(_ask, process), process, is_metered=True)
-        _tell(server, {**self.settings, "model": str(self._model), "port": port})
+                _call(process, setup | {"context": resolved["context"]})
+            self._add(name, partial(_call, process), process, is_metered=True)
+        _send(server, {**self.settings, "model": str(self._model), "port": port})
         client = Client(f"http://127.0.0.1:{port}")
         client.name = "http"
         server.wait_until(client.is_healthy)
-        run = _over_http(client, self._piece, lambda order: {"cache_salt": order.salt})
+        run = _over_http(client, self._piece, lambda request: {"cache_salt": request.salt})
         self._add("http", run, server, is_metered=True)
+        if reason := _why_no_kernels(options, has_devices=resolved["has_devices"]):
+            kernels.child.kill()
+            self.notes.append(f"llamasrv's kernels are not measured: {reason}")
+        else:
+            self._add_kernels(kernels, options)
 
-    def add_rival(self, rival: str, api_key: str | None) -> None:
+    def _add_kernels(self, process: Process, options: LLMOptions) -> None:
+        """Add the default path as a layer, even if it falls back on llama.cpp's matmul: a baseline must catch that."""
+        resolved = _call(process, {"model": str(self._model), "options": options})
+        self._add(KERNELS, partial(_call, process), process, is_metered=True)
+        if not resolved["has_own_matmul"]:
+            self.notes.append(
+                "In the kernels layer, llama.cpp multiplies most of the weights. `llamasrv doctor --model` says why."
+            )
+
+    def add_external_server(self, target: str, api_key: str | None) -> None:
+        """Add a llama-server binary or a URL as a layer that is reported but not judged."""
         sampling: Mapping[str, Any] = checked(SamplingOptions, {})
         fields = {name: sampling[name] for name in ("temperature", "top_p")}
-        if _is_url(rival):
-            process, client = None, Client(rival, api_key)
+        if _is_url(target):
+            process, client = None, Client(target, api_key)
             fields["model"] = _first_model(client)
         else:
-            command = _llama_server(rival, self._model, self.settings)
-            process, client = self.enter_context(serving(Path(rival).name, command))
+            command = llama_server_command(target, self._model, self.settings)
+            process, client = self.enter_context(serving(Path(target).name, command))
             fields["cache_prompt"] = False
-        name = client.name if client.name not in self.rungs else f"{client.name} ({len(self.rungs)})"
+        name = client.name if client.name not in self.layers else f"{client.name} ({len(self.layers)})"
         self._add(name, _over_http(client, self._piece, lambda _: fields), process)
 
     def _add(self, name: str, run: Runner, process: Process | None, *, is_metered: bool = False) -> None:
-        self.rungs[name] = Rung(name, run, process, is_metered)
+        self.layers[name] = Layer(name, run, process, is_metered)
         if process:
             process.child.suspend()
+
+
+def _why_no_kernels(options: LLMOptions, *, has_devices: bool) -> str | None:
+    """Return the reason if llamasrv's kernels cannot run, or None if they should."""
+    if not options.get("own_kernels", True):
+        return "own_kernels is off."
+    if has_devices:
+        return "they do not run in a model that has a GPU."
+    if not build.runnable_builds():
+        return f"they do not run on this machine. {build.UNSUPPORTED}"
+    return None
 
 
 def _first_model(client: Client) -> str:

@@ -1,4 +1,4 @@
-"""Separates a rung's own work from llama.cpp's forward passes, in which nearly all of a machine's noise lies."""
+"""Times a process's forward passes, to separate them from its own work. They hold nearly all of a machine's noise."""
 
 from __future__ import annotations
 
@@ -10,31 +10,31 @@ from llamasrv.native import raw
 
 
 class Meter:
-    """One for each process. It keeps counting for as long as that lives."""
+    """Wraps `raw.llama_process` with a timer for the rest of the process's life. Make only one."""
 
     def __init__(self) -> None:
         self.forward = 0.0
-        self._decoder = threading.current_thread()
-        self._busy: dict[threading.Thread, float] = {}
+        self._compute_thread = threading.current_thread()
+        self._cpu_seconds: dict[threading.Thread, float] = {}
         raw.library.load()
-        decode = raw.llama_decode
+        process = raw.llama_process
 
-        def timed(context: Any, batch: Any, /) -> int:
-            self._decoder, start = threading.current_thread(), time.perf_counter()
-            status = decode(context, batch)
+        def timed(context: Any, kind: int, batch: Any, /) -> int:
+            self._compute_thread, start = threading.current_thread(), time.perf_counter()
+            status = process(context, kind, batch)
             self.forward += time.perf_counter() - start
             return status
 
-        raw.llama_decode = timed
+        raw.llama_process = timed
 
     def read(self, *, without: threading.Thread | None = None) -> tuple[float, float]:
-        """The seconds so far inside forward passes, and the CPU seconds of the Python threads that run none.
+        """Return the seconds so far inside forward passes, and the CPU seconds of the Python threads that run none.
 
         With no core to spare, those threads take their time from the passes, where it would hide in the noise.
         """
         # macOS has no clock for another thread, and its efficiency cores are spare.
         if hasattr(time, "pthread_getcpuclockid"):
             for thread in threading.enumerate():
-                if thread.ident and thread not in (self._decoder, without):
-                    self._busy[thread] = time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
-        return self.forward, sum(self._busy.values())
+                if thread.ident and thread not in (self._compute_thread, without):
+                    self._cpu_seconds[thread] = time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+        return self.forward, sum(self._cpu_seconds.values())

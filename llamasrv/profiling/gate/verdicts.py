@@ -1,4 +1,4 @@
-"""Keeps the rounds, and says what they prove so far."""
+"""Collects the rounds' times, and decides for each layer and phase whether it is within its limit."""
 
 from __future__ import annotations
 
@@ -6,24 +6,35 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from llamasrv.profiling.intervals import CLIP, Interval, paired
+from llamasrv.profiling.stats import CLIP, Interval, paired
 
 Verdict = Literal["pass", "regression", "undecided"]
 
 WALL = ("prefill wall", "decode wall")
+# The phases of the layers that run on llama.cpp's kernels.
 PHASES = ("prefill", "decode", "request", *WALL)
-# Metered times are several times steadier, so a smaller departure is a stall.
+# The phases of the layer that runs on ours: the time inside forward passes.
+FORWARD = ("prefill forward", "decode forward")
+# Metered times are several times steadier, so a smaller deviation already counts as an outlier.
 METERED_CLIP = 0.02
-# Wall times are there to catch what the meter cannot: a rung whose forward passes are more, or slower. They fail at
+# Wall times are there to catch what the meter cannot: a layer whose forward passes are more, or slower. They fail at
 # the budget like the others, but noise may never let them be shown within it, so they pass within this more.
 WALL_ALLOWANCE = 0.25
+# Forward passes are as noisy as wall times, but against a baseline a 10% loss must not pass. At the default budget,
+# this lets a row pass once a loss of 8% is ruled out, which leaves 2% for the error of the baseline itself.
+FORWARD_ALLOWANCE = 0.03
 REFERENCES = ("native", "control")
 GATED = ("low-level", "llm", "http")
+KERNELS = "kernels"
 PARITY = Interval(1.0, 1.0, 1.0)
+# Our matmul is chosen even where it measures a tenth slower than llama.cpp's, so that much is no regression.
+SLOWEST_CHOSEN = Interval(1.1, 1.1, 1.1)
 
 
 class Row(NamedTuple):
-    rung: str
+    """The result for one layer in one phase."""
+
+    layer: str
     phase: str
     rounds: int
     seconds: float
@@ -32,13 +43,14 @@ class Row(NamedTuple):
     interval: Interval
     limit: float | None
     verdict: Verdict | None
-    """None for the rungs that are only reported."""
+    """None for the layers that are only reported."""
 
     def fields(self) -> dict[str, Any]:
+        """Return the row as it is stored, where the layer's key is `rung`."""
         times = {"ms": self.seconds * 1000, "extra_ms": self.extra * 1000}
         judgement = {"limit": self.limit, "verdict": self.verdict}
         return {
-            "rung": self.rung,
+            "rung": self.layer,
             "phase": self.phase,
             "rounds": self.rounds,
             **times,
@@ -47,19 +59,29 @@ class Row(NamedTuple):
         }
 
 
-class Evidence:
-    """`baseline` has the ratio to hold for a rung and phase; the others must hold parity with native."""
+class Judge:
+    """Judges the rounds so far. With `has_kernels`, the `kernels` layer needs a verdict too.
 
-    def __init__(self, budget: float, baseline: Mapping[tuple[str, str], Interval]) -> None:
-        self.rounds: dict[str, list[Mapping[str, float]]] = {phase: [] for phase in PHASES}
-        self._rows: dict[str, list[Row]] = {phase: [] for phase in PHASES}
+    `baseline` has the ratio to keep to, by layer and phase. Without one, a layer is held to native.
+    """
+
+    def __init__(
+        self, budget: float, baseline: Mapping[tuple[str, str], Interval], *, has_kernels: bool = False
+    ) -> None:
+        self._gated: dict[str, tuple[str, ...]] = dict.fromkeys(PHASES, GATED)
+        """The layers that need a verdict, by phase."""
+        if has_kernels:
+            self._gated |= dict.fromkeys(FORWARD, (KERNELS,))
+        self.rounds: dict[str, list[Mapping[str, float]]] = {phase: [] for phase in self._gated}
+        self._rows: dict[str, list[Row]] = {phase: [] for phase in self._gated}
         self._budget = budget
         self._baseline = baseline
 
     def add(self, times: Mapping[str, Mapping[str, float]]) -> None:
+        """Add one round's seconds, by phase and layer, and judge those phases again."""
         for phase, seconds in times.items():
             self.rounds[phase].append(seconds)
-            self._rows[phase] = self._judge(phase)
+            self._rows[phase] = self._judge_phase(phase)
 
     @property
     def rows(self) -> list[Row]:
@@ -69,35 +91,45 @@ class Evidence:
     def verdict(self) -> Verdict:
         if any(row.verdict == "regression" for row in self.rows):
             return "regression"
-        return "undecided" if self.open_rungs(PHASES) else "pass"
+        return "undecided" if self.undecided_layers(self._gated) else "pass"
 
-    def open_rungs(self, phases: Iterable[str]) -> set[str]:
-        decided = {(row.rung, row.phase) for row in self.rows if row.verdict != "undecided"}
-        return {rung for phase in phases for rung in GATED if (rung, phase) not in decided}
+    def undecided_layers(self, phases: Iterable[str]) -> set[str]:
+        """Return the gated layers that lack a verdict in any of these phases."""
+        decided = {(row.layer, row.phase) for row in self.rows if row.verdict != "undecided"}
+        return {layer for phase in phases for layer in self._gated.get(phase, ()) if (layer, phase) not in decided}
 
-    def _judge(self, phase: str) -> list[Row]:
-        rounds, clip = self.rounds[phase], CLIP if phase in WALL else METERED_CLIP
+    def _judge_phase(self, phase: str) -> list[Row]:
+        rounds, gated = self.rounds[phase], self._gated[phase]
+        clip = CLIP if phase in (*WALL, *FORWARD) else METERED_CLIP
         control = paired([times["control"] for times in rounds], [times["native"] for times in rounds], clip=clip)
-        # Two equal processes can differ for good, as by where their memory lies. So may any other two.
+        # Two identical processes can differ for life, as by memory placement. Widen all intervals by that much.
         bias = max(1.0, control.low, 1 / control.high)
         rows = []
-        for rung in dict.fromkeys((*REFERENCES, *GATED, *rounds[0])):
-            taken = [times for times in rounds if rung in times]
-            own, native, twin = ([times[name] for times in taken] for name in (rung, *REFERENCES))
-            if rung in REFERENCES:
-                interval = PARITY if rung == "native" else control
+        for layer in dict.fromkeys((*REFERENCES, *gated, *rounds[0])):
+            taken = [times for times in rounds if layer in times]
+            seconds_taken, native, control_times = ([times[name] for times in taken] for name in (layer, *REFERENCES))
+            if layer in REFERENCES:
+                interval = PARITY if layer == "native" else control
             else:
-                ratio, low, high = paired(own, native, twin, clip=clip)
+                ratio, low, high = paired(seconds_taken, native, control_times, clip=clip)
                 interval = Interval(ratio, low / bias, high * bias)
-            extra = statistics.median(times[rung] - times["native"] for times in taken)
-            limit, verdict = self._verdict(rung, phase, interval) if rung in GATED else (None, None)
-            rows.append(Row(rung, phase, len(taken), statistics.median(own), extra, interval, limit, verdict))
+            extra = statistics.median(times[layer] - times["native"] for times in taken)
+            limit, verdict = self._verdict(layer, phase, interval) if layer in gated else (None, None)
+            rows.append(
+                Row(layer, phase, len(taken), statistics.median(seconds_taken), extra, interval, limit, verdict)
+            )
         return rows
 
-    def _verdict(self, rung: str, phase: str, interval: Interval) -> tuple[float, Verdict]:
-        before = self._baseline.get((rung, phase), PARITY)
+    def _verdict(self, layer: str, phase: str, interval: Interval) -> tuple[float, Verdict]:
+        """Return the row's limit, and its verdict."""
+        saved = self._baseline.get((layer, phase))
+        before = saved or (SLOWEST_CHOSEN if phase in FORWARD else PARITY)
         limit = before.ratio * (1 + self._budget)
         # A baseline was measured too, so what lies inside its own interval proves nothing.
         if interval.low > max(limit, before.high):
             return limit, "regression"
-        return limit, "pass" if interval.high <= limit + WALL_ALLOWANCE * (phase in WALL) else "undecided"
+        if phase in FORWARD:
+            allowance = FORWARD_ALLOWANCE * saved.ratio if saved else WALL_ALLOWANCE
+        else:
+            allowance = WALL_ALLOWANCE if phase in WALL else 0
+        return limit, "pass" if interval.high <= limit + allowance else "undecided"

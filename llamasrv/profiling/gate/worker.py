@@ -1,4 +1,4 @@
-"""A rung in a process of its own. It reads an order from each line of stdin, and answers on stdout.
+"""Runs one layer in its own process. It reads a request from each line of stdin, and answers on stdout.
 
 A line of `null` asks for the meter's reading instead.
 
@@ -17,46 +17,53 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from llamasrv import LLM, native
+from llamasrv._options import checked
+from llamasrv.api.llm import engine_of
 from llamasrv.errors import LlamasrvError
-from llamasrv.native._loop import Loop
-from llamasrv.native._options import checked
+from llamasrv.native import internals
+from llamasrv.native.bench.reference_loop import Loop
 from llamasrv.profiling.gate.meter import Meter
+from llamasrv.profiling.gate.verdicts import KERNELS
 
-# Every rung samples as usual, but with this added to one logit, so that they all draw the same tokens.
+# Every layer samples as usual, but with this added to one logit, so that they all draw the same tokens.
 BIAS = 100.0
 
 Arrivals = list[tuple[float, list[int]]]
-"""The seconds from the call until its caller had some more of the reply, and those tokens."""
+"""For each piece of the output, the seconds from the call until the caller had it, and its tokens."""
 
 
-class Order(NamedTuple):
+class Request(NamedTuple):
+    """A prompt to continue with `length` copies of `token`. `salt` keeps it out of the prefix cache."""
+
     prompt: list[int]
     length: int
     token: int
     salt: str
 
 
-Runner = Callable[[Order], Arrivals]
+Runner = Callable[[Request], Arrivals]
 
 
-def native_rung(context: native.Context, loop: Loop, meter: Meter) -> Runner:
+def native_runner(context: native.Context, loop: Loop, meter: Meter) -> Runner:
+    """Return a runner for the C loop, which times its own forward passes."""
     sampler = native.Sampler(context.model.vocab)
 
-    def run(order: Order) -> Arrivals:
-        tokens, seconds = loop.generate(order.prompt, order.length, sampler, order.token, BIAS)
+    def run(request: Request) -> Arrivals:
+        tokens, seconds = loop.generate(request.prompt, request.length, sampler, request.token, BIAS)
         meter.forward = loop.forward.value
         return [(moment, [token]) for moment, token in zip(seconds, tokens, strict=True)]
 
     return run
 
 
-def low_level_rung(context: native.Context) -> Runner:
+def low_level_runner(context: native.Context) -> Runner:
+    """Return a runner that loops in Python over the low-level API."""
     vocab = context.model.vocab
 
-    def run(order: Order) -> Arrivals:
-        start, pending, arrivals = perf_counter(), order.prompt, []
-        with context.slot() as slot, native.Sampler(vocab, logit_bias={order.token: BIAS}) as sampler:
-            for _ in range(order.length):
+    def run(request: Request) -> Arrivals:
+        start, pending, arrivals = perf_counter(), request.prompt, []
+        with context.slot() as slot, native.Sampler(vocab, logit_bias={request.token: BIAS}) as sampler:
+            for _ in range(request.length):
                 pending = [sampler.sample(slot.eval(pending, copy=False))]
                 vocab.piece(pending[0])
                 arrivals.append((perf_counter() - start, pending))
@@ -65,31 +72,43 @@ def low_level_rung(context: native.Context) -> Runner:
     return run
 
 
-def llm_rung(llm: LLM) -> Runner:
-    def run(order: Order) -> Arrivals:
+def llm_runner(llm: LLM) -> Runner:
+    """Return a runner that streams from an `LLM`."""
+
+    def run(request: Request) -> Arrivals:
         start = perf_counter()
         stream = llm.stream_complete(
-            order.prompt, max_tokens=order.length, logit_bias={order.token: BIAS}, cache_salt=order.salt
+            request.prompt, max_tokens=request.length, logit_bias={request.token: BIAS}, cache_salt=request.salt
         )
         return [(perf_counter() - start, event.tokens) for event in stream.events() if event.tokens]
 
     return run
 
 
-def load(rung: str, setup: dict[str, Any]) -> tuple[Runner, Meter, dict[str, Any]]:
-    """The `LLM` comes first, and says which settings it chose, so that the other rungs can take the same."""
-    if rung == "llm":
+def load(layer: str, setup: dict[str, Any]) -> tuple[Runner, Meter, dict[str, Any]]:
+    """Load a layer, and return its runner, its meter and the settings that it resolved.
+
+    The `llm` layer is loaded first, so that the other layers can take the settings that it chose.
+    """
+    if layer in ("llm", KERNELS):
         llm = LLM(setup["model"], **setup["options"])
-        return llm_rung(llm), Meter(), {"options": llm.options, "context": llm._engine.stepper._context.options}
+        engine = engine_of(llm)
+        resolved = {
+            "options": llm.options,
+            "context": engine.context_options,
+            "has_devices": bool(internals.placement(llm.model).devices),
+            "has_own_matmul": engine.has_own_matmul,
+        }
+        return llm_runner(llm), Meter(), resolved
     context = native.Model(setup["model"], **setup["options"]).context(**setup["context"])
-    if rung == "low-level":
-        return low_level_rung(context), Meter(), {}
+    if layer == "low-level":
+        return low_level_runner(context), Meter(), {}
     loop = Loop(Path(setup["loop"]), context)  # Before the meter, so that it gets the C function itself.
-    return native_rung(context, loop, meter := Meter()), meter, {}
+    return native_runner(context, loop, meter := Meter()), meter, {}
 
 
 def serve(options: dict[str, Any]) -> None:
-    """The server as users run it, with a thread beside it that only reads the meter."""
+    """Run the server as users do, with one more thread that only answers requests for the meter's reading."""
     from llamasrv.server import run, settings
 
     meter = Meter()
@@ -102,13 +121,14 @@ def serve(options: dict[str, Any]) -> None:
     run.serve(checked(settings.ServerOptions, options))
 
 
-def main(rung: str) -> None:
+def main(layer: str) -> None:
+    """Load `layer` as the first line of stdin says, and answer the lines that follow."""
     try:
-        if rung == "http":
+        if layer == "http":
             return serve(json.loads(input()))
-        run, meter, facts = load(rung, json.loads(input()))
-        print(json.dumps(facts), flush=True)
-        for order in map(json.loads, sys.stdin):
-            print(json.dumps(run(Order(*order)) if order else meter.read()), flush=True)
+        run, meter, resolved = load(layer, json.loads(input()))
+        print(json.dumps(resolved), flush=True)
+        for request in map(json.loads, sys.stdin):
+            print(json.dumps(run(Request(*request)) if request else meter.read()), flush=True)
     except LlamasrvError as error:
         sys.exit(str(error))

@@ -1,4 +1,4 @@
-"""The report's pictures, as SVG. matplotlib is imported only when one is drawn."""
+"""Draws the report's charts as SVG. matplotlib is imported only when one is drawn."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from zlib import crc32
 
 import numpy as np
 
-from llamasrv.profiling import stacks
 from llamasrv.profiling.documents import cell_text
-from llamasrv.profiling.shapes import Phase, Rung, Stack
-from llamasrv.profiling.timeline import NATIVE
+from llamasrv.profiling.flamegraph import stacks
+from llamasrv.profiling.schemas import ComparisonRow, Phase, Stack
+from llamasrv.profiling.tracing.timeline import NATIVE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,16 +40,16 @@ STYLE: Any = {
     "ytick.labelcolor": INK,
     "grid.color": "#e9ecf0",
 }
-RUNG_LABEL: Any = {
+RATIO_LABEL: Any = {
     "textcoords": "offset points",
     "ha": "center",
     "fontsize": 8,
     "bbox": {"facecolor": "white", "edgecolor": "none", "pad": 0.5},
 }
 SVG = "http://www.w3.org/2000/svg"
-HALF = (6.4, 3.5)
+HALF_WIDTH_SIZE = (6.4, 3.5)
 FULL_INCHES, ROW_INCHES, LABEL_POINTS = 13.0, 0.2, 8
-NARROWEST, MOST_ROWS = 0.003, 100
+MIN_BOX_WIDTH, MAX_ROWS = 0.003, 100
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def _figure(name: str, size: tuple[float, float], layout: Any = "constrained") -
 
 
 def _svg(figure: Figure, titles: Mapping[str, str] | None = None) -> str:
-    """`titles` are tooltips, by the gid of their artist."""
+    """Return the figure as SVG that can be inlined in HTML. `titles` are tooltips, by the gid of their artist."""
     drawn = io.StringIO()
     figure.savefig(drawn, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     root = ElementTree.fromstring(drawn.getvalue())
@@ -80,9 +80,9 @@ def _svg(figure: Figure, titles: Mapping[str, str] | None = None) -> str:
 
 
 def latency(points: Sequence[Sequence[float]], ranges: Sequence[Mapping[str, Any]]) -> str:
-    """Two panels, because Python's share would lie flat on the axis of llama.cpp's."""
+    """Plot the time per token by position, in two panels: on llama.cpp's scale, Python's share would be invisible."""
     table, middles = np.array(points), [(span["first"] + span["last"]) / 2 for span in ranges]
-    with _figure("latency", HALF) as figure:
+    with _figure("latency", HALF_WIDTH_SIZE) as figure:
         panels = figure.subplots(2, sharex=True, height_ratios=[3, 2])
         sides = ("llama.cpp", "native_ms", BLUE), ("Python", "python_ms", ORANGE)
         for axes, costs, (name, key, colour) in zip(panels, table.T[1:], sides, strict=False):
@@ -98,9 +98,10 @@ def latency(points: Sequence[Sequence[float]], ranges: Sequence[Mapping[str, Any
 
 
 def phases(rows: Sequence[Phase]) -> str:
+    """Plot a bar for the time in each phase."""
     rows = [row for row in rows if row["ms"] > 0]
     colours = [BLUE if row["phase"] in NATIVE else GREY if row["phase"] == "remainder" else ORANGE for row in rows]
-    with _figure("phases", HALF) as figure:
+    with _figure("phases", HALF_WIDTH_SIZE) as figure:
         axes = figure.subplots()
         bars = axes.barh([cell_text(row["phase"]) for row in rows], [row["ms"] for row in rows], 0.7, color=colours)
         axes.bar_label(bars, [f"{row['share']:.2%}  ({row['ms']:,.1f} ms)" for row in rows], padding=5, fontsize=9)
@@ -112,15 +113,15 @@ def phases(rows: Sequence[Phase]) -> str:
         return _svg(figure)
 
 
-def rungs(rows: Sequence[Rung]) -> str:
-    """A panel for each phase. Each rung's time over native's is a dot, its interval a bar, and its limit a tick."""
+def layers(rows: Sequence[ComparisonRow]) -> str:
+    """Plot a panel for each phase. A layer's time over native's is a dot, its interval a bar, and its limit a tick."""
     from matplotlib.ticker import FuncFormatter, MaxNLocator
 
     names = list(dict.fromkeys(row["rung"] for row in rows))
-    kinds = list(dict.fromkeys(row["phase"] for row in rows))
-    with _figure("rungs", (FULL_INCHES, 0.7 + 0.42 * len(names))) as figure:
-        grid = figure.subplots(1, len(kinds), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08})
-        panels = dict(zip(kinds, grid[0], strict=True))
+    phase_names = list(dict.fromkeys(row["phase"] for row in rows))
+    with _figure("layers", (FULL_INCHES, 0.7 + 0.42 * len(names))) as figure:
+        grid = figure.subplots(1, len(phase_names), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08})
+        panels = dict(zip(phase_names, grid[0], strict=True))
         for row in rows:
             axes, y, colour = panels[row["phase"]], names.index(row["rung"]), VERDICT_COLOURS[row["verdict"]]
             label, low, high = f"{row['ratio'] - 1:+.1%}", row["low"], row["high"]
@@ -131,7 +132,7 @@ def rungs(rows: Sequence[Rung]) -> str:
                 label += f" ({low - 1:+.1%} to {high - 1:+.1%})"
             axes.plot(row["ratio"], y, "o", color=colour, markersize=6)
             if row["rung"] != "native":
-                axes.annotate(label, (row["ratio"], y), (0, 7), **RUNG_LABEL)
+                axes.annotate(label, (row["ratio"], y), (0, 7), **RATIO_LABEL)
             if row["limit"]:
                 axes.plot([row["limit"]] * 2, [y - 0.5, y + 0.5], ":", color=RED, linewidth=1.2)
         for phase, axes in panels.items():
@@ -148,33 +149,38 @@ def rungs(rows: Sequence[Rung]) -> str:
 
 
 def _tree(samples: Sequence[Stack]) -> Counter[tuple[str, ...]]:
+    """Count the samples under each prefix of the stacks."""
     counts: Counter[tuple[str, ...]] = Counter()
     for stack in samples:
-        path = (stack["thread"], *stack["frames"])[:MOST_ROWS]
+        path = (stack["thread"], *stack["frames"])[:MAX_ROWS]
         for depth in range(len(path)):
             counts[path[: depth + 1]] += stack["samples"]
     return counts
 
 
 def _boxes(samples: Sequence[Stack]) -> Iterator[tuple[tuple[str, ...], float, float]]:
-    """Each frame's path, left edge and width. Sorted paths put a frame just before all that it calls."""
-    everything = stacks.total(samples)
+    """Yield each frame's path, left edge and width. Sorted paths put a frame just before all that it calls."""
+    total = stacks.total(samples)
     edges: dict[tuple[str, ...], float] = {(): 0.0}
     for path, count in sorted(_tree(samples).items()):
         left = edges[path] = edges[path[:-1]]
-        edges[path[:-1]] += count / everything
-        if count / everything >= NARROWEST:
-            yield path, left, count / everything
+        edges[path[:-1]] += count / total
+        if count / total >= MIN_BOX_WIDTH:
+            yield path, left, count / total
 
 
-def _shade(path: tuple[str, ...], change: float | None) -> tuple[str, float]:
+def _box_colour(path: tuple[str, ...], change: float | None) -> tuple[str, float]:
+    """Return a frame's colour and opacity, by its kind or else by the change in its share."""
     if change is None:
         return KIND_COLOURS[stacks.kind(path[1:])], 0.7 + crc32(path[-1].encode(errors="replace")) % 30 / 100
     return (RED if change > 0 else BLUE, min(0.75, 0.1 + 3 * abs(change))) if abs(change) > 1e-9 else (GREY, 0.2)
 
 
 def flamegraph(samples: Sequence[Stack], before: Sequence[Stack] | None = None) -> str:
-    """Coloured by whose time it is; or, given `before`, red where a frame's share grew and blue where it shrank."""
+    """Draw a flame graph, coloured by kind of time.
+
+    Given `before`, it is red where a frame's share grew and blue where it shrank.
+    """
     from matplotlib.patches import Rectangle
 
     boxes = list(_boxes(samples))
@@ -190,12 +196,17 @@ def flamegraph(samples: Sequence[Stack], before: Sequence[Stack] | None = None) 
             name, gid = cell_text(path[-1]), f"frame-{len(titles)}"
             change = width - earlier[path] / earlier_total if before else None
             titles[gid] = f"{name}: {width:.1%}" + ("" if change is None else f" ({change:+.1%})")
-            look: Any = {"facecolor": _shade(path, change), "edgecolor": "white", "linewidth": 0.6, "gid": gid}
-            axes.add_artist(Rectangle((left, len(path) - 1), width, 1, **look))
-            if (room := int(width * letters) - 1) >= 4:
+            box_style: Any = {
+                "facecolor": _box_colour(path, change),
+                "edgecolor": "white",
+                "linewidth": 0.6,
+                "gid": gid,
+            }
+            axes.add_artist(Rectangle((left, len(path) - 1), width, 1, **box_style))
+            if (max_letters := int(width * letters) - 1) >= 4:
                 # Letters outside the font would only make matplotlib warn. The tooltip has them.
                 label = name.encode("ascii", "replace").decode()
-                label = label if len(label) <= room else label[: room - 1] + "…"
+                label = label if len(label) <= max_letters else label[: max_letters - 1] + "…"
                 font: Any = {"family": "monospace", "fontsize": LABEL_POINTS, "va": "center"}
                 axes.text(left + 0.5 / letters, len(path) - 0.54, label, **font)
         return _svg(figure, titles)

@@ -1,4 +1,4 @@
-"""Records an engine's steps, and when readers got their tokens, into a file. It holds times and counts, and no text.
+"""Records an engine's steps, and when callers got their tokens, into a file. It holds times and counts, no text.
 
 The file is JSON Lines: a header, then one `Page` for each flush.
 """
@@ -23,15 +23,16 @@ from pydantic import ConfigDict, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import LLM
+from llamasrv._options import adapter, request_error
 from llamasrv.api import streams
-from llamasrv.api.reading import Reading
-from llamasrv.engine.mailbox import Delta
-from llamasrv.engine.records import Step
+from llamasrv.api.llm import engine_of
+from llamasrv.api.output_processor import OutputProcessor
+from llamasrv.engine.output.queue import Delta
+from llamasrv.engine.stats import Step
 from llamasrv.errors import RequestError
-from llamasrv.native._options import adapter, request_error
 from llamasrv.profiling import documents
 from llamasrv.profiling.provenance import provenance
-from llamasrv.profiling.shapes import Origin
+from llamasrv.profiling.schemas import Provenance
 
 logger = logging.getLogger("llamasrv.profiling")
 
@@ -39,12 +40,12 @@ FILE = "recording.jsonl"
 OLDER_FILE = "recording.older.jsonl"
 FLUSH_SECONDS = 0.5
 # If the disk stalls for this many records, later ones are counted and dropped.
-MOST_PENDING = 8192
-MOST_FILE_BYTES = 2**24
+MAX_PENDING = 8192
+MAX_FILE_BYTES = 2**24
 
 
 class Read(NamedTuple):
-    """A reader had a job's tokens, parsed, up to the position `end`."""
+    """The moment when a caller had the tokens of sequence `job`, parsed, up to the position `end`."""
 
     job: int
     time: float
@@ -53,12 +54,16 @@ class Read(NamedTuple):
 
 
 class Header(TypedDict):
+    """The first line of a recording."""
+
     id: str
-    provenance: Origin
+    provenance: Provenance
 
 
 @with_config(ConfigDict(allow_inf_nan=False))
 class Page(TypedDict):
+    """One later line: the records since the previous flush."""
+
     steps: list[Step]
     reads: list[Read]
     called: float | None
@@ -67,6 +72,8 @@ class Page(TypedDict):
 
 @dataclass
 class Recording:
+    """The contents of a recording's pages, joined."""
+
     provenance: dict[str, Any]
     steps: list[Step] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
@@ -76,7 +83,7 @@ class Recording:
 
 
 class Recorder:
-    """The engine and the readers only append to queues. A thread of its own does the writing."""
+    """Writes a recording on a thread of its own. The engine and the callers only append to queues."""
 
     def __init__(self, folder: Path, origin: dict[str, Any]) -> None:
         self.called: float | None = None
@@ -91,18 +98,19 @@ class Recorder:
         self._thread.start()
 
     def step(self, step: Step) -> None:
-        if len(self._steps) < MOST_PENDING:
+        """Queue an engine step. Runs on the engine's thread."""
+        if len(self._steps) < MAX_PENDING:
             self._steps.append(step)
         else:
             self._lost += 1
 
-    def read(self, reading: Reading[Any], deltas: list[Delta], streamed: bool) -> None:
+    def read(self, processor: OutputProcessor[Any], deltas: list[Delta], streamed: bool) -> None:
+        """Queue the delivery of some outputs. Runs on the caller's thread."""
         now = perf_counter()
         for delta in deltas:
-            if len(self._reads) < MOST_PENDING:
-                job = reading.ticket.jobs[delta.choice]
-                end = job.prompt_length + len(reading._choices[delta.choice].tokens)
-                self._reads.append((job.id, now, end, streamed))
+            if len(self._reads) < MAX_PENDING:
+                sequence_id, end = processor.read_so_far(delta.choice)
+                self._reads.append((sequence_id, now, end, streamed))
 
     def close(self) -> None:
         self._stopping.set()
@@ -126,7 +134,7 @@ class Recorder:
         steps = [self._steps.popleft() for _ in range(len(self._steps))]
         reads = [self._reads.popleft() for _ in range(len(self._reads))]
         if steps or reads:
-            if self._size > MOST_FILE_BYTES:
+            if self._size > MAX_FILE_BYTES:
                 self._start_file()
             page = {"steps": steps, "reads": reads, "called": self.called, "lost": self._lost}
             self.called = None
@@ -146,18 +154,18 @@ def record(llm: LLM, folder: Path) -> Iterator[Recorder]:
         recorder = Recorder(folder, provenance(llm.model.path, llm.options))
         stack.callback(recorder.close)
 
-        def read(reading: Reading[Any], deltas: list[Delta], streamed: bool) -> None:
-            if reading.ticket.mailbox in llm._engine._mailboxes:  # Listeners hear every model of the process.
-                recorder.read(reading, deltas, streamed)
+        def read(processor: OutputProcessor[Any], deltas: list[Delta], streamed: bool) -> None:
+            if engine_of(llm).owns(processor.handle):  # Listeners hear every model of the process.
+                recorder.read(processor, deltas, streamed)
 
         streams.listeners.append(read)
         stack.callback(streams.listeners.remove, read)
-        stack.enter_context(llm._engine.observed(recorder.step))
+        stack.enter_context(engine_of(llm).observed(recorder.step))
         yield recorder
 
 
 def load(path: Path) -> Recording:
-    """A recording's file, or its folder. The folder includes the older file if that is of the same run."""
+    """Load a recording from its file or folder. A folder includes the older file if that is of the same run."""
     header, pages = _read(path / FILE if path.is_dir() else path)
     if (older := path / OLDER_FILE).exists():
         older_header, older_pages = _read(older)

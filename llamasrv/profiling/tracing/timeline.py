@@ -1,4 +1,4 @@
-"""Accounts for a recording's time twice: along the engine's clock, and along each request's."""
+"""Splits a recording's time into phases, once on the engine's timeline and once on each request's."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from llamasrv.engine.records import Step, Work
-from llamasrv.profiling.recording import Read, Recording
+from llamasrv.engine.stats import Step, Work
+from llamasrv.profiling.tracing.recording import Read, Recording
 
 PHASES = {
     "preparing": "validating and tokenizing the first request",
@@ -17,12 +17,12 @@ PHASES = {
     "scheduling": "admitting, finding cached prefixes, planning the batch",
     "drafting": "proposing drafts and filling the batch",
     "prefill": "llama.cpp, on prompts",
-    "mixed": "llama.cpp, on prompts and replies in one pass",
-    "decode": "llama.cpp, on replies",
+    "mixed": "llama.cpp, on prefill and decode in one pass",
+    "decode": "llama.cpp, on generated tokens",
     "sampling": "samplers, grammars and logprobs",
     "detokenizing": "tokens to text, and stop strings",
-    "posting": "handing deltas to readers",
-    "delivery": "the engine is done, and the reader is finishing",
+    "posting": "handing outputs to callers",
+    "delivery": "the engine is done, and the caller is finishing",
     "remainder": "between steps: loop, observers, waiting for the GIL",
     "idle": "no request",
 }
@@ -32,6 +32,8 @@ PARTS = ("queue", "scheduling", "drafting", "prefill", "decode", "sampling", "de
 
 
 class Slice(NamedTuple):
+    """A stretch of the engine's time in one phase."""
+
     phase: str
     start: float
     seconds: float
@@ -39,7 +41,7 @@ class Slice(NamedTuple):
 
 
 class Token(NamedTuple):
-    """Tokens that one step produced for one request share its time equally. Times are in seconds."""
+    """The latency of one token, in seconds. Tokens that one step produced for one request share its time equally."""
 
     request: int
     position: int
@@ -47,16 +49,19 @@ class Token(NamedTuple):
     parts: tuple[float, ...]
     """Since the request's previous token, or its arrival, in the order of `PARTS`."""
     delivery: float | None
-    """From being posted until the reader had it, which overlaps the next step. None if nobody was waiting for it."""
+    """From being posted until the caller had it, which overlaps the next step. None if nobody was waiting for it."""
     batch: int
     """Requests in the pass."""
-    together: int
+    tokens_from_pass: int
     """Tokens of this request from the pass."""
 
 
 def pass_kind(step: Step) -> str:
+    """Return whether a step's forward pass was prefill, decode or mixed."""
     kinds = {part.is_prefill for part in step.work}
-    return "mixed" if len(kinds) > 1 else "prefill" if True in kinds else "decode"
+    if len(kinds) > 1:
+        return "mixed"
+    return "prefill" if True in kinds else "decode"
 
 
 def _phases(step: Step, forward: str) -> tuple[tuple[str, float], ...]:
@@ -71,7 +76,7 @@ def _phases(step: Step, forward: str) -> tuple[tuple[str, float], ...]:
 
 
 def slices(recording: Recording) -> Iterator[Slice]:
-    """The engine's time from the first call to the last delivery, with no gap and no overlap."""
+    """Yield the engine's time from the first call to the last delivery, with no gap and no overlap."""
     reads = sorted(recording.reads, key=lambda read: read.time)
     times = [read.time for read in reads]
     previous: Step | None = None
@@ -87,42 +92,44 @@ def slices(recording: Recording) -> Iterator[Slice]:
             yield Slice("remainder", previous.end, step.start - previous.end)
         else:
             arrived = min(arrived, step.start)
-            yield from _after(previous, arrived, reads, times)
+            yield from _delivery_and_idle(previous, arrived, reads, times)
             yield Slice("queue", arrived, step.start - arrived)
         clock, previous = step.start, step
         for phase, seconds in _phases(step, pass_kind(step)):
             yield Slice(phase, clock, seconds, step)
             clock += seconds
     if previous:
-        yield next(_after(previous, float("inf"), reads, times))
+        yield next(_delivery_and_idle(previous, float("inf"), reads, times))
 
 
-def _after(step: Step, until: float, reads: list[Read], times: list[float]) -> Iterator[Slice]:
-    """The time after a step that left the engine with nothing to do."""
-    jobs = {part.job for part in step.work}
+def _delivery_and_idle(step: Step, until: float, reads: list[Read], times: list[float]) -> Iterator[Slice]:
+    """Yield the two slices after a step that left the engine with nothing to do."""
+    sequence_ids = {part.job for part in step.work}
     later = reads[bisect_right(times, step.end) : bisect_right(times, until)]
-    delivered = max((read.time for read in later if read.job in jobs), default=step.end)
+    delivered = max((read.time for read in later if read.job in sequence_ids), default=step.end)
     yield Slice("delivery", step.end, delivered - step.end)
     yield Slice("idle", delivered, until - delivered)
 
 
 @dataclass
-class _Request:
+class _RequestClock:
+    """Accumulates the time that one request has spent in each part since its last token."""
+
     clock: float
     reads: list[Read]
     last_step: int = -2
     next_position: int = -1
-    owed: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
+    pending: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
 
-    def take_part(self, index: int, step: Step, work: Work) -> None:
-        self.owed["remainder" if index == self.last_step + 1 else "queue"] += step.start - self.clock
+    def add_step(self, index: int, step: Step, work: Work) -> None:
+        self.pending["remainder" if index == self.last_step + 1 else "queue"] += step.start - self.clock
         for phase, seconds in _phases(step, "prefill" if work.is_prefill else "decode"):
-            self.owed[phase] += seconds
+            self.pending[phase] += seconds
         self.clock, self.last_step = step.end, index
 
-    def produce(self, step: Step, work: Work) -> Iterator[Token]:
-        parts = tuple(seconds / work.produced for seconds in self.owed.values())
-        self.owed = dict.fromkeys(PARTS, 0.0)
+    def emit_tokens(self, step: Step, work: Work) -> Iterator[Token]:
+        parts = tuple(seconds / work.produced for seconds in self.pending.values())
+        self.pending = dict.fromkeys(PARTS, 0.0)
         first = work.position + work.tokens
         # Under logprobs, tokens that a grammar forced come out only with the pass that scores them.
         first = self.next_position if work.position < self.next_position < first else first
@@ -140,17 +147,17 @@ class _Request:
 
 
 def tokens(recording: Recording) -> Iterator[Token]:
-    """A pass counts in full for each request in it, because each of them waited for all of it."""
+    """Yield every token's latency. A pass counts in full for each request in it, as each waited for all of it."""
     reads = defaultdict(list)
     for read in recording.reads:
         reads[read.job].append(read)
-    requests: dict[int, _Request] = {}
+    requests: dict[int, _RequestClock] = {}
     for index, step in enumerate(recording.steps):
         for work in step.work:
             if work.job not in requests:
                 since = min(work.arrived, step.start) if work.is_prefill else step.start
-                requests[work.job] = _Request(since, reads[work.job])
+                requests[work.job] = _RequestClock(since, reads[work.job])
             request = requests[work.job]
-            request.take_part(index, step, work)
+            request.add_step(index, step, work)
             if work.produced:
-                yield from request.produce(step, work)
+                yield from request.emit_tokens(step, work)

@@ -13,16 +13,17 @@ from typing import Any, Unpack
 import numpy as np
 
 from llamasrv import LLM
+from llamasrv._options import checked, only
 from llamasrv.api.options import LLMOptions
 from llamasrv.models import DEFAULT_MODEL
-from llamasrv.native._options import checked, only
-from llamasrv.profiling import documents, growth, timeline
+from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import refuse_never_used
-from llamasrv.profiling.recording import Recording, load, record
 from llamasrv.profiling.report import write_report
-from llamasrv.profiling.timeline import Slice, Token
-from llamasrv.profiling.workload import Workload, WorkloadOptions, generate, refuse_unused, settle
+from llamasrv.profiling.tracing import growth, timeline
+from llamasrv.profiling.tracing.recording import Recording, load, record
+from llamasrv.profiling.tracing.timeline import Slice, Token
+from llamasrv.profiling.workload import Workload, WorkloadOptions, generate, refuse_unused, warm_up
 
 # The text of each token, by request and position.
 Pieces = Mapping[tuple[int, int], str]
@@ -59,32 +60,36 @@ def trace(
     slices, tokens = list(timeline.slices(recorded)), list(timeline.tokens(recorded))
     document = documents.new("trace", provenance=recorded.provenance, **source, **summary(recorded, slices, tokens))
     if out is not None:
-        folder, zero = Path(out), slices[0].start
+        folder, origin_time = Path(out), slices[0].start
         documents.write(folder / "trace.json", document)
-        documents.write_csv(folder / "tokens.csv", COLUMNS, (_row(token, zero, pieces) for token in tokens))
-        chrome = {"traceEvents": list(_events(slices, tokens, zero)), "otherData": recorded.provenance}
+        documents.write_csv(folder / "tokens.csv", COLUMNS, (_row(token, origin_time, pieces) for token in tokens))
+        chrome = {"traceEvents": list(_events(slices, tokens, origin_time)), "otherData": recorded.provenance}
         documents.write_text(folder / "trace.perfetto.json", json.dumps(chrome, separators=(",", ":")))
         write_report(folder)
     return document
 
 
 def _run(model: str | os.PathLike[str], options: WorkloadOptions) -> tuple[Recording, Pieces, str]:
+    """Record a workload. Return the recording, the text of each token, and the first choice's text."""
     with LLM(model, **only(LLMOptions, options)) as llm, tempfile.TemporaryDirectory() as folder:
-        settle(llm)
+        warm_up(llm)
         with documents.progress("Tracing", 1) as done, record(llm, Path(folder)) as recorder:
             done(0)
             recorder.called = perf_counter()
             choices, result = generate(llm, options, done)
         pieces = {
-            (job, position): llm.model.vocab.piece(token).decode(errors="backslashreplace")
-            for job, choice in choices.items()
+            (sequence_id, position): llm.model.vocab.piece(token).decode(errors="backslashreplace")
+            for sequence_id, choice in choices.items()
             for position, token in enumerate(result.choices[choice].tokens, result.usage.prompt_tokens)
         }
         return load(Path(folder)), pieces, result.text
 
 
 def summary(recording: Recording, slices: Sequence[Slice], tokens: Sequence[Token]) -> Document:
-    """Shares are of the time that was not idle, or a quiet server would make any remainder look small."""
+    """Return the totals, shares and latencies of a recording.
+
+    Shares are of the time that was not idle, or a quiet server would make any remainder look small.
+    """
     seconds = dict.fromkeys(timeline.PHASES, 0.0)
     for piece in slices:
         seconds[piece.phase] += piece.seconds
@@ -107,10 +112,10 @@ def summary(recording: Recording, slices: Sequence[Slice], tokens: Sequence[Toke
         "native_ms_per_token": mean.get("native_ms"),
         "python_ms_per_token": mean.get("python_ms"),
         "latency_ms": {
-            "queue": _spread([token.parts[0] * token.together for token in first_tokens.values()]),
-            "first token": _spread([sum(token.parts) * token.together for token in first_tokens.values()]),
-            "later tokens": _spread([sum(t.parts) for t in tokens if t.time != first_tokens[t.request].time]),
-            "delivery": _spread([token.delivery for token in tokens if token.delivery is not None]),
+            "queue": _percentiles([token.parts[0] * token.tokens_from_pass for token in first_tokens.values()]),
+            "first token": _percentiles([sum(token.parts) * token.tokens_from_pass for token in first_tokens.values()]),
+            "later tokens": _percentiles([sum(t.parts) for t in tokens if t.time != first_tokens[t.request].time]),
+            "delivery": _percentiles([token.delivery for token in tokens if token.delivery is not None]),
         },
         "by_position": growth.by_position(passes),
         "growth": growth.growth(passes),
@@ -118,25 +123,25 @@ def summary(recording: Recording, slices: Sequence[Slice], tokens: Sequence[Toke
     }
 
 
-def _spread(seconds: Sequence[float]) -> dict[str, float] | None:
+def _percentiles(seconds: Sequence[float]) -> dict[str, float] | None:
     if not seconds:
         return None
     return dict(zip(("median", "p99", "max"), (1000 * np.percentile(seconds, [50, 99, 100])).tolist(), strict=True))
 
 
-def _row(token: Token, zero: float, pieces: Pieces) -> Sequence[object]:
-    times = token.time - zero, sum(token.parts), *token.parts, token.delivery
+def _row(token: Token, origin_time: float, pieces: Pieces) -> Sequence[object]:
+    times = token.time - origin_time, sum(token.parts), *token.parts, token.delivery
     in_ms = (None if seconds is None else round(1000 * seconds, 4) for seconds in times)
     text = pieces.get((token.request, token.position))
-    return token.request, token.position, *in_ms, token.batch, token.together, text
+    return token.request, token.position, *in_ms, token.batch, token.tokens_from_pass, text
 
 
-def _events(slices: Sequence[Slice], tokens: Sequence[Token], zero: float) -> Iterator[dict[str, Any]]:
-    """Chrome's Trace Event Format: a track for the engine, and one for each request."""
+def _events(slices: Sequence[Slice], tokens: Sequence[Token], origin_time: float) -> Iterator[dict[str, Any]]:
+    """Yield events in Chrome's Trace Event Format: a track for the engine, and one for each request."""
 
     def event(name: str, track: int, start: float, end: float, **details: object) -> dict[str, Any]:
         # Whole microseconds, because a viewer drops a slice that overlaps its neighbour by a rounding error.
-        begins, ends = round(1e6 * (start - zero)), round(1e6 * (end - zero))
+        begins, ends = round(1e6 * (start - origin_time)), round(1e6 * (end - origin_time))
         return {"name": name, "ph": "X", "pid": 1, "tid": track, "ts": begins, "dur": ends - begins, "args": details}
 
     for track in (0, *dict.fromkeys(token.request for token in tokens)):
@@ -152,8 +157,8 @@ def _events(slices: Sequence[Slice], tokens: Sequence[Token], zero: float) -> It
             yield event(piece.phase, 0, piece.start, end, **details)
     clocks: dict[int, float] = {}
     for token in tokens:
-        since = clocks.get(token.request, max(zero, token.time - sum(token.parts) * token.together))
+        since = clocks.get(token.request, max(origin_time, token.time - sum(token.parts) * token.tokens_from_pass))
         if since < token.time:
             name = "token" if token.request in clocks else "first token"
-            yield event(name, token.request, since, token.time, position=token.position, tokens=token.together)
+            yield event(name, token.request, since, token.time, position=token.position, tokens=token.tokens_from_pass)
         clocks[token.request] = token.time

@@ -1,0 +1,1 @@
+"""Flamegraphs from py-spy's samples."""

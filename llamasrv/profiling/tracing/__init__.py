@@ -1,0 +1,1 @@
+"""Per-token timings: recording an engine's steps, and analysing the recording."""

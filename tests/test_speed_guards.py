@@ -1,0 +1,75 @@
+"""Counts that the race's speed rests on, so that a shortcut which silently stops working fails a test.
+
+The requests are seeded, which makes the engine draft from a fixed table of costs and not from this machine's timings.
+Each bound lies between the count with the shortcut and the count without it.
+"""
+
+import pytest
+
+from llamasrv import LLM
+from llamasrv.native.kernels import build, selection
+from llamasrv.profiling.bench import tasks
+from tests.conftest import SMALL_MODEL
+
+TASKS = {task.name: task for task in tasks.load()}
+MAX_TOKENS = 64
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(selection, "MIN_SPEEDUP", 0)  # Whichever kernels this machine measures as faster.
+        with LLM(f"{SMALL_MODEL}:Q4_K_M", n_ctx=2048) as llm:
+            yield llm
+
+
+def run(llm, name, **options):
+    """Return the outcome of a workload, and the record of each of its forward passes."""
+    task, steps = TASKS[name], []
+    max_tokens = None if task.schema else min(MAX_TOKENS, task.options["max_tokens"])
+    with llm._engine.observed(steps.append):
+        return tasks.run(llm, task, max_tokens=max_tokens, **options), steps
+
+
+@pytest.mark.parametrize(
+    ("name", "min_tokens_per_pass"),
+    [("chat", 1), ("edit", 2), ("summary", 1.25), ("json", 3.4), ("burst", 5)],
+)
+def test_each_workload_gets_its_tokens_from_few_forward_passes(llm, name, min_tokens_per_pass):
+    outcome, steps = run(llm, name, seed=1)
+    assert outcome.tokens / len(steps) >= min_tokens_per_pass
+
+
+def test_unseeded_requests_draft_with_the_measured_costs(llm):
+    outcome, _ = run(llm, "edit")
+    assert outcome.count("accepted") >= outcome.tokens / 4
+
+
+def test_concurrent_requests_compute_their_system_prompt_once(llm):
+    outcome, steps = run(llm, "burst")
+    prompts = [result.usage.prompt_tokens for result in outcome.results]
+    cached = sorted(result.usage.cached_tokens for result in outcome.results)
+    assert cached[0] == 0
+    assert cached[1] >= 0.9 * min(prompts)
+    assert sum(work.tokens for step in steps for work in step.work if work.is_prefill) == sum(prompts) - sum(cached)
+
+
+def test_a_second_turn_computes_only_what_is_new(llm):
+    messages = TASKS["burst"].messages("Is there a day pass?")
+    first = llm.chat(messages, max_tokens=8, temperature=0, cache_salt="turns")
+    messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "And a yearly one?"}]
+    second = llm.chat(messages, max_tokens=1, cache_salt="turns")
+    assert second.usage.cached_tokens >= first.usage.prompt_tokens
+
+
+def test_the_kernels_take_every_matmul_and_attention_node(llm):
+    if not build.runnable_builds():
+        pytest.skip("this machine cannot run them")
+    dispatcher = llm._engine._stepper.runner.context._dispatcher
+    before = {kind: count.taken for kind, count in dispatcher.counts().items()}
+    _, steps = run(llm, "json")
+    counts = dispatcher.counts()
+    assert [str(kind) for kind, count in counts.items() if count.declined] == []
+    taken = sum(count.taken - before.get(kind, 0) for kind, count in counts.items())
+    # A layer has seven matmuls and one attention, and the output head is one matmul more.
+    assert taken == len(steps) * (8 * llm.model.n_layer + 1)
