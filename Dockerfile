@@ -1,6 +1,6 @@
 # docker build -t llamasrv .
 # docker build -t llamasrv --build-arg BACKEND=cuda .
-# docs/install.md has the build arguments, and what py-spy needs (--cap-add SYS_PTRACE).
+# docs/getting-started/install.md has the build arguments, and what py-spy needs (--cap-add SYS_PTRACE).
 ARG BACKEND=cpu
 ARG CUDA_VERSION=12.8.1
 
@@ -31,7 +31,7 @@ RUN CMAKE_ARGS="${CPU_FLAGS} ${BACKEND_FLAGS:-}" /opt/llamasrv/bin/pip install -
 COPY pyproject.toml requirements.lock README.md LICENSE ./
 COPY llamasrv llamasrv
 RUN /opt/llamasrv/bin/pip install --no-cache-dir --constraint requirements.lock . \
-    && /opt/llamasrv/bin/python -I -c "from llamasrv.native._kernels import preinstall; preinstall()"
+    && /opt/llamasrv/bin/python -I -c "from llamasrv.native.kernels.build import preinstall; preinstall()"
 
 # hadolint ignore=DL3006
 FROM ${BACKEND}-runtime

@@ -1,3 +1,4 @@
+import signal
 from functools import cache
 
 import pytest
@@ -7,10 +8,14 @@ from source import llama_cpp_source
 
 from llamasrv import LLM, native
 from llamasrv.models import resolve
+from llamasrv.native.kernels import build, selection
 from tests.servers import serving
 from tests.tiny_models import write_tiny_model
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# A shell starts background jobs with SIGINT ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,6 +30,14 @@ def model_path():
 def model(model_path):
     with native.Model(model_path) as model:
         yield model
+
+
+@pytest.fixture
+def our_kernels(monkeypatch):
+    """Our kernels run in the models that the test loads, even on a machine that measures ggml's as faster."""
+    if not build.runnable_builds():
+        pytest.skip("this machine cannot run them")
+    monkeypatch.setattr(selection, "MIN_SPEEDUP", 0)
 
 
 @pytest.fixture(scope="session")
@@ -54,6 +67,6 @@ def client(url):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Gives the path of a model with random weights, by its kind of memory."""
+    """A function that returns the path of a model with random weights, by its kind of memory."""
     folder = tmp_path_factory.mktemp("tiny")
     return cache(lambda kind="attention", seed=0: write_tiny_model(folder / f"{kind}-{seed}.gguf", kind, seed))

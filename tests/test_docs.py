@@ -1,4 +1,4 @@
-"""The manual against the product."""
+"""Checks that the manual's links resolve and that its Python examples run."""
 
 import re
 import subprocess
@@ -11,7 +11,7 @@ from tests.images.drawing import noise
 from tests.tiny_models import write_tiny_adapter, write_tiny_model, write_tiny_projector
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "vendor/README.md"]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "vendor/README.md"]
 
 
 def anchors(page):
@@ -27,6 +27,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_the_index_lists_every_page():
+    docs = ROOT / "docs"
+    index = (docs / "README.md").read_text()
+    pages = [page.relative_to(docs).as_posix() for page in docs.glob("*/*.md")]
+    assert [page for page in pages if f"]({page})" not in index] == []
+
+
 def run_snippets(name, replacements, folder=None):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL))
     for old, new in replacements.items():
@@ -37,13 +44,24 @@ def run_snippets(name, replacements, folder=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["README.md", "docs/python.md", "docs/low-level.md", "docs/structured-output.md"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "README.md",
+        "docs/getting-started/quickstart.md",
+        "docs/guides/low-level.md",
+        "docs/guides/reproducibility.md",
+        "docs/guides/structured-output.md",
+        "docs/guides/troubleshooting.md",
+        "docs/reference/python.md",
+    ],
+)
 def test_snippets_run(name, url):
     run_snippets(name, {"SmolLM2-360M": "SmolLM2-135M", "http://127.0.0.1:8000": url})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["docs/adapters.md", "docs/images.md"])
+@pytest.mark.parametrize("name", ["docs/guides/lora-adapters.md", "docs/guides/images.md"])
 def test_snippets_that_need_files_run(name, tmp_path):
     model = write_tiny_model(tmp_path / "model.gguf", "tiles")
     write_tiny_projector(tmp_path / "mmproj.gguf")

@@ -28,6 +28,11 @@ def gemma_layer(_):
     return DENSE | HEAD_NORMS | {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}
 
 
+def uneven_layer(index):
+    narrow = dict.fromkeys(["attn_k", "attn_v"], (HEAD, WIDTH))
+    return DENSE | narrow if index % 2 else DENSE
+
+
 def mamba_layer(_):
     return {
         "attn_norm": (WIDTH,),
@@ -89,6 +94,12 @@ KINDS = {
     ),
     "lfm2": ("lfm2", {"shortconv.l_cache": 3, "attention.head_count_kv": [0, HEADS] * 2}, lfm2_layer),
     "qwen35": ("qwen35", QWEN35 | ssm(WIDTH, HEAD, HEADS), qwen35_layer),
+    # Its numbers of heads are arrays, which llama.cpp leaves out of a model's metadata.
+    "uneven": (
+        "deci",
+        {"attention.head_count": [HEADS] * LAYERS, "attention.head_count_kv": [HEADS, 1] * 2},
+        uneven_layer,
+    ),
     "tiles": ("llama", {}, lambda _: DENSE),
     "mrope": ("qwen2vl", {"rope.dimension_sections": [6, 5, 5, 0]}, lambda _: DENSE),
     "diffusion": ("dream", {}, lambda _: DENSE),

@@ -10,8 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+from llamasrv._options import checked
 from llamasrv.cli import build_parser
-from llamasrv.native._options import checked
 from llamasrv.server.app import create_app
 from llamasrv.server.settings import ServerOptions
 

@@ -7,10 +7,10 @@ import pytest
 from llamasrv import native, profiling
 from llamasrv.cli import build_parser
 from llamasrv.cli.serve import server_options
+from llamasrv.profiling.bench.sweep import read_rows
 from llamasrv.profiling.gate.baselines import Baseline
 from llamasrv.profiling.report import write_report
-from llamasrv.profiling.sweeps import read_rows
-from llamasrv.server.lineup import lineup
+from llamasrv.server.registry.specs import model_specs as lineup
 
 V1 = Path(__file__).with_name("v1")
 
