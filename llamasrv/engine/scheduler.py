@@ -191,7 +191,7 @@ class Scheduler(Generic[S]):
         is_shared = isinstance(match.source, Slot) and match.source.busy
         needed = len(sequence.tokens) - (match.length if is_shared else 0)
         committed = sum(other.uncomputed + HEADROOM for other in self.running)
-        return self.kv_cache.pinned() + committed + needed + HEADROOM <= self.kv_cache.capacity
+        return self.kv_cache.can_pin(committed + needed + HEADROOM)
 
     def _admit_one(self, sequence: S, match: Match) -> None:
         is_alone = sequence.deterministic and not self.running

@@ -11,16 +11,15 @@ from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 from llamasrv.engine.kv.checkpoints import CheckpointBudget, thinned, total_bytes
-from llamasrv.engine.kv.host_cache import HostPrefix, HostPrefixCache, State, common_prefix, latest_checkpoint
+from llamasrv.engine.kv.host_cache import MIN_OFFLOAD_TOKENS, HostPrefix, HostPrefixCache, State, latest_checkpoint
 from llamasrv.engine.kv.media_spans import MediaSpans
+from llamasrv.engine.kv.prefix_index import PrefixIndex, common_prefix
 from llamasrv.engine.kv.slot import Slot
 from llamasrv.native.memory import MemoryKind
 
 # A cache hit takes over an idle slot, instead of sharing its cells, if that discards at most this many tokens. A
 # chat's next prompt often tokenizes the end of the last answer differently.
 MAX_DISCARDED_TAIL = 8
-# Copying a sequence to or from RAM costs about as much as computing this many of its tokens on a small model.
-MIN_OFFLOAD_TOKENS = 48
 # A copy holds shared cells too, and computing one token costs about as much as copying this many out and in again.
 COMPUTE_TO_COPY_RATIO = 6
 # One prefix's checkpoints take at most this share of the host cache, so that they leave room for other prefixes.
@@ -71,6 +70,8 @@ class KVCache:
         self.checkpoints = CheckpointBudget(self.slots, cache_bytes - self.host_cache.capacity, self.kind)
         self._memory = memory
         self._clock = itertools.count(1)
+        self._index = PrefixIndex[Slot]()
+        """An idle slot by the tokens that it holds, and a busy one by those that it was claimed for."""
 
     def pinned(self) -> int:
         """Return the number of cells in busy slots, which eviction cannot free."""
@@ -81,6 +82,12 @@ class KVCache:
                 counted.add(slot)
         return cells
 
+    def can_pin(self, cells: int) -> bool:
+        """Return whether `cells` more fit beside the pinned ones."""
+        room = self.capacity - cells
+        # Counting shared cells once takes time for each pair of slots, so two upper bounds come first.
+        return self.used <= room or sum(s.length for s in self.slots if s.busy) <= room or self.pinned() <= room
+
     def match(
         self, tokens: array[int], spans: MediaSpans, limit: int, scope: Hashable, *, use_host_cache: bool = True
     ) -> Match:
@@ -88,18 +95,25 @@ class KVCache:
         length = longest = pending = 0
         source: Slot | HostPrefix | None = None
         pending_slot = None
-        for slot in self.slots:
-            if slot.scope == scope and (slot.busy or slot.length > length):
-                common = spans.boundary(common_prefix(slot.tokens, tokens, limit))
-                if slot.busy and common > max(slot.length, pending):
-                    pending, pending_slot = common, slot
-                common = spans.boundary(min(common, slot.length))
-                longest = max(longest, common)
-                if common > length and (usable := self._rollback_length(slot, common)) > length:
-                    length, source = usable, slot
-        host_could_win = use_host_cache and limit >= length + MIN_OFFLOAD_TOKENS
-        for saved in self.host_cache.in_scope(scope) if host_could_win else ():
-            common = spans.boundary(common_prefix(saved.tokens, tokens, limit))
+        wanted = tokens[:limit]
+        for common, slot in self._index.nearest(scope, wanted):
+            if common <= length:
+                break
+            if slot.busy and slot.length > common:  # It may agree further, in what it has generated.
+                common = common_prefix(slot.tokens, wanted, limit)
+            elif slot.length <= length and common <= pending:
+                continue
+            common = spans.boundary(common)
+            if slot.busy and common > max(slot.length, pending):
+                pending, pending_slot = common, slot
+            common = spans.boundary(min(common, slot.length))
+            longest = max(longest, common)
+            if common > length and (usable := self._rollback_length(slot, common)) > length:
+                length, source = usable, slot
+        for common, saved in self.host_cache.index.nearest(scope, wanted) if use_host_cache else ():
+            if common < length + MIN_OFFLOAD_TOKENS:
+                break
+            common = spans.boundary(common)
             needs_checkpoint = not self.kind.can_roll_back_anywhere and common < len(saved.tokens)
             usable = latest_checkpoint(saved.checkpoints, common) if needs_checkpoint else common
             if usable >= length + MIN_OFFLOAD_TOKENS:
@@ -160,6 +174,7 @@ class KVCache:
         self.trim(slot, match.length)
         slot.tokens, slot.scope = tokens, scope
         slot.busy = True
+        self._index.put(slot, scope, tokens[:])
         slot.checkpoint_positions = set()
         if isinstance(source, HostPrefix):
             self.checkpoints.adopt(slot)
@@ -191,6 +206,8 @@ class KVCache:
                 del slot.shared[other], other.shared[slot]
             elif cells > length:
                 slot.shared[other] = other.shared[slot] = length
+        if not (length or slot.busy):
+            self._index.discard(slot)
 
     def checkpoint(self, slot: Slot) -> bool:
         """Save what is needed to roll back to the slot's present length. Returns False if it exceeds the cap."""
@@ -214,12 +231,13 @@ class KVCache:
         """Unpin a slot. Its prefix stays until its cells are needed."""
         slot.busy, slot.last_used = False, next(self._clock)
         slot.draft_checkpoint.clear()
+        self._index.put(slot, slot.scope, slot.tokens[: slot.length])
 
     def reserve(self, cells: int) -> bool:
         """Evict idle prefixes until `cells` are free. Evicts nothing if that cannot be enough."""
         if self.used + cells <= self.capacity:
             return True
-        if self.pinned() + cells > self.capacity:
+        if not self.can_pin(cells):
             return False
         while self.used + cells > self.capacity:
             self.evict_oldest()

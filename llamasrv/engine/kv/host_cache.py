@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 from array import array
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamasrv.engine.kv.prefix_index import PrefixIndex
 from llamasrv.native.memory import MemoryKind
 
 State = NDArray[np.uint8]
 Checkpoints = dict[int, State]
 """Copies of the part of a sequence that cannot be rolled back, by the length that it had."""
 
-# Every admission compares its prompt with each entry.
+# Each entry also holds its tokens, which the cap in bytes does not count.
 MAX_ENTRIES = 256
-
-
-def common_prefix(a: array[int], b: array[int], limit: int) -> int:
-    """Return the length of the common prefix of `a` and `b`, up to `limit`."""
-    length = min(len(a), len(b), limit)
-    if length <= 0:
-        return 0
-    differs = np.frombuffer(a, np.int32, length) != np.frombuffer(b, np.int32, length)
-    first = int(differs.argmax())
-    return first if differs[first] else length
+# Copying a sequence to or from RAM costs about as much as computing this many of its tokens on a small model.
+MIN_OFFLOAD_TOKENS = 48
 
 
 def latest_checkpoint(checkpoints: Iterable[int], length: int) -> int:
@@ -55,7 +49,8 @@ class HostPrefixCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
-        self._entries: list[HostPrefix] = []  # The least recently used comes first.
+        self.index = PrefixIndex[HostPrefix]()
+        self._entries = OrderedDict[HostPrefix, None]()  # The least recently used comes first.
 
     def in_scope(self, scope: Hashable) -> list[HostPrefix]:
         return [entry for entry in self._entries if entry.scope == scope]
@@ -67,29 +62,34 @@ class HostPrefixCache:
         """
         if size > self.capacity:
             return False
-        for entry in self.in_scope(scope):
-            common = common_prefix(entry.tokens, tokens, len(tokens))
+        superseded = []
+        for common, entry in self.index.nearest(scope, tokens):
+            if common < MIN_OFFLOAD_TOKENS:
+                break
             # An entry stands in for another only if seeded requests can use as much of it.
             covers = common == len(tokens) and (kind.can_roll_back_anywhere or common == len(entry.tokens))
             if covers and entry.exact >= exact:
                 self.touch(entry)
                 return False
             if common == len(entry.tokens) and exact >= entry.exact:
-                self._remove(entry)  # An earlier turn of the same conversation.
+                superseded.append(entry)  # An earlier turn of the same conversation.
+        for entry in superseded:
+            self._remove(entry)
         while self.size + size > self.capacity or len(self._entries) >= MAX_ENTRIES:
-            self._remove(self._entries[0])
+            self._remove(next(iter(self._entries)))
         return True
 
     def add(self, entry: HostPrefix) -> None:
-        self._entries.append(entry)
+        self._entries[entry] = None
+        self.index.put(entry, entry.scope, entry.tokens)
         self.size += entry.size
 
     def touch(self, entry: HostPrefix) -> None:
         """Mark an entry as the most recently used."""
         if entry in self._entries:
-            self._remove(entry)
-            self.add(entry)
+            self._entries.move_to_end(entry)
 
     def _remove(self, entry: HostPrefix) -> None:
-        self._entries.remove(entry)
+        del self._entries[entry]
+        self.index.discard(entry)
         self.size -= entry.size
