@@ -31,7 +31,8 @@ RUN CMAKE_ARGS="${CPU_FLAGS} ${BACKEND_FLAGS:-}" /opt/llamasrv/bin/pip install -
 COPY pyproject.toml requirements.lock README.md LICENSE ./
 COPY llamasrv llamasrv
 RUN /opt/llamasrv/bin/pip install --no-cache-dir --constraint requirements.lock . \
-    && /opt/llamasrv/bin/python -I -c "from llamasrv.native.kernels.build import preinstall; preinstall()"
+    && /opt/llamasrv/bin/python -I -c "from llamasrv.native.kernels.build import preinstall; preinstall()" \
+    && /opt/llamasrv/bin/python -I -c "from llamasrv.native.parallel_sampler import preinstall; preinstall()"
 
 # hadolint ignore=DL3006
 FROM ${BACKEND}-runtime

@@ -70,3 +70,10 @@ def tiny(tmp_path_factory):
     """A function that returns the path of a model with random weights, by its kind of memory."""
     folder = tmp_path_factory.mktemp("tiny")
     return cache(lambda kind="attention", seed=0: write_tiny_model(folder / f"{kind}-{seed}.gguf", kind, seed))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "model_path" not in item.fixturenames:
+            item.add_marker("tiny")

@@ -13,7 +13,7 @@ from typing import Unpack
 
 from llamasrv import native
 from llamasrv._options import checked
-from llamasrv.api import loading
+from llamasrv.api import fitting, loading
 from llamasrv.api.aio import AsyncLLM
 from llamasrv.api.defaults import usable_defaults
 from llamasrv.api.input.adapters import Adapters
@@ -42,10 +42,14 @@ class LLM(Closing):
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
         self.name = os.fspath(model)
-        self.options = checked(LLMOptions, options)
+        options = checked(LLMOptions, options)
+        template = loading.read_template(options["chat_template"])
+        fitting.load_within_memory(options, partial(self._load, model, template))
+
+    def _load(self, model: str | os.PathLike[str], template: str | None, options: LLMOptions, usable: float) -> None:
+        self.options = options
         """The options in force, with those that depend on the machine filled in."""
-        template = loading.read_template(self.options["chat_template"])
-        self.model = loading.load_model(model, self.options)
+        self.model = loading.load_model(model, self.options, usable)
         tool_template = None if template else self.model.metadata.get("tokenizer.chat_template.tool_use")
         chat_format = ChatFormat(
             self.model.vocab, template or self.model.chat_template, tool_template, self.options["tool_format"]
@@ -58,11 +62,13 @@ class LLM(Closing):
             # Before the engine, which fits its KV cache into the memory that is left.
             adapters = Adapters(self.model, self.options["lora"])
             projector = loading.load_projector(model, self.model, self.options)
+            fitting.fit_context(self.model, self.options, usable)
             self._engine = loading.start_engine(self.model, self.options, partial(warm_up.join, MAX_WARM_UP_SECONDS))
         except BaseException:
             self.model.close()
             raise
-        self.n_ctx = self._engine.limits.n_ctx
+        self.n_ctx = self._engine.limits.max_model_len
+        """The most tokens in one request. The KV cache, of `options["n_ctx"]` tokens, may be larger."""
         hosts, n_batch = self.options["image_hosts"], self._engine.limits.n_batch
         vision = Vision(projector, hosts, n_ctx=self.n_ctx, n_batch=n_batch) if projector else None
         self._input_processor = InputProcessor(self.model, chat_format, self._engine, adapters, vision, defaults)

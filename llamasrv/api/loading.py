@@ -10,6 +10,7 @@ from typing import cast
 
 from llamasrv import native
 from llamasrv._options import only
+from llamasrv.api.fitting import fit_weights
 from llamasrv.api.options import LLMOptions
 from llamasrv.api.speculation import load_speculation
 from llamasrv.chat.template import Template
@@ -21,7 +22,6 @@ from llamasrv.models.projectors import find_projector
 from llamasrv.native import internals
 from llamasrv.native.context import ComputeOptions
 from llamasrv.native.devices import machine
-from llamasrv.native.memory import MemoryKind
 from llamasrv.native.model import model_options
 from llamasrv.native.projector import Projector
 
@@ -30,13 +30,12 @@ class EmbeddingModelError(ModelError):
     """The model makes embeddings. The server then falls back on `Embedder`, without reading the file beforehand."""
 
 
-def load_model(name: str | os.PathLike[str], options: LLMOptions) -> native.Model:
-    """Find or download a model and load it. Fills in `n_threads` and `n_gpu_layers` in `options`."""
+def load_model(name: str | os.PathLike[str], options: LLMOptions, usable: float = 1) -> native.Model:
+    """Find or download a model and load it. Fills in `n_threads` in `options`, and what `fit_weights` does."""
     native.raw.library.load()  # A broken library should not come to light only after a long download.
     options["n_threads"] = options["n_threads"] or machine.default_threads()
     path = resolve(name)
-    if options["n_gpu_layers"] is None:
-        options["n_gpu_layers"] = memory.layers_that_fit(path, options["n_ctx"], options)
+    fit_weights(path, options, usable)
     model = native.Model(path, **model_options(options))
     if refusal := why_not_generate(model, f"{name} ({model.architecture})"):
         model.close()
@@ -69,17 +68,13 @@ def load_projector(name: str | os.PathLike[str], model: native.Model, options: L
 
 
 def start_engine(model: native.Model, options: LLMOptions, before_running: Callable[[], None]) -> Engine:
-    """Create the context and start the engine. Fills in the other options that depend on the machine or the model."""
-    n_ctx = options["n_ctx"] = memory.fitted_context(model, options)
-    default_n_seq = memory.default_sequences(MemoryKind.of(model))
-    n_seq = options["n_parallel"] = min(options["n_parallel"] or default_n_seq, options["n_batch"], n_ctx)
-    if (cache_ram := options["cache_ram"]) is None:
-        cache_ram = options["cache_ram"] = memory.default_cache_ram(machine.available_memory())
+    """Create the context and start the engine, with options that `fit_context` has filled in."""
+    n_seq, cache_ram = cast(int, options["n_parallel"]), cast(int, options["cache_ram"])
     context = model.context(**only(ComputeOptions, options), n_seq=n_seq, n_outputs=max(64, 2 * n_seq))
     speculation, interval = load_speculation(context, options), options["stream_interval"] / 1000
     stepper = Stepper(context, speculation, cache_bytes=cache_ram * memory.MIB, interval=interval)
     before_running()
-    engine = Engine(stepper, model.vocab)
+    engine = Engine(stepper, model.vocab, options["max_model_len"] or context.n_ctx)
     internals.on_worker_loss(model, engine.abandon)
     return engine
 

@@ -15,6 +15,7 @@ from llamasrv.api.input.adapters import MAX_SCALE, by_name
 from llamasrv.chat.tools import ToolFormatName
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native.context import ComputeOptions
+from llamasrv.native.rope import MAX_CONTEXT
 from llamasrv.native.sampling import SamplingOptions
 from llamasrv.native.weights import ModelOptions
 
@@ -41,7 +42,16 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
             default=None,
             ge=1,
             le=256,
-            description="Requests batched together. Default: 32, or 4 for recurrent and sliding-window models.",
+            description="Requests batched together. Default: 32; 64 on a large GPU; 4 if recurrent or sliding-window.",
+        ),
+    ]
+    max_model_len: Annotated[
+        int | None,
+        Field(
+            default=None,
+            ge=2,
+            le=MAX_CONTEXT,
+            description="The most tokens in one request. Default: n_ctx if given, or the trained context if it fits.",
         ),
     ]
     draft: Annotated[

@@ -22,11 +22,12 @@ def load_speculation(context: native.Context, options: LLMOptions) -> Speculatio
     if [name.lower() for name in names] == ["none"]:
         return None
     model = context.model
-    proposers = [PredictionProposer(model.vocab.eog), *(_proposer(name, context) for name in dict.fromkeys(names))]
+    drafters = [_proposer(name, context, options["max_model_len"] or context.n_ctx) for name in dict.fromkeys(names)]
+    proposers = [PredictionProposer(model.vocab.eog), *drafters]
     return SpeculationController(proposers, MemoryKind.of(model))
 
 
-def _proposer(name: str, context: native.Context) -> Proposer:
+def _proposer(name: str, context: native.Context, max_length: int) -> Proposer:
     target, (kind, _, layers) = context.model, name.lower().partition(":")
     if kind == "ngram" and not layers:
         return NgramProposer(target.vocab.eog)
@@ -38,7 +39,7 @@ def _proposer(name: str, context: native.Context) -> Proposer:
     try:
         path = first_layers(target, int(layers)) if kind == "layers" else resolve(name)
         local = internals.placement(target).local_names()
-        n_gpu_layers = memory.layers_that_fit(path, context.n_ctx, sizing | {"device": local})
+        n_gpu_layers = memory.layers_that_fit(path, max_length, sizing | {"device": local})
         options = model_options({"own_kernels": own_kernels, "n_gpu_layers": n_gpu_layers, "device": local})
         model = native.Model(path, **options)
     except ModelError as error:
@@ -46,7 +47,7 @@ def _proposer(name: str, context: native.Context) -> Proposer:
     internals.close_with(target, model)
     if not MemoryKind.of(model).can_roll_back_a_batch or internals.is_encoder(model):
         raise ModelError(f"Cannot draft from {name!r}: a draft model must generate text and be able to rewind.")
-    n_ctx = min(context.n_ctx, memory.fitted_context(model, sizing | {"n_gpu_layers": n_gpu_layers}))
+    n_ctx = min(max_length, memory.fitted_context(model, sizing | {"n_gpu_layers": n_gpu_layers}))
     n_seq = min(MAX_DRAFT_SEQUENCES, n_ctx)
     draft_context = model.context(
         n_ctx=n_ctx, n_seq=n_seq, n_outputs=1, n_threads=context.n_threads, own_kernels=own_kernels

@@ -96,6 +96,10 @@ class CallbackConstraint:
     def allowed(self, tokens: Sequence[int]) -> int:
         return self._grammar.allowed(tokens) if self._grammar else len(tokens)
 
+    def prepare(self) -> None:
+        if self._grammar:
+            self._grammar.prepare()
+
     def mask(self, logits: Logits, keep: int) -> None:
         if not self._callbacks.run(self._tokens[: self._length], logits):
             logits.fill(-np.inf)

@@ -15,6 +15,9 @@ class Constraint(Protocol):
     def allowed(self, tokens: Sequence[int]) -> int:
         """Return the length of the longest prefix of `tokens` that could be accepted."""
 
+    def prepare(self) -> None:
+        """Do ahead what the next `mask` needs no logits for. It is called, if at all, while a GPU computes them."""
+
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
         """Set the logits of forbidden tokens to -inf, in place.
 

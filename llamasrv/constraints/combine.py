@@ -16,6 +16,9 @@ class Unconstrained:
     def allowed(self, tokens: Sequence[int]) -> int:
         return len(tokens)
 
+    def prepare(self) -> None:
+        """There is no mask to compute."""
+
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
         """Leave the logits unchanged."""
 
@@ -54,6 +57,10 @@ class Either:
         ):
             return count
         return max(count, self._alive[1].allowed(tokens))
+
+    def prepare(self) -> None:
+        for constraint in self._alive:
+            constraint.prepare()
 
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
         if len(self._alive) == 1:
@@ -101,6 +108,9 @@ class Concat:
 
     def allowed(self, tokens: Sequence[int]) -> int:
         return (self._second if tokens and tokens[0] == self._shortcut else self._current).allowed(tokens)
+
+    def prepare(self) -> None:
+        self._current.prepare()
 
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
         if self._shortcut is None or self._current is self._second:
@@ -154,6 +164,10 @@ class TokenBudget:
             if token != forced:
                 return index
         return min(len(tokens), len(self._forced))
+
+    def prepare(self) -> None:
+        if not self._forced:
+            self._inner.prepare()
 
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
         if not self._forced:

@@ -49,6 +49,9 @@ class _GuidedGbnf(Guided):
         super().accept(token)
         check_time(deadline)
 
+    def prepare(self) -> None:
+        """Do nothing: `mask` can usually do with the most likely tokens."""
+
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
         deadline = time.thread_time() + MAX_STEP_SECONDS
         # The most likely tokens are often enough.

@@ -55,6 +55,9 @@ class NativeGbnf:
                 return index + 1
         return 0
 
+    def prepare(self) -> None:
+        """Do nothing: `mask` can usually do with the most likely tokens."""
+
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
         # Checking the whole vocabulary is slow, so try the most likely tokens first.
         permitted = self._permitted(top_token_ids(logits, 2 * keep)) if 0 < keep <= _MAX_SHORTLIST else _NO_TOKENS

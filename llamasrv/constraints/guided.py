@@ -42,24 +42,28 @@ class Guided:
         self._matcher = matcher
         self._eog = table.eog
         self._tokens_since_mask = 0
+        self._bitmask: bytes | None = None
+        """For the next token, once it has been computed."""
 
     def allowed(self, tokens: Sequence[int]) -> int:
         if self._matcher.is_stopped():
             return int(len(tokens) > 0 and tokens[0] in self._eog and self.finished())
         return self._matcher.validate_tokens(list(tokens))
 
+    def prepare(self) -> None:
+        self._next_bitmask()
+
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._tokens_since_mask = 0
+        bits = np.frombuffer(self._next_bitmask(), np.uint8)
         self._raise_if_failed()
         np.minimum(logits, _LOGIT_CAPS.take(bits, axis=0).reshape(-1)[: len(logits)], out=logits)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._tokens_since_mask += 1
+        self._bitmask = None
         if self._tokens_since_mask >= _MAX_TOKENS_BETWEEN_MASKS and not self._matcher.is_stopped():
-            self._matcher.compute_bitmask()
-            self._tokens_since_mask = 0
+            self._next_bitmask()
         self._raise_if_failed()
 
     def forced(self) -> list[int]:
@@ -67,6 +71,11 @@ class Guided:
 
     def finished(self) -> bool:
         return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def _next_bitmask(self) -> bytes:
+        if self._bitmask is None:
+            self._bitmask, self._tokens_since_mask = self._matcher.compute_bitmask(), 0
+        return self._bitmask
 
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():

@@ -113,6 +113,9 @@ class JsonConstraint:
     def allowed(self, tokens: Sequence[int]) -> int:
         return self._flexible.allowed(tokens)
 
+    def prepare(self) -> None:
+        self._flexible.prepare()
+
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
         self._flexible.mask(logits, keep)
 

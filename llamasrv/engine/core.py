@@ -48,9 +48,9 @@ class RequestHandle:
 class Engine:
     """Runs steps on a thread of its own. Any thread may call its methods."""
 
-    def __init__(self, stepper: Stepper, vocab: Vocab) -> None:
+    def __init__(self, stepper: Stepper, vocab: Vocab, max_model_len: int) -> None:
         context = stepper.runner.context
-        self.limits = EngineLimits(context.n_ctx, context.n_batch, context.n_seq)
+        self.limits = EngineLimits(context.n_ctx, max_model_len, context.n_batch, context.n_seq)
         self.context_options = context.options
         self.has_own_matmul = stepper.runner.has_own_matmul
         """Whether llamasrv's kernels multiply most of the weights."""

@@ -12,6 +12,7 @@ from llamasrv.engine.spec.cost_model import GPU, OWN, ROWWISE, TILED, BatchCosts
 from llamasrv.native import Batch, Context, internals
 from llamasrv.native.kernels.rowwise import rowwise_switch
 from llamasrv.native.lora import Adapter, use_adapter
+from llamasrv.native.parallel_sampler import ParallelSampler
 
 
 class ForwardPass(NamedTuple):
@@ -24,16 +25,19 @@ class ForwardPass(NamedTuple):
 
 
 class ModelRunner:
-    """Owns the context's batch and the choice of matmul kernel. Each `launch` is followed by one `collect`."""
+    """Owns the context's batch and the choice of matmul kernel. A step calls `launch`, `wait` and `collect`."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self.on_gpu = bool(internals.gpus(context.model))
+        self.frees_host = internals.is_wholly_on_gpus(context.model)
+        """Whether `launch` returns long before its pass ends, so that other work can overlap that."""
         self.has_own_matmul = internals.has_own_matmul(context)
         kernel = GPU if self.on_gpu else OWN if self.has_own_matmul else TILED
         self._use_rowwise = rowwise_switch(context) if kernel is TILED else None
         self.costs = CostModel(kernel, ROWWISE if self._use_rowwise else None)
         self._batch = Batch(context)
+        self._sampler = ParallelSampler.of(context)
         self._adapter: Adapter | None = None
         self._launched: list[tuple[ScheduledChunk[Sequence], range]] = []
         """The chunks of the last forward pass, each with the batch indices of its logits."""
@@ -46,7 +50,7 @@ class ModelRunner:
         self.costs.calibrate(self._time_pass, self.context.n_outputs)
 
     def launch(self, chunks: abc.Sequence[ScheduledChunk[Sequence]], batch_costs: BatchCosts) -> ForwardPass:
-        """Run one forward pass over `chunks`, with the kernel that `batch_costs` names for its size."""
+        """Start one forward pass over `chunks`, with the kernel that `batch_costs` names for its size."""
         first, batch = chunks[0], self._batch
         is_same_adapter = not self._switch_adapter(first.sequence.request.adapter)
         batch.clear()
@@ -58,9 +62,13 @@ class ModelRunner:
         if first.is_image:
             first.sequence.feed_image(first, self.context)
         else:
-            self.context.decode(batch)
+            internals.launch(self.context, batch)
         self._launched = list(zip(chunks, rows, strict=True))
         return ForwardPass(n_tokens, is_rowwise, is_same_adapter and not first.is_image)
+
+    def wait(self) -> None:
+        """Wait for the pass of the last `launch` to end."""
+        internals.synchronize(self.context)
 
     def collect(self) -> list[int]:
         """Sample the chunks of the last `launch`, and return how many draft tokens of each were accepted.
@@ -68,16 +76,30 @@ class ModelRunner:
         An error in one is left in its sequence, and the others are unharmed.
         """
         launched, self._launched = self._launched, []
-        accepted, clock = [], thread_time()
-        for chunk, rows in launched:
+        accepted, sampler = [0] * len(launched), self._sampler
+        together: list[tuple[int, ScheduledChunk[Sequence]]] = []
+        for index, (chunk, rows) in enumerate(launched):
             sequence = chunk.sequence
+            if sequence.error or not rows:
+                continue
             try:
-                accepted.append(0 if sequence.error else sequence.advance(chunk, rows, self.context))
+                if sampler and sequence.is_plain:
+                    sampler.add(sequence.sampler().address, rows.start, chunk.draft)
+                    together.append((index, chunk))
+                else:
+                    start = thread_time()
+                    accepted[index] = sequence.advance(chunk, rows, self.context)
+                    sequence.own_seconds += thread_time() - start
             except Exception as error:
-                accepted.append(0)
                 sequence.error = error
-            before, clock = clock, thread_time()
-            sequence.own_seconds += clock - before
+        if sampler and together:
+            sampled, first = sampler.sample(), 0
+            for index, chunk in together:
+                try:
+                    accepted[index] = chunk.sequence.advance_with(sampled, first, chunk.draft)
+                except Exception as error:
+                    chunk.sequence.error = error
+                first += 1 + len(chunk.draft)
         return accepted
 
     def _add(self, chunk: ScheduledChunk[Sequence]) -> range:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections import deque
+from collections import abc, deque
 from concurrent.futures import Future
 from typing import Literal
 
@@ -18,9 +18,11 @@ from llamasrv.engine.output.queue import Delta, Outcome, OutputQueue
 from llamasrv.engine.request import Request
 from llamasrv.engine.schedulable import Schedulable, ScheduledChunk
 from llamasrv.engine.stats import SequenceStats, SequenceUsage
+from llamasrv.errors import DecodeError
 from llamasrv.native import Context, Vocab
 from llamasrv.native.context import Floats
-from llamasrv.native.sampler import BatchSampler
+from llamasrv.native.parallel_sampler import NO_CHOICE
+from llamasrv.native.sampler import NO_CHOICE_MESSAGE, BatchSampler
 
 
 class Sequence(Schedulable):
@@ -49,6 +51,8 @@ class Sequence(Schedulable):
         self.own_seconds = 0.0
         """The CPU time of its grammar, sampler, proposals and text in this step."""
         self.may_draft = True
+        self.is_plain = bool(request.sampler.address) and not self.constraint and request.logprobs is None
+        """Whether its sampler alone reads its logits, so that it can be sampled together with others."""
         self._vocab = vocab
         self._eog = vocab.eog
         self._choice = choice
@@ -132,6 +136,37 @@ class Sequence(Schedulable):
                 self._add_logprob(context.logits(row, copy=False), tokens[position + 1])
         return accepted
 
+    def prepare_mask(self) -> None:
+        """Have the grammar compute the next token's mask now. Greedy sampling seldom needs one."""
+        if self.constraint and not (self.is_greedy or self.finish_reason):
+            start = time.thread_time()
+            self.constraint.prepare()
+            self.own_seconds += time.thread_time() - start
+
+    def sampler(self) -> BatchSampler:
+        """Return its own sampler, which is made on first use so that a queued sequence holds none."""
+        if self._sampler is None:
+            self._sampler = self.request.sampler.fresh(self.request.seed)
+            self._sampler.accept_prompt(self.tokens)
+        return self._sampler
+
+    def advance_with(self, sampled: abc.Sequence[int], first: int, draft: abc.Sequence[int]) -> int:
+        """As `advance`, with the tokens that a `ParallelSampler` drew for its rows, from `sampled[first]` on."""
+        accepted = 0
+        while True:
+            if (token := sampled[first + accepted]) == NO_CHOICE:
+                raise DecodeError(NO_CHOICE_MESSAGE)
+            self.tokens.append(token)
+            if token in self._eog:
+                self.finish_reason = "stop"
+            elif len(self.tokens) >= self.max_length:
+                self.finish_reason = "length"
+            if accepted == len(draft) or token != draft[accepted]:
+                return accepted
+            accepted += 1
+            if self.finish_reason:
+                return accepted
+
     def detokenize(self) -> Delta | None:
         """Return the tokens that are ready, with their text, or None. The last delta has an outcome."""
         ready = self.next_logprob or len(self.tokens)
@@ -191,10 +226,7 @@ class Sequence(Schedulable):
         self._append_forced_tokens()
 
     def _sample(self, context: Context, row: int) -> int:
-        if self._sampler is None:
-            self._sampler = self.request.sampler.fresh(self.request.seed)
-            self._sampler.accept_prompt(self.tokens)
-        sampler, constraint = self._sampler, self.constraint
+        sampler, constraint = self.sampler(), self.constraint
         if constraint is None:
             return sampler.sample_from(context, row)
         # Argmax has no state to undo, and testing one token is far cheaper than a mask.

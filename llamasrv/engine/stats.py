@@ -38,6 +38,10 @@ class Step(NamedTuple):
     work: tuple[Work, ...]
     waiting: int
     kv_used: int
+    launch: float = 0.0
+    """Where the host is free during a forward pass: the part of `decode` that it took to start the pass."""
+    overlap: float = 0.0
+    """And the part after that which the host spent on other work, before it waited for the pass."""
 
     @property
     def end(self) -> float:
@@ -83,7 +87,9 @@ class EngineLimits(NamedTuple):
     """The sizes that an engine was started with."""
 
     n_ctx: int
-    """Tokens in the KV cache, which is also the most in one sequence."""
+    """Tokens in the KV cache."""
+    max_model_len: int
+    """The most tokens in one sequence."""
     n_batch: int
     n_seq: int
     """Sequences that can run at once."""

@@ -11,16 +11,17 @@ from time import perf_counter, thread_time
 from llamasrv.engine.kv.cache import KVCache
 from llamasrv.engine.model_runner import ForwardPass, ModelRunner
 from llamasrv.engine.output.queue import Delta
+from llamasrv.engine.prefill_split import PrefillSplit
 from llamasrv.engine.progress import PrefillProgress
 from llamasrv.engine.schedulable import ScheduledChunk
 from llamasrv.engine.scheduler import Scheduler
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec import SpeculationController
-from llamasrv.engine.spec.cost_model import BatchCosts
+from llamasrv.engine.spec.cost_model import MAX_BATCH, BatchCosts
 from llamasrv.engine.stats import Step, Work
 from llamasrv.engine.throttle import Throttle
 from llamasrv.errors import CacheFullError, DecodeError
-from llamasrv.native import Context, Vocab, raw
+from llamasrv.native import Context, Vocab, internals, raw
 from llamasrv.native.memory import SequenceMemory
 
 logger = logging.getLogger("llamasrv.engine")
@@ -55,6 +56,12 @@ class Stepper:
         self._interval = interval
         self._throttle = Throttle()
         self._progress = PrefillProgress()
+        model = context.model
+        can_split = kv_cache.kind.can_roll_back_a_batch  # llama.cpp splits a recurrent model's batches itself.
+        should_split = can_split and internals.has_per_sequence_attention(model, context.options["flash_attn"])
+        self.split = PrefillSplit.of(model) if should_split else None
+        self._deferred: list[Sequence] = []
+        """The sequences whose output is due, and is to be sent during the next forward pass."""
 
     @property
     def is_idle(self) -> bool:
@@ -94,8 +101,11 @@ class Stepper:
         admitted = perf_counter()
 
         chunks = scheduler.plan(self._token_budget(), self._paused(admitted))
+        if self.split:
+            chunks = self.split.select(chunks)
         planned = perf_counter()
         if not chunks:
+            self._send_deferred()
             return None
 
         depth = chunks[len(chunks) // 2].position
@@ -105,7 +115,14 @@ class Stepper:
         drafted = perf_counter()
 
         if not (forward := self._launch(chunks, batch_costs)):
+            self._send_deferred()
             return None
+        launch = overlap = 0.0
+        if self.runner.frees_host:
+            launch = perf_counter() - drafted
+            self._overlap(chunks)
+            overlap = perf_counter() - drafted - launch
+        self.runner.wait()
         decoded = perf_counter()
 
         accepted = self.runner.collect()
@@ -113,14 +130,15 @@ class Stepper:
             self._update(chunk, n_accepted)
         sampled = perf_counter()
 
-        outputs = self._detokenize(chunks, sampled, step_seconds=sampled - start)
+        # Flush the streams whose interval would expire during the next step.
+        outputs = self._detokenize(self._to_send_now(chunks, due_if_before=2 * sampled - start - self._interval))
         detokenized = perf_counter()
 
         work = tuple(map(_work, chunks, accepted))
         if forward.is_typical:
             self._record_cost(forward, work, depth, decoded - drafted)
-        for sequence, delta in outputs:
-            self._post(sequence, delta, wake=sequence.flushed_at == sampled)
+        for sequence, delta, is_due in outputs:
+            self._post(sequence, delta, wake=is_due)
         everyone = chain(scheduler.running, scheduler.waiting)
         for sequence, too_slow in self._throttle.settle([chunk.sequence for chunk in chunks], everyone, detokenized):
             self._fail(sequence, too_slow)
@@ -128,7 +146,26 @@ class Stepper:
             self._progress.report(scheduler.running, detokenized)
         phases = admitted - start, planned - admitted, drafted - planned, decoded - drafted, sampled - decoded
         load = len(scheduler.waiting), scheduler.kv_cache.used
-        return Step(start, *phases, detokenized - sampled, perf_counter() - detokenized, work, *load)
+        return Step(start, *phases, detokenized - sampled, perf_counter() - detokenized, work, *load, launch, overlap)
+
+    def _overlap(self, chunks: abc.Sequence[ScheduledChunk[Sequence]]) -> None:
+        """While the GPU computes, send the last step's output, and do what this one's needs no logits for."""
+        self._send_deferred()
+        speculation = self.speculation if len(chunks) < MAX_BATCH else None
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if chunk.is_last and not sequence.error:
+                try:
+                    sequence.prepare_mask()
+                    if speculation and chunk.position < sequence.prompt_length:
+                        speculation.prepare(sequence)
+                except Exception as error:
+                    sequence.error = error
+
+    def _send_deferred(self) -> None:
+        deferred, self._deferred = self._deferred, []
+        for sequence, delta, _ in self._detokenize([(sequence, True) for sequence in deferred]):
+            self._post(sequence, delta, wake=True)
 
     def _paused(self, now: float) -> list[Sequence]:
         """Return the running sequences that sit out this step: slow ones, and those whose tile is being encoded."""
@@ -193,31 +230,46 @@ class Stepper:
                 self.speculation.update(chunk)
             except Exception as error:
                 sequence.error = error
-        if sequence.error:
+        if sequence.error and sequence.slot:
             self._fail(sequence, sequence.error)
 
-    def _detokenize(
-        self, chunks: abc.Sequence[ScheduledChunk[Sequence]], now: float, step_seconds: float
-    ) -> list[tuple[Sequence, Delta]]:
-        """Return the deltas of the sequences that end, have stop strings to look for, or are due to be flushed."""
-        # Flush the streams whose interval would expire during the next step.
-        due_if_before = now + step_seconds - self._interval
-        outputs = []
+    def _to_send_now(
+        self, chunks: abc.Sequence[ScheduledChunk[Sequence]], due_if_before: float
+    ) -> list[tuple[Sequence, bool]]:
+        """Return the sequences whose text is needed now, each with whether its reader is due to be woken.
+
+        Text that could end a sequence decides the next batch, and a first token is awaited. Other text can wait for
+        the next forward pass, if that leaves the host free.
+        """
+        chosen, can_defer = [], self.runner.frees_host
         for chunk in chunks:
             sequence = chunk.sequence
             is_due = sequence.flushed_at <= due_if_before
-            needs_text = is_due or sequence.finish_reason or sequence.request.stop
-            if not (sequence.slot and needs_text):
+            if sequence.finish_reason or sequence.request.stop:
+                chosen.append((sequence, is_due))
+            elif is_due and can_defer and sequence.stats.first_token is not None:
+                self._deferred.append(sequence)
+            elif is_due:
+                chosen.append((sequence, True))
+        return chosen
+
+    def _detokenize(self, chosen: abc.Sequence[tuple[Sequence, bool]]) -> list[tuple[Sequence, Delta, bool]]:
+        """Return the delta of each sequence that has one, with its flag from `chosen`."""
+        outputs, now = [], perf_counter()
+        for sequence, is_due in chosen:
+            if not sequence.slot:
                 continue
-            start = thread_time()
+            # Only stop strings can make text slow.
+            start = thread_time() if sequence.request.stop else None
             try:
                 if delta := sequence.detokenize():
-                    outputs.append((sequence, delta))
+                    outputs.append((sequence, delta, is_due))
                     if is_due:
                         sequence.flushed_at = now
             except Exception as error:
                 self._fail(sequence, error)
-            sequence.own_seconds += thread_time() - start
+            if start is not None:
+                sequence.own_seconds += thread_time() - start
         return outputs
 
     def _record_cost(self, forward: ForwardPass, work: abc.Sequence[Work], depth: int, seconds: float) -> None:
@@ -242,6 +294,7 @@ class Stepper:
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, DecodeError):
             logger.error("A reply failed", exc_info=error)
+        sequence.error = error  # It may be in the forward pass that is under way.
         self.remove(sequence)
         sequence.output_queue.close(DecodeError(str(error) or type(error).__name__))
 

@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from operator import mul
+from operator import le, mul
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +19,9 @@ from llamasrv import native
 from llamasrv._options import checked, only
 from llamasrv.errors import ModelError
 from llamasrv.native import dry_run, internals, rope
-from llamasrv.native.context import ComputeOptions
+from llamasrv.native.context import DEFAULT_BATCH, ComputeOptions
 from llamasrv.native.devices import machine
-from llamasrv.native.devices.placement import Placement
+from llamasrv.native.devices.placement import EXPERTS, Placement
 from llamasrv.native.dry_run import CacheSize, ModelFile
 from llamasrv.native.memory import MemoryKind
 from llamasrv.native.runtime.gguf_header import file_bytes, tensor_bytes
@@ -30,6 +30,13 @@ MIB = 2**20
 GIB = 2**30
 # Left free on each GPU, for compute buffers and the driver.
 GPU_MARGIN = GIB
+# The largest batch whose compute buffers `GPU_MARGIN` covers. Above it the margin grows in proportion.
+MARGIN_BATCH = 1024
+# Beyond one trained context, the KV cache grows to at most this many tokens, and this share of a GPU's free memory.
+MAX_POOL_TOKENS = 2**19
+MAX_POOL_SHARE = 0.75
+# Moving one more layer's experts costs little, so a mixture that does not fit keeps room for this many tokens.
+MIXTURE_CONTEXT = 16384
 # The RAM that a model takes for compute buffers, logits and the vocabulary's tables.
 WORKING_BYTES = 256 * MIB
 MAX_DEFAULT_CACHE_MIB = 4096
@@ -74,7 +81,8 @@ def default_sequences(kind: MemoryKind) -> int:
 def cache_size(file: ModelFile, options: Mapping[str, Any]) -> CacheSize:
     """Return the size of the KV cache and recurrent state. Reads `n_parallel` and the `ComputeOptions` in `options`."""
     compute = checked(ComputeOptions, only(ComputeOptions, options))
-    n_batch = min(compute["n_batch"], compute["n_ctx"] or compute["n_batch"])
+    n_batch = compute["n_batch"] or DEFAULT_BATCH
+    n_batch = min(n_batch, compute["n_ctx"] or n_batch)
     # The other default is for models whose cache does not depend on it.
     n_seq = min(options.get("n_parallel") or DEFAULT_SEQUENCES_WITH_STATE, n_batch)
     layout = {name: value for name, value in compute.items() if name in ("flash_attn", "type_k", "type_v")}
@@ -158,23 +166,27 @@ class _Loads:
             for gpu, overridden, layers in zip(self._placement.devices, self._by_device, shares, strict=True)
         ]
 
+    def fit(self, n_gpu_layers: int, cache_bytes: Callable[[list[float]], float], margin: float, usable: float) -> bool:
+        """Return whether each device has room for its weights and for the cache of its shares of the layers."""
+        needs = ((gpu, weights + cache_bytes(shares)) for gpu, weights, shares in self.at(n_gpu_layers))
+        return all(needed <= max(0, usable * gpu.free_bytes - margin) for gpu, needed in needs)
 
-def layers_that_fit(path: Path, n_ctx: int | None, options: Mapping[str, Any] | None = None) -> int:
+
+def layers_that_fit(path: Path, n_ctx: int | None, options: Mapping[str, Any] | None = None, usable: float = 1) -> int:
     """Return the highest `n_gpu_layers` that leaves memory for a useful context; -1 if the whole model fits.
 
-    The `PlacementOptions` among `options` are read, `override_kv`, and those that `cache_size` reads.
+    The `PlacementOptions` among `options` are read, `override_kv`, and those that `cache_size` reads. `usable` is the
+    share of each device's free memory to count on.
     """
-    placement = Placement(options or {})
+    options = options or {}
+    placement = Placement(options)
     _check_weights(path, machine.available_memory() + sum(gpu.free_bytes for gpu in placement.devices))
     if not placement.devices:
         return 0
-    with native.Model(path, vocab_only=True, override_kv=(options or {}).get("override_kv", {})) as header:
-        loads = _Loads(placement, path, header.metadata)
-        cache = cache_size(ModelFile.of(header), options or {})
-    n_ctx = n_ctx or 2 * MIN_USEFUL_CONTEXT
+    metadata, cache = _read_sizes(path, options)
+    loads, cache_bytes = _Loads(placement, path, metadata), partial(cache.at, n_ctx or 2 * MIN_USEFUL_CONTEXT)
     for count in (-1, *range(loads.n_layer, 0, -1)):
-        needs = [(gpu, weights + cache.at(n_ctx, shares)) for gpu, weights, shares in loads.at(count)]
-        if all(needed <= max(0, gpu.free_bytes - GPU_MARGIN) for gpu, needed in needs):
+        if loads.fit(count, cache_bytes, _margin(options), usable):
             return count
     if placement.needs_devices:
         free = ", ".join(f"{gpu.name} has {gpu.free_bytes / GIB:.1f} GiB" for gpu in placement.devices)
@@ -185,18 +197,32 @@ def layers_that_fit(path: Path, n_ctx: int | None, options: Mapping[str, Any] | 
     return 0
 
 
-def fitted_context(model: native.Model, options: Mapping[str, Any]) -> int:
+def experts_to_move(path: Path, n_ctx: int | None, options: Mapping[str, Any], usable: float = 1) -> int:
+    """Return the lowest `n_cpu_moe` with which all layers fit the GPUs; -1 if none does; 0 for a dense model."""
+    if not (Placement(options).devices and any(re.search(EXPERTS, name) for name in tensor_bytes(path))):
+        return 0
+    metadata, cache = _read_sizes(path, options)
+    n_ctx = n_ctx or min(MIXTURE_CONTEXT, metadata_number(metadata, "context_length") or MIXTURE_CONTEXT)
+
+    def fits(n_cpu_moe: int) -> bool:
+        loads = _Loads(Placement({**options, "n_cpu_moe": n_cpu_moe}), path, metadata)
+        return loads.fit(-1, partial(cache.at, n_ctx), _margin(options), usable)
+
+    counts = range(1, metadata_number(metadata, "block_count") + 1)
+    index = bisect_left(counts, True, key=fits)
+    return counts[index] if index < len(counts) else -1
+
+
+def fitted_context(model: native.Model, options: Mapping[str, Any], usable: float = 1) -> int:
     """Return the trained context length, or as much of it as memory allows. An `n_ctx` in `options` is only checked.
 
     `n_gpu_layers` is read too, the `RopeOptions`, and the options that `cache_size` reads.
     """
     cache = cache_size(ModelFile.of(model), options)
-    loads = []
-    if internals.gpus(model):
-        loads = _Loads(internals.placement(model), model.path, model.metadata).at(options.get("n_gpu_layers") or 0)
+    loads = _loads_of(model, options)
     # An RPC worker that computes on its CPU reports all of its RAM as free, whatever it holds.
     devices = [
-        (gpu, min(machine.gpu(gpu.address).free_bytes, gpu.free_bytes - weights), shares)
+        (gpu, min(machine.gpu(gpu.address).free_bytes, usable * gpu.free_bytes - weights), shares)
         for gpu, weights, shares in loads
     ]
 
@@ -216,11 +242,43 @@ def fitted_context(model: native.Model, options: Mapping[str, Any]) -> int:
     limits: list[tuple[Callable[[int], float], float]] = [(on_cpu, ram / 2)]
     for gpu, free, shares in devices:
         is_ram = gpu.backend == "RPC" and gpu.free_bytes == gpu.total_bytes
-        limits.append((partial(cache.at, layer_shares=shares), free / 2 if is_ram else free - GPU_MARGIN))
+        size = partial(cache.at, layer_shares=shares)
+        limits.append((size, free / 2 if is_ram else free - _margin(options)))
     trained = rope.scaled_context(model.n_ctx_train or MIN_USEFUL_CONTEXT, options, model.metadata)
     # However full a device is, the context is not cut below a useful length.
     limits = [(size, max(free, size(MIN_USEFUL_CONTEXT))) for size, free in limits]
     return _longest_context(trained, lambda n_ctx: all(size(n_ctx) <= free for size, free in limits))
+
+
+def fitted_pool(model: native.Model, options: Mapping[str, Any], wanted: int) -> int:
+    """Return the largest `n_ctx`, up to `wanted`, for a model that is wholly on this machine's GPUs."""
+    cache, loads = cache_size(ModelFile.of(model), options), _loads_of(model, options)
+    free = [MAX_POOL_SHARE * machine.gpu(gpu.address).free_bytes - _margin(options) for gpu, _, _ in loads]
+    ram = machine.available_memory() / 4
+
+    def fits(n_ctx: int) -> bool:
+        # llama.cpp reserves the largest attention mask, on each GPU and in RAM.
+        mask = 2 * n_ctx * (options.get("n_batch") or DEFAULT_BATCH)
+        sizes = (cache.at(n_ctx, shares) + mask for _, _, shares in loads)
+        return mask <= ram and all(map(le, sizes, free))
+
+    return _longest_context(min(wanted, MAX_POOL_TOKENS), fits)
+
+
+def _margin(options: Mapping[str, Any]) -> float:
+    """Return the bytes to leave free on each GPU."""
+    return float(GPU_MARGIN * max(1, (options.get("n_batch") or DEFAULT_BATCH) / MARGIN_BATCH))
+
+
+def _read_sizes(path: Path, options: Mapping[str, Any]) -> tuple[dict[str, str], CacheSize]:
+    with native.Model(path, vocab_only=True, override_kv=options.get("override_kv", {})) as header:
+        return header.metadata, cache_size(ModelFile.of(header), options)
+
+
+def _loads_of(model: native.Model, options: Mapping[str, Any]) -> list[tuple[machine.Gpu, float, list[float]]]:
+    if not internals.gpus(model):
+        return []
+    return _Loads(internals.placement(model), model.path, model.metadata).at(options.get("n_gpu_layers") or 0)
 
 
 def _longest_context(trained: int, fits: Callable[[int], bool]) -> int:

@@ -28,6 +28,7 @@ CacheType = Annotated[
     BeforeValidator(lambda name: str(name).lower()),
 ]
 DEFAULT_CONTEXT = 4096
+DEFAULT_BATCH = 512
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 
@@ -48,7 +49,13 @@ class ComputeOptions(rope.RopeOptions, total=False):
         int | None, Field(default=None, ge=1, le=512, description="CPU threads. Default: the physical cores available.")
     ]
     n_batch: Annotated[
-        int, Field(default=512, ge=1, le=2**17, description="Batch size: the most tokens in one forward pass.")
+        int | None,
+        Field(
+            default=None,
+            ge=1,
+            le=2**17,
+            description="Batch size: the most tokens in one forward pass. Default: 512; an LLM on a large GPU, 2048.",
+        ),
     ]
     flash_attn: Annotated[
         bool | None, Field(default=None, description="Flash attention. Default: wherever the backend has it.")
@@ -73,7 +80,7 @@ def context_params(options: ContextOptions, n_ctx_train: int, is_encoder: bool) 
     params = raw.llama_context_default_params()
     params.n_ctx = options["n_ctx"] or min(n_ctx_train or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
     # Equal sizes: pooling and non-causal attention need a whole input in one batch, and the caller does the chunking.
-    params.n_batch = params.n_ubatch = min(options["n_batch"], params.n_ctx)
+    params.n_batch = params.n_ubatch = min(options["n_batch"] or DEFAULT_BATCH, params.n_ctx)
     params.n_seq_max = options["n_seq"]
     if params.n_seq_max > params.n_batch:
         raise RequestError(f"n_seq={params.n_seq_max} exceeds the batch size, {params.n_batch}.", "n_seq")
@@ -98,6 +105,7 @@ class Context(Owner):
 
     def __init__(self, model: Weights, **options: Unpack[ContextOptions]) -> None:
         self.options = checked(ContextOptions, options)
+        self.options["n_batch"] = self.options["n_batch"] or DEFAULT_BATCH
         if model._vocab_only:
             raise ModelError("A model loaded with vocab_only=True has no weights to decode with.")
         if raw.llama_model_has_encoder(model._handle) and raw.llama_model_has_decoder(model._handle):
@@ -157,6 +165,12 @@ class Context(Owner):
 
     def decode(self, batch: Batch) -> None:
         """Run one forward pass. After `CacheFullError` nothing has changed; after other errors, clear the sequences."""
+        with self._lock:
+            self._launch(batch)
+            self._synchronize()
+
+    def _launch(self, batch: Batch) -> None:
+        """Start a forward pass. On a GPU it may go on after this returns, until `_synchronize`."""
         if batch._limits is not self._limits:
             raise RequestError("This batch was made for another context.", "batch")
         if not batch._size:
@@ -166,8 +180,13 @@ class Context(Owner):
             self._native_batch.set_tokens(batch)
             self._process(batch._outputs)
 
+    def _synchronize(self) -> None:
+        """Wait for the devices with the GIL released. Reading logits would wait too, but holding it."""
+        if self._is_asynchronous:
+            raw.llama_synchronize(self._handle)
+
     def _process(self, outputs: list[int]) -> None:
-        """Run the forward pass of `_native_batch`. The caller holds the lock."""
+        """Start the forward pass of `_native_batch`. The caller holds the lock."""
         handle, batch = self._handle, self._native_batch
         threadpool.claim_openmp_team()
         with logs.captured_errors() as errors:
@@ -177,13 +196,14 @@ class Context(Owner):
                 raw.llama_set_n_threads(handle, n_threads, n_threads)
             status = raw.llama_process(handle, raw.LLAMA_PROCESS_TYPE_DECODE, batch)
             if status == 0:
-                if self._is_asynchronous:
-                    raw.llama_synchronize(handle)
                 self._outputs = outputs
             elif status == 1:
                 raise CacheFullError(f"The KV cache of {self.n_ctx} tokens has no room for {batch.size} more.")
             elif status == -1:
                 raise RequestError(f"llama.cpp refused the batch: {logs.reason(errors)}", "batch")
+            elif status == -2:
+                advice = "Free some, or lower n_batch or n_ctx."
+                raise DecodeError(f"The forward pass ran out of memory: {logs.reason(errors)}. {advice}")
             else:
                 raise DecodeError(f"The forward pass failed with status {status}: {logs.reason(errors)}")
 

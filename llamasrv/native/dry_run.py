@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from llamasrv._options import checked
 from llamasrv.errors import ModelError
 from llamasrv.native import overrides, raw
-from llamasrv.native.context import ContextOptions, context_params
+from llamasrv.native.context import DEFAULT_BATCH, ContextOptions, context_params
 from llamasrv.native.runtime import abort_guard, logs
 from llamasrv.native.runtime.gguf_header import FileVersion, file_versions
 from llamasrv.native.weights import Weights
@@ -110,9 +110,10 @@ def _dry_run(file: ModelFile, options: ContextOptions) -> CacheSize:
         if raw.llama_model_has_encoder(model) and raw.llama_model_has_decoder(model):
             return CacheSize(())  # `Context` refuses it by name, and llama.cpp may crash on such a context.
         # Long enough for a sliding window's cache to reach its full size.
-        window = raw.llama_model_n_swa(model) * options["n_seq"] + options["n_batch"]
+        n_batch = options["n_batch"] or DEFAULT_BATCH
+        window = raw.llama_model_n_swa(model) * options["n_seq"] + n_batch
         n_ctx = min(MAX_PROBE_TOKENS, (window // PROBE_TOKENS + 2) * PROBE_TOKENS)
-        options = options | {"n_ctx": n_ctx, "n_threads": 1, "n_outputs": options["n_batch"]}
+        options = options | {"n_ctx": n_ctx, "n_threads": 1, "n_outputs": n_batch}
         if not (context := raw.llama_init_from_model(model, context_params(options, n_ctx, is_encoder=False))):
             raise ModelError(f"no context can be created with these options: {logs.reason(errors)}")
         raw.llama_free(context)

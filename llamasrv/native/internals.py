@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from llamasrv.errors import LlamasrvError
 from llamasrv.native import raw
+from llamasrv.native.batch import Batch
 from llamasrv.native.context import Context
+from llamasrv.native.devices import attention, machine
 from llamasrv.native.devices.machine import Gpu
 from llamasrv.native.devices.placement import Placement
 from llamasrv.native.kernels.dispatcher import Dispatcher
@@ -23,6 +25,23 @@ from llamasrv.native.weights import Weights
 def gpus(model: Weights) -> Sequence[Gpu]:
     """Return the GPUs and RPC workers that hold some of the model."""
     return model._gpus
+
+
+def gpu_memory(model: Weights) -> dict[str, tuple[int, int]]:
+    """Return the bytes in use and in all on each of the model's local GPUs, by any process. Any thread may call it."""
+    now = (machine.gpu(gpu.address) for gpu in model._gpus if gpu.backend != "RPC")
+    return {gpu.device: (gpu.total_bytes - gpu.free_bytes, gpu.total_bytes) for gpu in now}
+
+
+def is_wholly_on_gpus(model: Weights) -> bool:
+    """Return whether no layer runs on a CPU or an RPC worker, so that a forward pass leaves the host free."""
+    return model._placement.is_wholly_on_gpus(model.n_layer)
+
+
+def has_per_sequence_attention(model: Weights, flash_attn: bool | None) -> bool:
+    """Return whether the model is on GPUs whose attention can keep to each sequence's own cells."""
+    is_possible = flash_attn is not False and is_wholly_on_gpus(model)
+    return is_possible and all(map(attention.has_per_sequence_attention, model._gpus))
 
 
 def placement(model: Weights) -> Placement:
@@ -62,6 +81,15 @@ def check_open(owner: Owner, holder: object) -> None:
 def why_closed(owner: Owner) -> str | None:
     """Return the reason if `owner` was closed by a fault, such as the loss of an RPC worker."""
     return owner._why_closed
+
+
+def launch(context: Context, batch: Batch) -> None:
+    """Start `context.decode(batch)`. Call `synchronize` before reading its logits."""
+    context._launch(batch)
+
+
+def synchronize(context: Context) -> None:
+    context._synchronize()
 
 
 def has_own_matmul(context: Context) -> bool:

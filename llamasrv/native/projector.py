@@ -124,6 +124,7 @@ class Projector(Owner):
             try:
                 context._native_batch.set_embeddings(seq, embeddings, positions)
                 context._process([])
+                context._synchronize()
             finally:
                 raw.llama_set_causal_attn(handle, True)
 

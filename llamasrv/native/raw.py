@@ -201,6 +201,8 @@ ggml_init_params._fields_ = [
     ("no_alloc", c.c_bool),
 ]
 
+ggml_custom_op_t = c.CFUNCTYPE(None, c.POINTER(ggml_tensor), c.c_int, c.c_int, c.c_void_p)
+
 class ggml_threadpool_params(c.Structure): ...
 
 GGML_SCHED_PRIO_LOW = -1
@@ -758,6 +760,9 @@ def ggml_flash_attn_ext_rows(ctx: Any, q: Any, k: Any, v: Any, mask: Any, kv_row
 
 @library.function(None, c.POINTER(ggml_tensor), c.POINTER(ggml_tensor))
 def ggml_flash_attn_ext_add_sinks(a: Any, sinks: Any, /) -> None: ...
+
+@library.function(c.POINTER(ggml_tensor), c.c_void_p, c.c_int, c.c_int64, c.c_int64, c.c_int64, c.c_int64, c.POINTER(c.POINTER(ggml_tensor)), c.c_int, c.c_void_p, c.c_int, c.c_void_p)
+def ggml_custom_4d(ctx: Any, type: int, ne0: int, ne1: int, ne2: int, ne3: int, args: Any, n_args: int, fun: Any, n_tasks: int, userdata: Any, /) -> Any: ...
 
 @library.function(None, c.c_void_p, c.POINTER(ggml_tensor))
 def ggml_build_forward_expand(cgraph: Any, tensor: Any, /) -> None: ...

@@ -16,6 +16,7 @@ To add a sampler:
    - `_shortlist_size` assumes that the stages before top-k only lower the logits of recent tokens. If one raises a
      logit, or reads the whole distribution as top-n-sigma does, the size must be 0, which means every token. Grammars
      rely on it too, through `BatchSampler.n_candidates`.
+   - `BatchSampler.address` assumes that a stage takes microseconds on a shortlist, as nothing times it there.
    - `_history_length` is how many past tokens any stage reads. At 0, the chain is not told of sampled tokens.
 4. Add values for it to `choices` in `tests/native/test_sampler.py`. That test compares every shortcut with llama.cpp's
    chain over the whole vocabulary.
@@ -51,6 +52,9 @@ MAX_NATIVE_BIASES = 16
 # 152,000 tokens). For eight rows the shortlist takes half the time, and for greedy sampling a sixth.
 SMALL_VOCABULARY = 160_000
 MIROSTAT_CANDIDATES = 100
+# `parallel_sampler.c` has room for this many candidates, besides the biased tokens.
+MAX_PARALLEL_SHORTLIST = 1024
+NO_CHOICE_MESSAGE = "No token can be chosen: every logit is -inf, or the model computed NaN or infinity."
 
 
 def top_token_ids(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
@@ -257,8 +261,28 @@ class Sampler(Owner):
                 raw.llama_sampler_accept(handle, token)
 
 
+class _Settings(ctypes.Structure):
+    """`struct sampler` of `parallel_sampler.c`."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("chain", "biased", "bias")),
+        *((name, ctypes.c_int32) for name in ("n_biased", "shortlist_size")),
+    )
+
+
 class BatchSampler(Sampler):
     """The engine's sampler, which reads logits from the context and tells a grammar how much to mask."""
+
+    address = 0
+    """For `ParallelSampler.add`. It is 0 if the settings may be slow, as the engine must then time this sampler."""
+
+    def _create_chain(self) -> None:
+        super()._create_chain()
+        if 0 < self._shortlist_size <= MAX_PARALLEL_SHORTLIST and not self._dry:
+            bias = None if self._added_bias is None else self._added_bias.ctypes.data
+            sizes = self._biased.size, self._shortlist_size
+            self._settings = _Settings(self._handle._as_parameter_, self._biased.ctypes.data, bias, *sizes)
+            self.address = ctypes.addressof(self._settings)
 
     @property
     def is_argmax(self) -> bool:
@@ -292,4 +316,4 @@ class BatchSampler(Sampler):
 
 def _require_finite(best_logit: float) -> None:
     if not math.isfinite(best_logit):
-        raise DecodeError("No token can be chosen: every logit is -inf, or the model computed NaN or infinity.")
+        raise DecodeError(NO_CHOICE_MESSAGE)

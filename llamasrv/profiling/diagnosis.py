@@ -16,6 +16,7 @@ from pydantic import Field, with_config
 
 from llamasrv import native
 from llamasrv._options import INT32_MAX, STRICT_KEYS, checked, only
+from llamasrv.api.options import LLMOptions
 from llamasrv.errors import LibraryError, LlamasrvError, ModelError, RequestError
 from llamasrv.models import memory, resolve
 from llamasrv.native import internals, raw
@@ -31,6 +32,8 @@ from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.provenance import provenance
+from llamasrv.profiling.tracing.timeline import NATIVE
+from llamasrv.profiling.tracing.trace import trace
 
 # Linux's name for each instruction set that ggml has kernels for, and ggml's own.
 ESSENTIAL = {"avx": "AVX", "avx2": "AVX2", "fma": "FMA", "f16c": "F16C", "asimd": "NEON", "asimddp": "DOTPROD"}
@@ -42,6 +45,9 @@ WATCH_SECONDS = 1.0
 MAX_FAULTS_PER_SECOND = 50
 MAX_SWAPPED_BYTES = 2**24
 GIB = memory.GIB
+# The load under which a GPU's idle time is measured, and the share above which the host counts as the limit.
+HOST_WORKLOAD = {"requests": 32, "max_tokens": 32, "n_parallel": 32}
+MAX_IDLE_SHARE = 0.1
 
 
 @with_config(STRICT_KEYS)
@@ -93,6 +99,8 @@ def doctor(
             findings.append(fit := _check_memory(path, options, placement.in_use(options["n_gpu_layers"])))
             if path and fit.status == kernels.status == "ok" and not placement.devices:
                 findings.append(_check_nodes(path, options))
+            elif path and fit.status == "ok" and placement.in_use(options["n_gpu_layers"]):
+                findings.append(_check_host(path, options))
             origin = provenance(path, options) if path else None
     findings += _watch(n_threads, options["pid"])
     problems = sum(finding.status == "problem" for finding in findings)
@@ -196,6 +204,26 @@ def _check_nodes(path: Path, options: DoctorOptions) -> Finding:
         "Delete that folder to measure again."
     )
     return Finding("nodes", "note", f"{detail} llama.cpp multiplies most of the weights.", fix)
+
+
+def _check_host(path: Path, options: DoctorOptions) -> Finding:
+    """Generate under load, and say how much of the time the GPU waited for the host."""
+    settings: Any = {**only(LLMOptions, options), "n_ctx": options["n_ctx"] or memory.MIN_USEFUL_CONTEXT}
+    try:
+        traced = trace(path, **settings | HOST_WORKLOAD)
+    except LlamasrvError as error:
+        return Finding("host", "skipped", str(error))
+    if not (device := traced["device"]):
+        return Finding("host", "skipped", "No layer fits a GPU.")
+    detail = f"With {HOST_WORKLOAD['requests']} requests at once: {device['summary']}"
+    if device["idle_share"] <= MAX_IDLE_SHARE:
+        return Finding("host", "ok", detail)
+    longest = max((row for row in traced["phases"] if row["phase"] not in NATIVE), key=lambda row: row["ms"])
+    fix = (
+        "A larger model would cost little more. To go faster with this one, give the process more or faster cores, "
+        "or run several replicas on the GPU."
+    )
+    return Finding("host", "note", f"{detail} The host limits the speed, most by {longest['phase']}.", fix)
 
 
 def _check_gpu(n_gpu_layers: int | None) -> Finding:

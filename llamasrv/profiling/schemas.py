@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
@@ -51,6 +51,14 @@ class Growth(TypedDict):
 
 
 @with_config(ALLOW_EXTRA)
+class Device(TypedDict):
+    """A GPU's idle time and memory."""
+
+    idle_share: float
+    summary: str
+
+
+@with_config(ALLOW_EXTRA)
 class Trace(TypedDict):
     """trace.json."""
 
@@ -65,6 +73,7 @@ class Trace(TypedDict):
     by_position: list[PositionRange]
     points: list[tuple[int, float, float]]
     growth: Growth
+    device: NotRequired[Device | None]
     reply: str | None
 
 

@@ -13,6 +13,7 @@ from llamasrv import LLM
 from llamasrv.api.llm import engine_of
 from llamasrv.engine.core import Engine
 from llamasrv.engine.stats import Step
+from llamasrv.native import internals
 from llamasrv.server.registry.entry import ModelEntry, UnloadReason
 
 if TYPE_CHECKING:
@@ -121,6 +122,12 @@ def _engine_samples(engine: Engine) -> Iterator[Sample]:
     yield Sample("cache_ram_bytes", "Prefixes kept in RAM after eviction from the KV cache.", stats.host_cache_bytes)
 
 
+def _gpu_samples(llm: LLM) -> Iterator[Sample]:
+    for device, (used, total) in internals.gpu_memory(llm.model).items():
+        yield Sample("gpu_memory_used_bytes", "In use on a GPU of the model, by any process.", used, {"device": device})
+        yield Sample("gpu_memory_bytes", "The memory of a GPU of the model.", total, {"device": device})
+
+
 def _load_samples(model: ModelEntry) -> Iterator[Sample]:
     yield Sample("model_loaded", "1 while the model is in memory.", bool(model.instance))
     yield Sample("model_loads_total", "Loads that succeeded.", model.loads)
@@ -186,3 +193,5 @@ class Metrics:
                 yield from counts.step_samples()
             if engine := model.engine:
                 yield from _engine_samples(engine)
+            if isinstance(llm := model.instance, LLM):
+                yield from _gpu_samples(llm)

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
-from llamasrv import LLM
+from llamasrv import LLM, Embedder
 from llamasrv.api.llm import chat_format_of, engine_of
 from llamasrv.errors import RequestError
 from llamasrv.native import internals, raw
@@ -52,15 +52,32 @@ def banner(registry: ModelRegistry, listener: socket.socket, options: ServerOpti
     has_own_kernels = isinstance(instance, LLM) and engine_of(instance).has_own_matmul
     kernels = ", with llamasrv's kernels" if has_own_kernels else ""
     lines.append(("backend", f"{backend}, llama.cpp {raw.library.commit}{kernels}"))
+    if gpus and isinstance(instance, LLM):
+        lines.append(("offload", _describe_offload(instance)))
     if instance:
-        sharing = f", shared by up to {settings['n_parallel']} requests" if isinstance(instance, LLM) else ""
         lines.append(("threads", str(settings["n_threads"] or machine.default_threads())))
-        lines.append(("context", f"{instance.n_ctx} tokens{sharing}"))
+        lines.append(("context", _describe_context(instance)))
         lines += [("tools", chat_format_of(instance).describe_tools())] if isinstance(instance, LLM) else []
     else:
         lines.append(("loading", f"on first use, up to {min(len(registry.models), options['max_loaded'])} at once"))
     heading = f"llamasrv is serving at {url}/v1 (chat: {url}/, reference: {url}/docs)"
     return "\n".join([heading, *(f"  {label:<8} {text}" for label, text in lines)])
+
+
+def _describe_context(llm: LLM | Embedder) -> str:
+    if isinstance(llm, Embedder):
+        return f"{llm.n_ctx} tokens"
+    n_ctx = llm.options["n_ctx"]
+    each = f", at most {llm.n_ctx} each" if llm.n_ctx != n_ctx else ""
+    return f"{n_ctx} tokens, shared by up to {llm.options['n_parallel']} requests{each}"
+
+
+def _describe_offload(llm: LLM) -> str:
+    # llama.cpp counts the output as a layer.
+    total, layers, experts = llm.model.n_layer + 1, llm.options["n_gpu_layers"], llm.options["n_cpu_moe"]
+    offloaded = total if layers is None or layers < 0 else min(layers, total)
+    moved = f", with the experts of {'all' if experts < 0 else f'the first {experts}'} on the CPU" if experts else ""
+    return f"{offloaded} of {total} layers{moved}"
 
 
 def check_certificate(options: ServerOptions) -> None:

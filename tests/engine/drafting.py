@@ -21,6 +21,9 @@ class Oracle:
     def __init__(self, output):
         self.output = [token if index % 5 != 4 else (token + 1) % 200 for index, token in enumerate(output)]
 
+    def prepare(self, sequence):
+        pass
+
     def propose(self, sequence, max_tokens, min_prob):
         tokens = self.output[len(sequence.tokens) - sequence.prompt_length :][: min(6, max_tokens)]
         return Proposal([0.9] * len(tokens), lambda count: tokens[:count])

@@ -14,9 +14,11 @@ HEALTHY = {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
 FAULTY = {"max_tokens": 40, "temperature": 0, "output": Regex("[a-z]{50}"), "stop": "!"}
 
 
-@pytest.fixture(params=["attention", "lfm2"])
+@pytest.fixture(params=["attention", "lfm2", "attention, overlapped"])
 def llm(request, tiny):
-    with open_llm(tiny(request.param), stream_interval=0) as llm:
+    kind, _, overlapped = request.param.partition(", ")
+    with open_llm(tiny(kind), stream_interval=0) as llm:
+        llm._engine._stepper.runner.frees_host |= bool(overlapped)
         llm.expected = llm.complete(words(1, 10), **HEALTHY).tokens
         yield draft_from(llm, llm.expected)
 

@@ -40,14 +40,14 @@ def failing(error):
     return fail
 
 
-@pytest.mark.parametrize("place", ["decode", "advance", "detokenize", "plan"])
+@pytest.mark.parametrize("place", ["launch", "advance_with", "detokenize", "plan"])
 def test_a_failed_step_ends_its_requests_with_an_error_event_and_the_engine_survives(url, llm, monkeypatch, place):
     expected, stepper = post(url, SHORT).json()["choices"], llm._engine._stepper
-    owner = {"decode": stepper.runner.context, "plan": stepper.scheduler}.get(place, Sequence)
+    owner = {"launch": stepper.runner, "plan": stepper.scheduler}.get(place, Sequence)
     with stream(url, ENDLESS) as response, monkeypatch.context() as patch:
         lines = response.iter_lines()
         next(lines)
-        patch.setattr(owner, place, failing(DecodeError("broken") if place == "decode" else KeyError("broken")))
+        patch.setattr(owner, place, failing(DecodeError("broken") if place == "launch" else KeyError("broken")))
         error = last_event(lines)["error"]
         assert (error["type"], "broken" in error["message"]) == ("server_error", True)
         assert post(url, SHORT).status_code == 500
@@ -57,9 +57,9 @@ def test_a_failed_step_ends_its_requests_with_an_error_event_and_the_engine_surv
 
 
 def test_an_exception_in_one_sequence_does_not_fail_its_batch(url, monkeypatch):
-    advance = Sequence.advance
+    advance = Sequence.advance_with
     monkeypatch.setattr(
-        Sequence, "advance", lambda sequence, *rest: 1 / 0 if sequence.request.stop else advance(sequence, *rest)
+        Sequence, "advance_with", lambda sequence, *rest: 1 / 0 if sequence.request.stop else advance(sequence, *rest)
     )
     with stream(url, ENDLESS) as bystander:
         lines = bystander.iter_lines()

@@ -64,7 +64,7 @@ class InputProcessor:
         self._vocab = model.vocab
         self._defaults = {**recommended_sampling(model.metadata), **defaults}
         self._system_prompt = defaults.get("system_prompt")
-        self._n_ctx = engine.limits.n_ctx
+        self._n_ctx = engine.limits.max_model_len
         self._infill = Infill(model.vocab, self._n_ctx)
         self._engine = engine
 

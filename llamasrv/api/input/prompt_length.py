@@ -18,7 +18,7 @@ def overflow(n_ctx: int, count: str, param: str) -> ContextOverflowError:
     # Clients such as litellm recognise an overflow by OpenAI's opening words.
     return ContextOverflowError(
         f"This model's maximum context length is {n_ctx} tokens. However, the prompt has "
-        f"{count} tokens, which leaves no room for a reply. Shorten it, or raise n_ctx.",
+        f"{count} tokens, which leaves no room for a reply. Shorten it, or raise n_ctx (or max_model_len, if set).",
         param,
     )
 

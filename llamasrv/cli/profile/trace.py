@@ -52,6 +52,8 @@ def show(document: Document) -> None:
         columns = "position", "tokens", "per pass", "llama.cpp ms/token", "Python ms/token", "Python median"
         print_table(columns, map(_range, ranges))
     print(f"\n{document['growth']['summary']}")
+    if device := document["device"]:
+        print(cell_text(device["summary"]))
     if document["lost_steps"]:
         print(f"{document['lost_steps']} steps were lost to a slow disk. Their time is in the remainder or idle.")
 

@@ -64,6 +64,11 @@ class SpeculationController:
                 except Exception as error:
                     chunk.sequence.error = error
 
+    def prepare(self, sequence: Sequence) -> None:
+        """Let the proposers index a prompt while its last chunk is computed."""
+        for proposer in self._proposers:
+            proposer.prepare(sequence)
+
     def update(self, chunk: ScheduledChunk[Sequence]) -> None:
         """Let the proposers learn from a chunk that has been sampled."""
         if self._needs_checkpoint:

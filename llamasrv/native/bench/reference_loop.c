@@ -11,6 +11,7 @@ struct functions {
     __typeof__(llama_batch_ext_set_pos) *batch_ext_set_pos;
     __typeof__(llama_batch_ext_set_output_logits) *batch_ext_set_output_logits;
     __typeof__(llama_process) *process;
+    __typeof__(llama_synchronize) *synchronize;
     __typeof__(llama_get_logits_ith) *get_logits_ith;
     __typeof__(llama_sampler_sample) *sampler_sample;
     __typeof__(llama_token_to_piece) *token_to_piece;
@@ -33,7 +34,7 @@ static void fill(const struct functions *llama, struct llama_batch_ext *batch, c
 }
 
 // Continues the prompt by n_output tokens, and stores each with its seconds since the call. Returns the status of
-// llama_process, and adds the time spent in it to *forward.
+// llama_process, and adds the time until each pass had ended to *forward.
 int32_t generate(const struct functions *llama, struct llama_context *context, struct llama_batch_ext *batch,
                  const struct llama_vocab *vocab, struct llama_sampler *sampler, llama_token *prompt, int32_t n_prompt,
                  int32_t n_batch, llama_token biased_token, float bias, int32_t n_output, llama_token *output,
@@ -50,6 +51,7 @@ int32_t generate(const struct functions *llama, struct llama_context *context, s
             position += count;
             const double before = now();
             const int32_t status = llama->process(context, LLAMA_PROCESS_TYPE_DECODE, batch);
+            llama->synchronize(context);
             *forward += now() - before;
             if (status != 0) {
                 return status;

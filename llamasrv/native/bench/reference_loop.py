@@ -22,6 +22,7 @@ FUNCTIONS = (
     "batch_ext_set_pos",
     "batch_ext_set_output_logits",
     "process",
+    "synchronize",
     "get_logits_ith",
     "sampler_sample",
     "token_to_piece",

@@ -32,6 +32,11 @@ class Gpu:
     bus_id: str | None = None
     is_integrated: bool = False
 
+    @property
+    def shares_ram(self) -> bool:
+        """Whether its memory is the machine's RAM. Metal does not report its GPUs as integrated."""
+        return self.is_integrated or self.backend == "MTL"
+
 
 def _cgroup_folders() -> list[Path]:
     """Return this process's control groups and their ancestors, each of which may set a limit. Linux only."""

@@ -51,6 +51,13 @@ class Placement:
         """Return the devices, or none if all of the weights stay on the CPU."""
         return self.devices if n_gpu_layers != 0 or any(index is not None for _, index in self._rules) else []
 
+    def is_wholly_on_gpus(self, n_layer: int) -> bool:
+        """Return whether this machine's GPUs hold every layer and every overridden tensor."""
+        layers = self._options["n_gpu_layers"]
+        is_local = bool(self.devices) and not self.workers
+        has_all_layers = layers is None or layers < 0 or layers > n_layer
+        return is_local and has_all_layers and all(index is not None for _, index in self._rules)
+
     def local_names(self) -> list[str]:
         """Return the `device` option for a second model, such as a draft model, that should use only local devices."""
         return [gpu.device for gpu in self.devices if gpu.backend != "RPC"] or ["none"]

@@ -8,10 +8,9 @@ import platform
 import sys
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from llamasrv.errors import LibraryError, LlamasrvError, ModelError
+from llamasrv.errors import LibraryError, LlamasrvError
 from llamasrv.native.devices import machine
 from llamasrv.native.runtime.compiler import Program
 
@@ -89,11 +88,8 @@ class KernelLibrary:
 
 def load(build: str) -> KernelLibrary:
     """Load a build, compiling it first if it is not cached."""
-    try:
-        return KernelLibrary(build, program(build).compiled())
-    except ModelError:  # The cache folder cannot be written, as in many containers.
-        with TemporaryDirectory() as folder:
-            return KernelLibrary(build, program(build).compile_into(Path(folder)))
+    with program(build).built() as path:
+        return KernelLibrary(build, path)
 
 
 @cache

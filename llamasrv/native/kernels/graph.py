@@ -1,4 +1,4 @@
-"""ggml graphs of one node with random operands, to compare the kernels with ggml's outside a model."""
+"""ggml graphs of one node outside a model: to compare the kernels with ggml's, or to run work on ggml's threads."""
 
 from __future__ import annotations
 
@@ -42,12 +42,12 @@ class Graph(Closing):
     def __init__(self, n_threads: int = 1) -> None:
         self._resources = ExitStack()
         self._device = raw.ggml_backend_dev_by_type(raw.GGML_BACKEND_DEVICE_TYPE_CPU)
-        self._backend = raw.ggml_backend_dev_init(self._device, None)
-        self._resources.callback(raw.ggml_backend_free, self._backend)
+        self.backend = raw.ggml_backend_dev_init(self._device, None)
+        self._resources.callback(raw.ggml_backend_free, self.backend)
         self._pool = new_pool(n_threads)
-        cpu_function(b"ggml_backend_set_n_threads", None, ctypes.c_void_p, ctypes.c_int)(self._backend, n_threads)
+        cpu_function(b"ggml_backend_set_n_threads", None, ctypes.c_void_p, ctypes.c_int)(self.backend, n_threads)
         set_pool = cpu_function(b"ggml_backend_cpu_set_threadpool", None, ctypes.c_void_p, ctypes.c_void_p)
-        set_pool(self._backend, self._pool)
+        set_pool(self.backend, self._pool)
         self._random = np.random.default_rng(0)
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class Graph(Closing):
 
     def run(self, graph: int) -> None:
         """Compute a graph from `prepare`."""
-        if raw.ggml_backend_graph_compute(self._backend, graph) != raw.GGML_STATUS_SUCCESS:
+        if raw.ggml_backend_graph_compute(self.backend, graph) != raw.GGML_STATUS_SUCCESS:
             raise ModelError("ggml could not compute a small graph.")
 
     def compute(self, node: Any) -> NDArray[np.float32]:

@@ -7,13 +7,15 @@ import os
 import platform
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from llamasrv._cache import build_once, cache_dir
-from llamasrv.errors import LibraryError
+from llamasrv.errors import LibraryError, ModelError
 from llamasrv.native import raw
 
 INSTALL_ADVICE = "Install one (apt install gcc, or xcode-select --install), or name yours in the variable CC."
@@ -55,6 +57,16 @@ class Program:
             if _is_intact(path):
                 return path
         return build_once(cached, partial(self._build, cached), _is_intact)
+
+    @contextmanager
+    def built(self) -> Iterator[Path]:
+        """Give the library's path for long enough to load it, even where the cache folder cannot be written."""
+        with ExitStack() as stack:
+            try:
+                path = self.compiled()
+            except ModelError:
+                path = self.compile_into(Path(stack.enter_context(TemporaryDirectory())))
+            yield path
 
     def compile_into(self, folder: Path) -> Path:
         """Compile into `folder` instead of the cache, and return the library's path."""

@@ -14,6 +14,7 @@ from typing_extensions import TypedDict
 from llamasrv._options import STRICT_KEYS, checked
 from llamasrv.api.options import LLMOptions
 from llamasrv.models import DEFAULT_MODEL, resolve
+from llamasrv.native.context import DEFAULT_BATCH
 from llamasrv.native.devices import machine
 from llamasrv.profiling import documents
 from llamasrv.profiling.accuracy import divergence, sides, summary
@@ -72,7 +73,8 @@ def quality(
         # A folder that cannot be made should fail before the long run.
         Path(out).mkdir(parents=True, exist_ok=True)
     path = resolve(model)
-    settings = checked(LLMOptions, {"n_ctx": DEFAULT_N_CTX, "n_threads": machine.default_threads(), **given})
+    shared = {"n_ctx": DEFAULT_N_CTX, "n_batch": DEFAULT_BATCH, "n_threads": machine.default_threads()}
+    settings = checked(LLMOptions, {**shared, **given})
     origin = provenance(path, settings)
     result = _score(sides.llamasrv(path, settings), sides.reference(program, path, settings), own)
     divergences, notes = divergence.measure(path, settings, own["kl_tokens"]) if own["kl_tokens"] else ([], [])

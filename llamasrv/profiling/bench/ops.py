@@ -20,7 +20,7 @@ from llamasrv.api.options import LLMOptions
 from llamasrv.errors import DecodeError, RequestError
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native.bench.op_timer import Node, ObservedContext
-from llamasrv.native.context import ComputeOptions
+from llamasrv.native.context import DEFAULT_BATCH, ComputeOptions
 from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
@@ -54,8 +54,9 @@ def ops(
 ) -> Document:
     """Time every node of the graph, and the same passes unobserved. `out` gets ops.json and ops.csv."""
     options = checked(OpsOptions, options)
-    if options["prompt_tokens"] > options["n_batch"]:
-        raise RequestError(f"One pass holds at most n_batch={options['n_batch']} prompt_tokens.", "prompt_tokens")
+    n_batch = options["n_batch"] = options["n_batch"] or DEFAULT_BATCH
+    if options["prompt_tokens"] > n_batch:
+        raise RequestError(f"One pass holds at most n_batch={n_batch} prompt_tokens.", "prompt_tokens")
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)
     options["n_ctx"] = options["n_ctx"] or max(options["prompt_tokens"], options["depth"]) + 1
@@ -65,6 +66,7 @@ def ops(
     with loading.load_model(model, settings) as loaded, documents.progress("Timing operations", 2) as done:
         plain, observed = loaded.context(**compute, n_seq=1), ObservedContext(loaded, **compute, n_seq=1)
         options["n_threads"], options["n_gpu_layers"] = plain.n_threads, settings["n_gpu_layers"]
+        options["n_cpu_moe"] = settings["n_cpu_moe"]
         origin = provenance(loaded.path, options)
         rows, costs = [], []
         for number, (phase, shape) in enumerate(shapes.items()):

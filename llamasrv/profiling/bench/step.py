@@ -21,7 +21,7 @@ from llamasrv.api import loading
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import DecodeError, RequestError
 from llamasrv.models import DEFAULT_MODEL, memory
-from llamasrv.native.context import ComputeOptions
+from llamasrv.native.context import DEFAULT_BATCH, ComputeOptions
 from llamasrv.native.devices import machine
 from llamasrv.native.memory import SequenceMemory
 from llamasrv.native.weights import ModelOptions
@@ -31,7 +31,16 @@ from llamasrv.profiling.options import COMMAS, refuse, split
 from llamasrv.profiling.provenance import describe, provenance
 
 # These belong to the engine, which takes no part, or follow from the depths and batch sizes.
-UNUSED = ("n_ctx", "n_parallel", "draft", "cache_ram", "stream_interval", "chat_template", "tool_format")
+UNUSED = (
+    "n_ctx",
+    "max_model_len",
+    "n_parallel",
+    "draft",
+    "cache_ram",
+    "stream_interval",
+    "chat_template",
+    "tool_format",
+)
 WARM_UP_STEPS = 2
 # Larger than any CPU's cache.
 BANDWIDTH_BYTES = 2**30
@@ -78,8 +87,9 @@ def step(
     grid, given = split(StepOptions, options)
     refuse(given, UNUSED, "has no bearing on a single step. Leave it out")
     settings = checked(LLMOptions, given)
-    if max(grid["batch"]) * max(grid["tokens"]) > settings["n_batch"]:
-        raise RequestError(f"batch times tokens must not exceed n_batch, which is {settings['n_batch']}.", "batch")
+    n_batch = settings["n_batch"] = settings["n_batch"] or DEFAULT_BATCH
+    if max(grid["batch"]) * max(grid["tokens"]) > n_batch:
+        raise RequestError(f"batch times tokens must not exceed n_batch, which is {n_batch}.", "batch")
     points, rows = list(product(grid["depth"], grid["batch"], grid["tokens"])), []
     with loading.load_model(model, settings) as loaded, documents.progress("Timing steps", len(points)) as report:
         origin = provenance(loaded.path, {**only(ModelOptions, settings), **only(ComputeOptions, settings)})

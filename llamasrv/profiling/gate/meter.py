@@ -4,28 +4,34 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from llamasrv.native import raw
 
+T = TypeVar("T")
+
 
 class Meter:
-    """Wraps `raw.llama_process` with a timer for the rest of the process's life. Make only one."""
+    """Wraps `llama_process` and `llama_synchronize` with a timer for the rest of the process's life. Make only one."""
 
     def __init__(self) -> None:
         self.forward = 0.0
         self._compute_thread = threading.current_thread()
         self._cpu_seconds: dict[threading.Thread, float] = {}
         raw.library.load()
-        process = raw.llama_process
+        raw.llama_process = self._timed(raw.llama_process)
+        # On a GPU, most of a pass is spent waiting for it.
+        raw.llama_synchronize = self._timed(raw.llama_synchronize)
 
-        def timed(context: Any, kind: int, batch: Any, /) -> int:
+    def _timed(self, function: Callable[..., T]) -> Callable[..., T]:
+        def timed(*arguments: Any) -> T:
             self._compute_thread, start = threading.current_thread(), time.perf_counter()
-            status = process(context, kind, batch)
+            result = function(*arguments)
             self.forward += time.perf_counter() - start
-            return status
+            return result
 
-        raw.llama_process = timed
+        return timed
 
     def read(self, *, without: threading.Thread | None = None) -> tuple[float, float]:
         """Return the seconds so far inside forward passes, and the CPU seconds of the Python threads that run none.

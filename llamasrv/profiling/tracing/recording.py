@@ -11,12 +11,13 @@ import re
 import threading
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired
 
 from filelock import FileLock, Timeout
 from pydantic import ConfigDict, ValidationError, with_config
@@ -30,6 +31,7 @@ from llamasrv.api.output_processor import OutputProcessor
 from llamasrv.engine.output.queue import Delta
 from llamasrv.engine.stats import Step
 from llamasrv.errors import RequestError
+from llamasrv.native import internals
 from llamasrv.profiling import documents
 from llamasrv.profiling.provenance import provenance
 from llamasrv.profiling.schemas import Provenance
@@ -42,6 +44,11 @@ FLUSH_SECONDS = 0.5
 # If the disk stalls for this many records, later ones are counted and dropped.
 MAX_PENDING = 8192
 MAX_FILE_BYTES = 2**24
+# The format has a step's first fields. Those for a GPU are summed over the page.
+STORED_STEP_FIELDS = Step._fields.index("launch")
+
+GpuMemory = dict[str, tuple[int, int]]
+"""For each GPU, the bytes in use and in all."""
 
 
 class Read(NamedTuple):
@@ -68,6 +75,9 @@ class Page(TypedDict):
     reads: list[Read]
     called: float | None
     lost: int
+    launch: NotRequired[float]
+    overlap: NotRequired[float]
+    gpu_memory: NotRequired[GpuMemory]
 
 
 @dataclass
@@ -80,13 +90,18 @@ class Recording:
     called: float | None = None
     """When a workload made its first call. A server's recording starts with its first request instead."""
     lost: int = 0
+    launch: float = 0
+    overlap: float = 0
+    gpu_memory: GpuMemory = field(default_factory=dict)
+    """At its highest."""
 
 
 class Recorder:
     """Writes a recording on a thread of its own. The engine and the callers only append to queues."""
 
-    def __init__(self, folder: Path, origin: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, origin: dict[str, Any], gpu_memory: Callable[[], GpuMemory] = dict) -> None:
         self.called: float | None = None
+        self._gpu_memory = gpu_memory
         self._path = folder / FILE
         self._header = json.dumps(documents.new("recording", id=uuid.uuid4().hex, provenance=origin)) + "\n"
         self._steps: deque[Step] = deque()
@@ -136,7 +151,11 @@ class Recorder:
         if steps or reads:
             if self._size > MAX_FILE_BYTES:
                 self._start_file()
-            page = {"steps": steps, "reads": reads, "called": self.called, "lost": self._lost}
+            stored = [step[:STORED_STEP_FIELDS] for step in steps]
+            page: dict[str, Any] = {"steps": stored, "reads": reads, "called": self.called, "lost": self._lost}
+            if gpu_memory := self._gpu_memory():
+                launch, overlap = sum(step.launch for step in steps), sum(step.overlap for step in steps)
+                page |= {"launch": launch, "overlap": overlap, "gpu_memory": gpu_memory}
             self.called = None
             with self._path.open("ab") as file:
                 self._size += file.write(json.dumps(page, separators=(",", ":")).encode() + b"\n")
@@ -151,7 +170,7 @@ def record(llm: LLM, folder: Path) -> Iterator[Recorder]:
             stack.enter_context(FileLock(folder / "recording.lock", timeout=0))
         except Timeout:
             raise RequestError(f"Something else is recording into {folder}. Choose another folder.") from None
-        recorder = Recorder(folder, provenance(llm.model.path, llm.options))
+        recorder = Recorder(folder, provenance(llm.model.path, llm.options), partial(internals.gpu_memory, llm.model))
         stack.callback(recorder.close)
 
         def read(processor: OutputProcessor[Any], deltas: list[Delta], streamed: bool) -> None:
@@ -176,6 +195,10 @@ def load(path: Path) -> Recording:
         recording.reads += page["reads"]
         recording.called = recording.called or page["called"]
         recording.lost = page["lost"]
+        recording.launch += page.get("launch", 0)
+        recording.overlap += page.get("overlap", 0)
+        for name, sizes in page.get("gpu_memory", {}).items():
+            recording.gpu_memory[name] = max(sizes, recording.gpu_memory.get(name, sizes))
     if not recording.steps:
         raise RequestError(f"{path} holds no steps yet. Send the server a request first.")
     return recording

@@ -20,7 +20,7 @@ from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import refuse_never_used
 from llamasrv.profiling.report import write_report
-from llamasrv.profiling.tracing import growth, timeline
+from llamasrv.profiling.tracing import device, growth, timeline
 from llamasrv.profiling.tracing.recording import Recording, load, record
 from llamasrv.profiling.tracing.timeline import Slice, Token
 from llamasrv.profiling.workload import Workload, WorkloadOptions, generate, refuse_unused, warm_up
@@ -109,6 +109,7 @@ def summary(recording: Recording, slices: Sequence[Slice], tokens: Sequence[Toke
         "busy_ms": 1000 * (wall - idle),
         "phases": [{"phase": name, "ms": 1000 * spent, "share": spent / busy} for name, spent in seconds.items()],
         "remainder_share": seconds["remainder"] / busy,
+        "device": device.summary(recording, busy),
         "native_ms_per_token": mean.get("native_ms"),
         "python_ms_per_token": mean.get("python_ms"),
         "latency_ms": {

@@ -61,7 +61,9 @@ class Budget:
             return LoadPlan(MemorySize(memory.host_bytes(cache_ram)), embeds, fitted)
         options = {name: value for name, value in settings.items() if not embeds or name not in GENERATOR_CACHE_OPTIONS}
         estimate = ModelEstimate(header, files, options, self._total.gpu)
-        n_ctx = fitted["n_ctx"] = fitted["n_ctx"] or min(estimate.max_context, self._context_share(estimate))
+        limit = 0 if embeds else settings["max_model_len"] or 0
+        n_ctx = fitted["n_ctx"] or max(limit, min(estimate.max_context, self._context_share(estimate)))
+        fitted["n_ctx"] = n_ctx
         # The load would refuse these too, but only after every other model had been unloaded for it.
         if settings["n_gpu_layers"] is None:
             self._refuse_if_over_total(estimate.weight_bytes, "weights take", "Choose a smaller model")

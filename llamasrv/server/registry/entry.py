@@ -73,7 +73,9 @@ class ModelEntry:
     def max_length(self) -> int | None:
         """The context length, if it is known. An `n_ctx` shared by all models may exceed an embedding model's."""
         is_n_ctx_certain = self.embeds is False or "n_ctx" in self.spec.own
-        return self.n_ctx or (self.spec.settings["n_ctx"] if is_n_ctx_certain else None)
+        settings = self.spec.settings
+        limit = (None if self.embeds else settings["max_model_len"]) or settings["n_ctx"]
+        return self.n_ctx or (limit if is_n_ctx_certain or "max_model_len" in self.spec.own else None)
 
     @property
     def slots(self) -> int:

@@ -25,6 +25,9 @@ class Proposer(Protocol):
     n_params: int
     """The size of its draft model, or 0."""
 
+    def prepare(self, sequence: Sequence) -> None:
+        """Do ahead what the first `propose` would. It is called, if at all, while a GPU computes the prompt."""
+
     def propose(self, sequence: Sequence, max_tokens: int, min_prob: float) -> Proposal | None:
         """Propose up to `max_tokens` to follow `sequence.tokens`. A first probability below `min_prob` is of no use.
 

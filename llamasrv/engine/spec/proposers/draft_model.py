@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 
-from llamasrv.engine.kv.host_cache import common_prefix
+from llamasrv.engine.kv.prefix_index import common_prefix
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.acceptance import AcceptanceRate
 from llamasrv.engine.spec.proposers.base import Proposal
@@ -48,6 +48,9 @@ class DraftModelProposer:
         self._assigned: dict[Sequence, _DraftSlot] = {}
         self._acceptance = AcceptanceRate(prior_weight=8, window=64)
         self._seconds_per_token = 0.0
+
+    def prepare(self, sequence: Sequence) -> None:
+        """Do nothing: the draft model would compete with the pass, and may never be asked."""
 
     def propose(self, sequence: Sequence, max_tokens: int, min_prob: float) -> Proposal | None:
         state = self._assigned.get(sequence)

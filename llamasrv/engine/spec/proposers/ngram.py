@@ -33,12 +33,15 @@ class NgramProposer(LookupProposer):
         super().__init__(eog)
         self._histories: OrderedDict[Hashable, NgramIndex] = OrderedDict()
 
-    def propose(self, sequence: Sequence, max_tokens: int, min_prob: float) -> Proposal | None:
-        state = self._states.get(sequence)
-        if state is None:
+    def prepare(self, sequence: Sequence) -> None:
+        if sequence not in self._states:
             index = build_index(sequence.tokens[-MAX_PROMPT_TOKENS:])
-            state = self._states[sequence] = LookupState(index, len(sequence.tokens))
-        elif len(sequence.tokens) < state.skip_until:
+            self._states[sequence] = LookupState(index, len(sequence.tokens))
+
+    def propose(self, sequence: Sequence, max_tokens: int, min_prob: float) -> Proposal | None:
+        self.prepare(sequence)
+        state = self._states[sequence]
+        if len(sequence.tokens) < state.skip_until:
             return None
         state.index.extend(sequence.tokens[state.known :])
         self._record_acceptance(sequence, state)

@@ -18,6 +18,9 @@ from llamasrv.engine.spec.proposers.ngram_index import MAX_MATCH, NgramIndex
 class PredictionProposer(LookupProposer):
     """Looks in the request's predicted output, and counts how many of its tokens were accepted."""
 
+    def prepare(self, sequence: Sequence) -> None:
+        self._state(sequence)
+
     def propose(self, sequence: Sequence, max_tokens: int, min_prob: float) -> Proposal | None:
         state = self._state(sequence)
         if state is None:

@@ -1,0 +1,65 @@
+"""What needs a GPU, real or in software. `profiling/gpu.py` runs these, and elsewhere they are skipped."""
+
+import json
+
+import httpx
+import numpy as np
+import pytest
+
+from llamasrv import LLM, native, profiling
+from llamasrv.models import memory
+from llamasrv.native import internals
+from llamasrv.native.devices import machine
+from tests.engine.test_memory_kinds import GREEDY, TOLERANCE, assert_as_uncached, words
+from tests.servers import serving
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    return next(iter(machine.preferred(machine.gpus())), None) or pytest.skip("this build sees no GPU")
+
+
+@pytest.mark.parametrize("kind", ["attention", "moe", "window", "recurrent", "lfm2", "qwen35"])
+def test_logits_are_the_cpus(tiny, kind):
+    def logits(**options):
+        with native.Model(tiny(kind), **options) as model, model.context(n_ctx=256) as context:
+            assert bool(internals.gpus(model)) != bool(options)
+            slot = context.slot()
+            return np.array([slot.eval(words(0, 40)), slot.eval([7])])
+
+    # A GPU multiplies in half precision.
+    assert logits() == pytest.approx(logits(device="none"), abs=5 * TOLERANCE)
+
+
+@pytest.mark.parametrize(("options", "overlaps"), [({}, True), ({"n_gpu_layers": 2}, False), ({"n_cpu_moe": 1}, False)])
+def test_the_host_works_during_a_pass_only_if_no_layer_needs_it(tiny, options, overlaps):
+    steps = []
+    with LLM(tiny("moe"), n_ctx=512, stream_interval=0, **options) as llm, llm._engine.observed(steps.append):
+        result = llm.complete(words(1, 20), **GREEDY)
+    assert {step.overlap > 0 for step in steps} == {overlaps}
+    assert_as_uncached(tiny("moe"), words(1, 20), result)
+
+
+def test_a_mixture_that_does_not_fit_moves_experts_by_itself(tiny, gpu, monkeypatch):
+    monkeypatch.setattr(memory, "GPU_MARGIN", gpu.free_bytes - tiny("moe").stat().st_size)
+    monkeypatch.setattr(machine, "gpus", lambda: [gpu])
+    with LLM(tiny("moe"), n_ctx=256) as llm:
+        assert (llm.options["n_gpu_layers"], llm.options["n_cpu_moe"]) == (-1, 1)
+        assert_as_uncached(tiny("moe"), words(1, 20), llm.complete(words(1, 20), **GREEDY))
+
+
+def test_the_profiler_sees_the_device(tiny, gpu, tmp_path):
+    device = profiling.trace(tiny(), n_ctx=512, max_tokens=20, requests=2, out=tmp_path)["device"]
+    [in_use] = device["memory"]
+    assert 0 < device["idle_share"] < 1
+    assert device["overlap_ms"] > 0
+    assert (in_use["device"], in_use["total_bytes"]) == (gpu.device, gpu.total_bytes)
+    assert json.loads((tmp_path / "trace.json").read_text())["device"] == device
+    assert "The GPU sat idle" in (tmp_path / "report.html").read_text()
+    [host] = [found for found in profiling.doctor(tiny())["findings"] if found["check"] == "host"]
+    assert "The GPU sat idle" in host["detail"]
+
+
+def test_the_server_reports_its_memory(tiny, gpu):
+    with LLM(tiny(), n_ctx=256) as llm, serving(llm) as url:
+        assert f'llamasrv_gpu_memory_used_bytes{{device="{gpu.device}"}}' in httpx.get(f"{url}/metrics").text
