@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import race_events as events
 import race_results as results
@@ -28,6 +28,8 @@ from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.provenance import describe, provenance
 from llamasrv.profiling.servers import Client, MeasurementError, Process, serving
 
+T = TypeVar("T")
+
 BUILD = Path(__file__).parents[1] / "vendor" / "build_baseline.py"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
 NGRAM = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--spec-ngram-simple-size-m", "7"]
@@ -36,6 +38,7 @@ TASKS = {task.name: task for task in tasks.load()}
 UNITS = {name: f"{task.unit}/s" for name, task in TASKS.items()}
 UNITS |= {"agent": "s", "start-up": "s", "memory": "MiB", "turns": "ms", "embeddings": "texts/s"}
 IMAGE_EVENTS = {"new image": "s", "same image": "s"}
+EVENTS = f"all, or any of {','.join(UNITS)} and loads such as 64x20x128: clients x prompt tokens x reply tokens"
 
 
 class Server(NamedTuple):
@@ -86,7 +89,7 @@ def started(server: Server, model: Path, flags: Sequence[str] = ()) -> Iterator[
         yield both
 
 
-def attempt(measure: Callable[[], float]) -> float | None:
+def attempt(measure: Callable[[], T]) -> T | None:
     try:
         return measure()
     except MeasurementError as error:
@@ -110,6 +113,8 @@ def measure_round(
             figures["start-up"] = time.perf_counter() - start
             for name in filter(TASKS.__contains__, wanted):
                 figures[name] = attempt(partial(events.throughput, client, TASKS[name]))
+            for name in filter(events.LOAD.fullmatch, wanted):
+                figures |= attempt(partial(events.load, client, name)) or dict.fromkeys(events.load_units(name))
             figures["memory"] = events.resident_mib(process)
     if "turns" in wanted and server.context_flags is not None:
         with started(server, model, [*server.context_flags, str(events.SMALL_CONTEXT)]) as (_, client):
@@ -135,16 +140,19 @@ def measure_agent(server: Server, model: Path, session: int, counts: list[dict[s
 
 def race(arguments: argparse.Namespace) -> None:
     wanted = list(UNITS) if arguments.only == "all" else [name.strip() for name in arguments.only.split(",")]
-    if set(wanted) - set(UNITS) or arguments.rounds < 1:
-        raise RequestError(f"--only takes all, or any of {','.join(UNITS)}; --rounds takes 1 or more.")
-    wanted = list(IMAGE_EVENTS) if arguments.mmproj else wanted
+    loads: dict[str, str] = {}
+    for name in filter(events.LOAD.fullmatch, wanted):
+        loads |= events.load_units(name)
+    if set(wanted) - {*UNITS, *loads} or arguments.rounds < 1:
+        raise RequestError(f"--only takes {EVENTS}; --rounds takes 1 or more.")
+    wanted = list(IMAGE_EVENTS if arguments.mmproj else dict.fromkeys([*wanted, *loads]))
     servers, model = choose_servers(arguments), resolve(arguments.model)
     embedder = resolve(arguments.embedder) if "embeddings" in wanted else None
     record = documents.new(
         "race",
         baseline=servers[0].name,
         servers={server.name: shlex.join(server.command) for server in servers},
-        units=UNITS | IMAGE_EVENTS,
+        units=UNITS | IMAGE_EVENTS | loads,
         figures={event: {server.name: [] for server in servers} for event in wanted},
         agent_counts={server.name: [] for server in servers},
         provenance=provenance(model, {"n_threads": arguments.threads or "default"}),
@@ -175,7 +183,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="The model to generate with.")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2", help="The model to embed with.")
     parser.add_argument("--mmproj", help="The model's projector. With it, the race is on images instead.")
-    parser.add_argument("--only", default=",".join(TASKS), help=f"all, or any of {','.join(UNITS)}.")
+    parser.add_argument("--only", default=",".join(TASKS), help=f"{EVENTS}.")
     parser.add_argument("--rounds", type=int, default=5, help="Times that each server is started and measured.")
     parser.add_argument(
         "--server",

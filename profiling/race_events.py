@@ -7,9 +7,13 @@ import io
 import json
 import random
 import re
+import shutil
 import statistics
+import subprocess
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
@@ -22,6 +26,27 @@ SMALL_CONTEXT = 1024
 CONVERSATIONS = 6
 TURNS = 3
 TEXTS = 256
+LOAD = re.compile("([1-9][0-9]*)x([1-9][0-9]*)x([1-9][0-9]*)")
+"""Clients, the tokens of each prompt, and those of each reply."""
+# Each is one token in the common vocabularies.
+WORDS = (
+    "time",
+    "year",
+    "day",
+    "way",
+    "thing",
+    "world",
+    "life",
+    "hand",
+    "part",
+    "place",
+    "week",
+    "case",
+    "work",
+    "home",
+)
+# llama-server's defaults, spelled out so that a model's own recommendations cannot differ between servers.
+LOAD_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "ignore_eos": True}
 
 
 class Reply(NamedTuple):
@@ -63,6 +88,47 @@ def throughput(client: Client, task: tasks.Task) -> float:
     if task.schema and not all(_has_fields(reply.text, task.schema["required"]) for reply in replies):
         raise MeasurementError(f"{client.name} did not keep to the schema.")
     return (len(replies) if task.unit == "requests" else sum(reply.tokens for reply in replies)) / seconds
+
+
+def load_units(name: str) -> dict[str, str]:
+    """The figures that `load` gives."""
+    busy = {f"{name}, GPU busy": "%"} if shutil.which("nvidia-smi") else {}
+    return {name: "tokens/s", f"{name}, first token": "ms", **busy}
+
+
+def load(client: Client, name: str) -> dict[str, float | None]:
+    """All clients ask at once, each with a prompt of its own."""
+    n_clients, n_words, max_tokens = map(int, name.split("x"))
+    texts = [" ".join(random.Random(f"{name} {index}").choices(WORDS, k=n_words)) for index in range(n_clients)]
+
+    def ask(text: str) -> Reply:
+        return chat(client, [{"role": "user", "content": text}], max_tokens=max_tokens, **LOAD_SAMPLING)
+
+    with _gpu_utilization() as percentages, ThreadPoolExecutor(n_clients) as clients:
+        start = time.perf_counter()
+        replies = list(clients.map(ask, texts))
+        seconds = time.perf_counter() - start
+    if any(reply.tokens != max_tokens for reply in replies):
+        raise MeasurementError(f"{client.name} did not give every reply {max_tokens} tokens.")
+    first_token = 1000 * statistics.median(reply.first_token for reply in replies)
+    figures = n_clients * max_tokens / seconds, first_token, statistics.mean(percentages) if percentages else None
+    return dict(zip(load_units(name), figures, strict=False))
+
+
+@contextmanager
+def _gpu_utilization() -> Iterator[list[float]]:
+    """Give a list that afterwards has the first NVIDIA GPU's readings meanwhile, if there is such a GPU."""
+    readings: list[float] = []
+    if not shutil.which("nvidia-smi"):
+        yield readings
+        return
+    command = ["nvidia-smi", "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=100"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield readings
+        finally:
+            process.terminate()
+        readings += map(float, filter(str.isdecimal, process.communicate()[0].split()))
 
 
 def _has_fields(text: str, names: list[str]) -> bool:

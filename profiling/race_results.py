@@ -36,7 +36,7 @@ def _cell(race: Document, event: str, name: str) -> str:
     failed = f", {figures.count(None)} failed" if None in figures else ""
     if not found:
         return failed.removeprefix(", ")
-    if name == race["baseline"]:
+    if name == race["baseline"] or race["units"][event] == "%":
         return f"{statistics.median(filter(None, figures)):.4g} {race['units'][event]}{failed}"
     return f"{statistics.median(found):.2f}× ({min(found):.2f} to {max(found):.2f}){failed}"
 
