@@ -13,6 +13,7 @@ from tests.servers import serving
 from tests.tiny_models import write_tiny_model
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MODEL_FIXTURES = {"model_path", "embedder", "reranker", "rerank_url"}
 
 # A shell starts background jobs with SIGINT ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -75,5 +76,5 @@ def tiny(tmp_path_factory):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "model_path" not in item.fixturenames:
+        if REAL_MODEL_FIXTURES.isdisjoint(item.fixturenames):
             item.add_marker("tiny")

@@ -271,7 +271,7 @@ def _margin(options: Mapping[str, Any]) -> float:
 
 
 def _read_sizes(path: Path, options: Mapping[str, Any]) -> tuple[dict[str, str], CacheSize]:
-    with native.Model(path, vocab_only=True, override_kv=options.get("override_kv", {})) as header:
+    with native.Model(path, vocab_only=True, device=["none"], override_kv=options.get("override_kv", {})) as header:
         return header.metadata, cache_size(ModelFile.of(header), options)
 
 

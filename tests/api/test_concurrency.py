@@ -95,10 +95,8 @@ def test_a_slow_reader_gets_one_merged_delta(small):
 
 
 def test_an_exception_in_one_request_ends_only_that_one(small, monkeypatch):
-    draw = Sequence._draw
-    monkeypatch.setattr(
-        Sequence, "_draw", lambda sequence, *row: 1 / 0 if sequence.tokens[0] == 7 else draw(sequence, *row)
-    )
+    sampler = Sequence.sampler
+    monkeypatch.setattr(Sequence, "sampler", lambda sequence: 1 / 0 if sequence.tokens[0] == 7 else sampler(sequence))
     bystander, victim = small.stream_complete([6], max_tokens=300, **ENDLESS), small.stream_complete([7], **ENDLESS)
     with pytest.raises(DecodeError, match="division"):
         _ = victim.result
@@ -172,13 +170,13 @@ def test_after_a_fork_a_call_works_or_raises_at_once(tiny):
         llm, slot = LLM(path, n_threads=2), native.Model(path).context(n_threads=2).slot()
         slot.eval([5])
         if not (child := os.fork()):
-            fresh = native.Model(path).context().slot()
+            fresh = native.Model(path, device="none").context().slot()
             for call in (lambda: llm.chat("a"), lambda: slot.eval([5]), lambda: fresh.eval([5])):
                 try:
                     call()
                 except errors.ClosedError:
                     print("raised")
-            print(LLM(path).chat("a", max_tokens=1, ignore_eos=True).finish_reason)
+            print(LLM(path, device="none").chat("a", max_tokens=1, ignore_eos=True).finish_reason)
             sys.exit()
         print(os.waitpid(child, 0)[1], llm.chat("a", max_tokens=1, ignore_eos=True).finish_reason)
     """

@@ -10,7 +10,6 @@ from llamasrv._options import checked
 from llamasrv.api import fitting
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ContextOverflowError, ModelError, RequestError
-from llamasrv.models import memory
 from llamasrv.models.memory import GIB, GPU_MARGIN
 from llamasrv.native import internals, raw
 from llamasrv.native.devices import attention, machine
@@ -108,19 +107,9 @@ def test_a_mixture_gives_up_experts_before_layers(tiny, monkeypatch, kind, missi
     sizes = tensor_bytes(tiny(kind))
     needed = sum(sizes.values()) - ("output.weight" in sizes) * sizes["token_embd.weight"] + cache + 1000
     monkeypatch.setattr(machine, "gpus", lambda: [card(GPU_MARGIN + needed - missing_layers * layer_experts)])
-    monkeypatch.setattr(memory, "_read_sizes", _without_gpus(memory._read_sizes))
     options = checked(LLMOptions, {"n_ctx": 256, **given})
     fitting.fit_weights(tiny(kind), options, 1)
     assert (options["n_gpu_layers"], options["n_cpu_moe"]) == expected
-
-
-def _without_gpus(function):
-    def call(*arguments):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(machine, "gpus", list)
-            return function(*arguments)
-
-    return call
 
 
 @pytest.mark.parametrize(

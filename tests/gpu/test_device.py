@@ -1,6 +1,7 @@
 """What needs a GPU, real or in software. `profiling/gpu.py` runs these, and elsewhere they are skipped."""
 
 import json
+import os
 
 import httpx
 import numpy as np
@@ -10,6 +11,7 @@ from llamasrv import LLM, native, profiling
 from llamasrv.models import memory
 from llamasrv.native import internals
 from llamasrv.native.devices import machine
+from tests.api.test_concurrency import run_script
 from tests.engine.test_memory_kinds import GREEDY, TOLERANCE, assert_as_uncached, words
 from tests.servers import serving
 
@@ -46,6 +48,22 @@ def test_a_mixture_that_does_not_fit_moves_experts_by_itself(tiny, gpu, monkeypa
     with LLM(tiny("moe"), n_ctx=256) as llm:
         assert (llm.options["n_gpu_layers"], llm.options["n_cpu_moe"]) == (-1, 1)
         assert_as_uncached(tiny("moe"), words(1, 20), llm.complete(words(1, 20), **GREEDY))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_is_refused_the_gpu_instead_of_hanging(tiny):
+    script = """
+        import warnings; warnings.simplefilter("ignore")
+        native.Model(path).close()
+        if not (child := os.fork()):
+            try:
+                LLM(path)
+            except errors.ClosedError as error:
+                print("spawn" in str(error), flush=True)
+            os._exit(0)
+        os.waitpid(child, 0)
+    """
+    assert run_script(tiny(), script) == ["True"]
 
 
 def test_the_profiler_sees_the_device(tiny, gpu, tmp_path):

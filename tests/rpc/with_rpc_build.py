@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import resource
 import shlex
 import signal
 import socket
@@ -12,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 
 from llamasrv import LLM, Embedder, cli, native, profiling
@@ -203,6 +205,20 @@ def test_an_option_that_cannot_take_effect_is_refused(tiny, rpc, options, messag
 def test_each_engine_scenario_equals_a_local_uncached_run(tiny, rpc, monkeypatch, scenario, kind, mode):
     monkeypatch.setattr(scenarios, "open_llm", partial(scenarios.open_llm, rpc=rpc, split_mode=mode))
     scenario(tiny(kind))
+
+
+def test_a_worker_with_less_memory_than_it_reports_gets_a_smaller_plan(tiny, folder, caplog, monkeypatch):
+    real = machine.gpu
+    monkeypatch.setattr(machine, "gpu", lambda address: replace(real(address), free_bytes=2048 * MIB))
+    with worker(folder) as small:
+        room = psutil.Process(small.pid).memory_info().vms + 900 * MIB
+        resource.prlimit(small.pid, resource.RLIMIT_AS, (room, room))
+        # Each token takes 1 KiB, so the first plan needs nearly 1 GiB.
+        with LLM(tiny(), rpc=small.endpoint, override_kv={"llama.context_length": 2**20}, n_batch=32) as llm:
+            assert 2**18 < llm.n_ctx < 900 * 1024
+            scenarios.assert_as_uncached(tiny(), PROMPT, llm.complete(PROMPT, **scenarios.GREEDY))
+    assert re.search(r"ran out of memory with .*n_ctx=10\d{5}.*Trying a smaller plan", caplog.text)
+    assert f"n_ctx={llm.n_ctx}" in caplog.text.partition("Loaded with")[2]
 
 
 def test_other_models_stay_local_or_share_the_workers(tiny, rpc, caplog):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from llamasrv.errors import RequestError
+from llamasrv.errors import ClosedError, RequestError
 from llamasrv.native import raw
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -111,7 +111,14 @@ def gpus() -> list[Gpu]:
     """Return the local devices that this build of llama.cpp can offload layers to. RPC workers are not included."""
     kinds = raw.GGML_BACKEND_DEVICE_TYPE_GPU, raw.GGML_BACKEND_DEVICE_TYPE_IGPU
     addresses = map(raw.ggml_backend_dev_get, range(raw.ggml_backend_dev_count()))
-    return [gpu(address) for address in addresses if raw.ggml_backend_dev_type(address) in kinds]
+    found = [address for address in addresses if raw.ggml_backend_dev_type(address) in kinds]
+    # A driver's threads and handles do not exist in the child, which would hang or abort.
+    if found and raw.library.loaded_in != os.getpid():
+        raise ClosedError(
+            "The GPU belongs to the parent process, which loaded llama.cpp before it forked. "
+            "Start processes with the 'spawn' method, or pass device='none'."
+        )
+    return list(map(gpu, found))
 
 
 def preferred(found: list[Gpu]) -> list[Gpu]:

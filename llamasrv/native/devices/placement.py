@@ -160,10 +160,11 @@ def _remote_devices(workers: Sequence[rpc.Worker]) -> list[Gpu]:
 
 def _select_devices(remote: list[Gpu], options: PlacementOptions) -> list[Gpu]:
     """Return the devices that `device`, `split_mode` and `main_gpu` select."""
-    names, local, main = options["device"], machine.gpus(), options["main_gpu"]
+    names, main = options["device"], options["main_gpu"]
     if [name.lower() for name in names] in (["none"], ["cpu"]):
         devices = []
     else:
+        local = machine.gpus()
         # Workers come first, as in llama.cpp, so that the logits need not cross the network if there is a GPU here.
         devices = [_find_device(name, remote + local, "device") for name in names] or remote + machine.preferred(local)
     if len(set(devices)) < len(devices):

@@ -37,6 +37,8 @@ class _LazyLibrary:
         self._signatures: dict[str, tuple[Any, ...]] = {}
         self._path: Path | None = None
         self._lock = threading.Lock()
+        self.loaded_in = 0
+        """The id of the process that loaded it, which after a fork is the parent."""
 
     def function(self, *signature: Any) -> Callable[[F], F]:
         """Return a decorator that declares a C function, by its result type and then its argument types."""
@@ -59,7 +61,7 @@ class _LazyLibrary:
             if self._path is None:
                 path, functions = self._start()
                 self._namespace.update(functions)
-                self._path = path
+                self._path, self.loaded_in = path, os.getpid()
             return self._path
 
     def _start(self) -> tuple[Path, dict[str, Any]]:
