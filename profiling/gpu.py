@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import random_model
+from huggingface_hub import hf_hub_download
 from race import DEFAULT_MODEL
 
 from llamasrv.errors import LlamasrvError
@@ -27,7 +28,11 @@ BACKENDS = {
 }
 STAGES = ("build", "test", "race")
 TESTS = ("tests/engine", "tests/api", "tests/server", "tests/gpu")
-TEST_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2")
+TEST_MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+)
 LOADS = "1x20x512,1x8000x8,8x100x256,64x100x256,32x4000x128"
 WORKLOADS = "chat,edit,summary,json,burst,agent"
 BEST_FLAGS = "-np 64 -c 327680 -bs"
@@ -44,7 +49,8 @@ class Run:
 
     def fetch(self) -> None:
         models = [resolve(name) for name in (*TEST_MODELS, self.arguments.model)]
-        print("The other stages read:", self.source.parents[1], *models, sep="\n")
+        tokenizer = hf_hub_download(TEST_MODELS[0], "tokenizer.json")
+        print("The other stages read:", self.source.parents[1], *models, tokenizer, sep="\n")
 
     def build(self) -> None:
         output_of("vendor/build_baseline.py", f"--folder={self.folder}", *BACKENDS[self.arguments.backend])
@@ -52,7 +58,9 @@ class Run:
     def test(self) -> None:
         self.require_gpu()
         chosen = ["-m", "tiny and not slow"] if self.arguments.tiny else []
-        self.python("-m", "pytest", *TESTS, *chosen)
+        # Tests compare tokens across batch shapes, which half precision can change, and some run without a home.
+        variables = {"GGML_VK_DISABLE_F16": "1", "MESA_SHADER_CACHE_DIR": str(self.folder / "shaders")}
+        self.python("-m", "pytest", *TESTS, *chosen, **variables)
 
     def race(self) -> None:
         self.require_gpu()
@@ -82,8 +90,8 @@ class Run:
         check = "from llamasrv.native.devices.machine import gpus; print(gpus() or exit('This build sees no GPU.'))"
         self.python("-c", check)
 
-    def python(self, *words: str) -> None:
-        subprocess.run([sys.executable, *words], check=True, cwd=ROOT, env=self.environment)
+    def python(self, *words: str, **variables: str) -> None:
+        subprocess.run([sys.executable, *words], check=True, cwd=ROOT, env=self.environment | variables)
 
 
 def output_of(script: str, *words: str) -> str:
