@@ -16,6 +16,7 @@ from llamasrv.cli import main
 from llamasrv.errors import ContextOverflowError, RequestError
 from llamasrv.profiling import documents, flame
 from llamasrv.profiling.flamegraph import stacks
+from llamasrv.profiling.flamegraph.flame import _is_generating
 from llamasrv.profiling.report import charts
 from tests.servers import server_process
 
@@ -153,3 +154,11 @@ def test_misuse_is_refused_before_any_sampling(options, message):
 @pytest.mark.parametrize("library", ["dispatch", "takeover"])
 def test_our_kernels_count_as_the_forward_pass_even_where_the_stack_breaks_off(library):
     assert stacks.kind(["decode (a.py)", f"multiply ({library}-c1d4fda1926434ae.so)"]) == "llama.cpp"
+
+
+@pytest.mark.parametrize(
+    ("frame", "is_kept"),
+    [("generate (llamasrv/profiling/workload.py)", True), ("Template.generate (jinja2/environment.py)", False)],
+)
+def test_only_the_workloads_own_generate_counts_as_generation(frame, is_kept):
+    assert _is_generating({"thread": "other", "frames": [frame], "samples": 1}) == is_kept

@@ -144,9 +144,9 @@ def _sample_workload(model: Path, options: FlameOptions) -> Document:
 
 def _is_generating(stack: Stack) -> bool:
     """Return whether a stack is part of generation, and not of importing, loading or closing."""
-    names = {frame.partition(" (")[0].rpartition(".")[2] for frame in stack["frames"]}
     if stack["thread"] != stacks.ENGINE:
-        return "generate" in names
+        return "generate (llamasrv/profiling/workload.py)" in stack["frames"]
+    names = {frame.partition(" (")[0].rpartition(".")[2] for frame in stack["frames"]}
     return "step" in names or ("_iterate" in names and stacks.kind(stack["frames"]) != "waiting")
 
 
