@@ -9,7 +9,6 @@ import socket
 import threading
 
 import uvicorn
-from sse_starlette.sse import AppStatus
 
 from llamasrv.errors import ClosedError
 from llamasrv.server.app import create_app
@@ -46,8 +45,6 @@ class Server(uvicorn.Server):
         """Whether requests had to be aborted, in which case an engine may be in a step that never returns."""
         self._registry = registry
         self._options = options
-        # Left on, it would cut every stream at the first signal.
-        AppStatus.enable_automatic_graceful_drain = False
 
     async def on_tick(self, counter: int) -> bool:
         if failure := self._registry.failure:

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from pydantic_core import to_json
-from sse_starlette import EventSourceResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
@@ -18,6 +17,7 @@ from starlette.responses import StreamingResponse
 from llamasrv.errors import ClosedError, LlamasrvError, RequestError
 from llamasrv.server.http.encoding import PIECE_BYTES, Parts, encode, json_parts, pieces, sse, yield_to_others
 from llamasrv.server.http.request_context import CLIENT_CLOSED_REQUEST, request_context
+from llamasrv.server.http.streaming import KeepAliveStream
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -95,6 +95,9 @@ def event_stream(
     request: Request,
     chunks: AsyncGenerator[bytes | Parts, None],
     encode_error: Callable[[Exception], bytes | Parts] = _openai_error_event,
+    *,
+    media_type: str = "text/event-stream",
+    ping: Callable[[], bytes] = lambda: b": ping\n\n",
 ) -> Response:
     """Stream `chunks`, each of which holds whole events.
 
@@ -115,4 +118,4 @@ def event_stream(
             last = encode_error(error)
             yield last if isinstance(last, bytes) else await encode(request, last)
 
-    return EventSourceResponse(with_error_event(), ping=request.app.state.options["ping_interval"], sep="\n")
+    return KeepAliveStream(with_error_event(), media_type, ping, request.app.state.options["ping_interval"])

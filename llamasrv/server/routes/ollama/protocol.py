@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 from fastapi import Request, Response
 from pydantic import Field
-from sse_starlette import EventSourceResponse
 from typing_extensions import TypedDict
 
 from llamasrv.server.http.encoding import json_parts, pieces
@@ -87,9 +86,8 @@ def line(document: Any) -> bytes:
 
 def line_stream(request: Request, lines: AsyncGenerator[bytes, None], keep_alive: Callable[[], bytes]) -> Response:
     """Stream `lines`, and the result of `keep_alive` at each `ping_interval`. An error becomes the last line."""
-    response = event_stream(request, lines, lambda error: line({"error": describe_error(error)[1]["message"]}))
-    # It sends bytes as they are, so only its type and its pings are those of server-sent events.
-    assert isinstance(response, EventSourceResponse)
-    response.headers["content-type"] = NDJSON
-    response.ping_message_factory = keep_alive  # type: ignore[assignment]
-    return response
+
+    def error_line(error: Exception) -> bytes:
+        return line({"error": describe_error(error)[1]["message"]})
+
+    return event_stream(request, lines, error_line, media_type=NDJSON, ping=keep_alive)
