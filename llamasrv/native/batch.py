@@ -73,8 +73,7 @@ class Batch:
             raise RequestError(f"Cannot give {outputs} more outputs: {limit}.", "outputs")
         indices = range(end - outputs, end)
         self._chunks.append((tokens, seq, position))
-        # A new list, because the context keeps the old one as the outputs of its last forward pass.
-        self._outputs = [*self._outputs, *indices]
+        self._outputs += indices
         self._size = end
         return indices
 

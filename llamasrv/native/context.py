@@ -178,7 +178,7 @@ class Context(Owner):
         _alive = self._handle
         with self._lock:
             self._native_batch.set_tokens(batch)
-            self._process(batch._outputs)
+            self._process(batch._outputs.copy())
 
     def _synchronize(self) -> None:
         """Wait for the devices with the GIL released. Reading logits would wait too, but holding it."""
@@ -286,10 +286,10 @@ class Context(Owner):
             flags = raw.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
             return raw.llama_state_seq_get_size_ext(handle, seq, flags)
 
-    def _read_state(self, seq: int, *, partial: bool = False) -> NDArray[np.uint8]:
+    def _read_state(self, seq: int, *, partial: bool = False, size: int = 0) -> NDArray[np.uint8]:
         """Copy a sequence out; with `partial`, only its recurrent state or its sliding window."""
         with self._lock:
-            data = np.empty(self._state_size(seq, partial=partial), np.uint8)
+            data = np.empty(size or self._state_size(seq, partial=partial), np.uint8)
             flags = raw.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
             raw.llama_state_seq_get_data_ext(self._handle, data.ctypes.data_as(_BYTES), data.size, seq, flags)
             return data

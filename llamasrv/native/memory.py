@@ -73,9 +73,12 @@ class SequenceMemory:
         """Return the number of bytes that `read_state` would give."""
         return self._context._state_size(seq, partial=partial)
 
-    def read_state(self, seq: int, *, partial: bool = False) -> NDArray[np.uint8]:
-        """Copy a sequence out; with `partial`, only its recurrent state or its sliding window."""
-        return self._context._read_state(seq, partial=partial)
+    def read_state(self, seq: int, *, partial: bool = False, size: int = 0) -> NDArray[np.uint8]:
+        """Copy a sequence out; with `partial`, only its recurrent state or its sliding window.
+
+        Give its `state_size` as `size` if that is known, since finding it scans every cell of the KV cache.
+        """
+        return self._context._read_state(seq, partial=partial, size=size)
 
     def write_state(self, seq: int, data: NDArray[np.uint8], *, rewind_to: int | None = None) -> bool:
         """Load what `read_state` gave, or else leave the sequence empty. A partial state needs `rewind_to`."""

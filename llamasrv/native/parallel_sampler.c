@@ -1,6 +1,7 @@
 // Samples the rows of one forward pass together: each sequence with its own chain, the sequences on ggml's threads.
 //
-// One scan of a row finds its highest logits, and llama.cpp's chain then runs on those alone.
+// One scan of a row finds its highest logits, and llama.cpp's chain then runs on those alone. Half of the time is
+// reading the row: prefetching, wider vectors and a first scan for a threshold each gain nothing.
 
 #include <math.h>
 #include <stdatomic.h>
@@ -10,7 +11,7 @@
 
 enum {
     MAX_CANDIDATES = 1056,  // sampler.py's MAX_PARALLEL_SHORTLIST, and twice its MAX_NATIVE_BIASES.
-    BLOCK = 64,             // Logits that are compared with the threshold at a time.
+    BLOCK = 32,             // Logits that are compared with the threshold at a time.
     NO_CHOICE = -2,
 };
 

@@ -51,7 +51,8 @@ class FakeMemory:
     def state_size(self, seq, partial=False):
         return self.checkpoint_bytes if partial else len(self.sequences[seq])
 
-    def read_state(self, seq, partial=False):
+    def read_state(self, seq, partial=False, size=0):
+        assert size in (0, self.state_size(seq, partial))
         return self.digest(self.tokens(seq)) if partial else np.array(self.tokens(seq), np.uint8)
 
     def digest(self, tokens):

@@ -130,14 +130,16 @@ class SpeculationController:
             return []
         if self._needs_checkpoint and chunk.count > 1:
             return []
-        start = thread_time()
+        # Reading this clock is a system call, and only a grammar can make a proposal slow.
+        start = thread_time() if sequence.constraint else None
         try:
             for proposer in self._proposers:
                 if proposal := proposer.propose(sequence, max_tokens, max(MIN_ACCEPT_PROB, min_prob)):
                     proposals.append(self._truncated(proposal, sequence))
         except Exception as error:
             sequence.error, proposals = error, []
-        sequence.own_seconds += thread_time() - start
+        if start is not None:
+            sequence.own_seconds += thread_time() - start
         return proposals
 
     def _truncated(self, proposal: Proposal, sequence: Sequence) -> Proposal:
