@@ -14,12 +14,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llamasrv import __version__
+from llamasrv._options import checked
+from llamasrv.api.options import ChatOptions
 from llamasrv.errors import LlamasrvError
 from llamasrv.server.http.admission import AdmissionLimits
 from llamasrv.server.http.auth import CrossOriginGuard, require_key, require_key_or_password
 from llamasrv.server.http.executors import create_executors
 from llamasrv.server.http.middleware import RequestMiddleware
 from llamasrv.server.http.responses import error_response
+from llamasrv.server.http.validation import validate
 from llamasrv.server.metrics import Metrics
 from llamasrv.server.registry.model_registry import ModelRegistry
 from llamasrv.server.routes import anthropic, api_docs, chat_page, extras, health, llamacpp, metrics, ollama
@@ -69,6 +72,9 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    # Building the commonest route's validators takes tens of milliseconds, for which a first burst would all wait.
+    validate({"messages": []}, chat_completions.ChatBody, strict=True)
+    checked(ChatOptions, {})
     async with app.state.registry.watchdog():
         with app.state.registry.observed(app.state.metrics.counting_steps):
             yield
