@@ -12,6 +12,7 @@ from llamasrv.native.weights import Weights
 # A longer chunk counts as a prompt's. A shorter one is a sampled token and any that a grammar forced.
 MAX_DECODE_TOKENS = 16
 # What one more pass is taken to cost, in tokens. A GPU computes 50 to 100 in the time that it reads the weights.
+# A CPU computes fewer, but skips masked cells more cheaply.
 EXTRA_PASS_TOKENS = 256
 
 Extents = list[tuple[int, int]]

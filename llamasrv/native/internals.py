@@ -39,9 +39,8 @@ def is_wholly_on_gpus(model: Weights) -> bool:
 
 
 def has_per_sequence_attention(model: Weights, flash_attn: bool | None) -> bool:
-    """Return whether the model is on GPUs whose attention can keep to each sequence's own cells."""
-    is_possible = flash_attn is not False and is_wholly_on_gpus(model)
-    return is_possible and all(map(attention.has_per_sequence_attention, model._gpus))
+    """Return whether attention can keep to each sequence's own cells on all of the model's devices, as a CPU's can."""
+    return flash_attn is not False and all(map(attention.has_per_sequence_attention, model._gpus))
 
 
 def placement(model: Weights) -> Placement:

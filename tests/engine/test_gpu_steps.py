@@ -1,4 +1,4 @@
-"""What a step does only on a GPU: overlap the host's work with the pass, and keep prompts apart from decoding."""
+"""What keeps a device busy: the host's work overlaps the pass, and long prompts are kept apart from decoding."""
 
 import pytest
 
