@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from llamasrv import native
 from llamasrv.api.options import LLMOptions
@@ -15,6 +16,8 @@ from llamasrv.native import internals
 from llamasrv.native.context import DEFAULT_BATCH
 from llamasrv.native.devices import machine
 from llamasrv.native.memory import MemoryKind
+
+T = TypeVar("T")
 
 logger = logging.getLogger("llamasrv.engine")
 
@@ -64,23 +67,24 @@ def fit_context(model: native.Model, options: LLMOptions, usable: float) -> None
         options["cache_ram"] = memory.default_cache_ram(machine.available_memory())
 
 
-def load_within_memory(given: LLMOptions, load: Callable[[LLMOptions, float], None]) -> None:
+def load_within_memory(given: LLMOptions, load: Callable[[LLMOptions, float], T]) -> T:
     """Call `load` with options to fill in and a usable share, and again for as long as smaller defaults may help."""
-    for usable in USABLE_SHARES:
-        options = given.copy()
+    shares = list(USABLE_SHARES)
+    while True:
+        options, usable = given.copy(), shares.pop(0)
         try:
-            load(options, usable)
+            loaded = load(options, usable)
         except ModelError as error:
             # The context's size is chosen only once the weights have loaded.
             can_shrink = given["n_gpu_layers"] is None or options["n_ctx"] != given["n_ctx"]
             is_on_gpu = options["n_gpu_layers"] != 0 and (options["rpc"] or machine.gpus())
-            if not (_OUT_OF_MEMORY.search(str(error)) and can_shrink and is_on_gpu) or usable == USABLE_SHARES[-1]:
+            if not (shares and _OUT_OF_MEMORY.search(str(error)) and can_shrink and is_on_gpu):
                 raise
             logger.warning("A device ran out of memory with %s. Trying a smaller plan.", _describe(options))
         else:
             if usable < 1:
                 logger.warning("Loaded with %s.", _describe(options))
-            return
+            return loaded
 
 
 def _is_on_large_gpus(model: native.Model) -> bool:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 from llamasrv import native
 from llamasrv._options import checked
@@ -44,35 +44,14 @@ class LLM(Closing):
         self.name = os.fspath(model)
         options = checked(LLMOptions, options)
         template = loading.read_template(options["chat_template"])
-        fitting.load_within_memory(options, partial(self._load, model, template))
-
-    def _load(self, model: str | os.PathLike[str], template: str | None, options: LLMOptions, usable: float) -> None:
-        self.options = options
+        loaded = fitting.load_within_memory(options, partial(_load, model, template))
+        self.options = loaded.options
         """The options in force, with those that depend on the machine filled in."""
-        self.model = loading.load_model(model, self.options, usable)
-        tool_template = None if template else self.model.metadata.get("tokenizer.chat_template.tool_use")
-        chat_format = ChatFormat(
-            self.model.vocab, template or self.model.chat_template, tool_template, self.options["tool_format"]
-        )
-        # It overlaps the allocation of the KV cache, which needs neither the GIL nor a second core.
-        warm_up = threading.Thread(target=_warm_up_template, args=[chat_format], name="llamasrv-warm-up", daemon=True)
-        warm_up.start()
-        try:
-            defaults = self.options["defaults"] = usable_defaults(self.options["defaults"], chat_format, self.name)
-            # Before the engine, which fits its KV cache into the memory that is left.
-            adapters = Adapters(self.model, self.options["lora"])
-            projector = loading.load_projector(model, self.model, self.options)
-            fitting.fit_context(self.model, self.options, usable)
-            self._engine = loading.start_engine(self.model, self.options, partial(warm_up.join, MAX_WARM_UP_SECONDS))
-        except BaseException:
-            self.model.close()
-            raise
-        self.n_ctx = self._engine.limits.max_model_len
+        self.model = loaded.model
+        self.n_ctx = loaded.engine.limits.max_model_len
         """The most tokens in one request. The KV cache, of `options["n_ctx"]` tokens, may be larger."""
-        hosts, n_batch = self.options["image_hosts"], self._engine.limits.n_batch
-        vision = Vision(projector, hosts, n_ctx=self.n_ctx, n_batch=n_batch) if projector else None
-        self._input_processor = InputProcessor(self.model, chat_format, self._engine, adapters, vision, defaults)
-        self._close = weakref.finalize(self, _close, warm_up, self._engine, self.model)
+        self._engine, self._input_processor = loaded.engine, loaded.input_processor
+        self._close = weakref.finalize(self, _close, loaded.warm_up, self._engine, self.model)
 
     @property
     def aio(self) -> AsyncLLM:
@@ -143,6 +122,41 @@ def engine_of(llm: LLM) -> Engine:
 def chat_format_of(llm: LLM) -> ChatFormat:
     """Return the chat format of an `LLM`, for the server. It is no part of the public API."""
     return llm._input_processor.format  # noqa: SLF001
+
+
+class _Loaded(NamedTuple):
+    options: LLMOptions
+    model: native.Model
+    engine: Engine
+    input_processor: InputProcessor
+    warm_up: threading.Thread
+
+
+def _load(name: str | os.PathLike[str], template: str | None, options: LLMOptions, usable: float) -> _Loaded:
+    """Load a model and start its engine, counting on the share `usable` of the GPUs' free memory."""
+    model = loading.load_model(name, options, usable)
+    tool_template = None if template else model.metadata.get("tokenizer.chat_template.tool_use")
+    chat_format = ChatFormat(model.vocab, template or model.chat_template, tool_template, options["tool_format"])
+    # It overlaps the allocation of the KV cache, which needs neither the GIL nor a second core.
+    warm_up = threading.Thread(target=_warm_up_template, args=[chat_format], name="llamasrv-warm-up", daemon=True)
+    warm_up.start()
+    try:
+        defaults = options["defaults"] = usable_defaults(options["defaults"], chat_format, os.fspath(name))
+        # Before the engine, which fits its KV cache into the memory that is left.
+        adapters = Adapters(model, options["lora"])
+        projector = loading.load_projector(name, model, options)
+        fitting.fit_context(model, options, usable)
+        engine = loading.start_engine(model, options, partial(warm_up.join, MAX_WARM_UP_SECONDS))
+    except BaseException:
+        # The thread holds the weights, whose memory a smaller plan is about to need.
+        warm_up.join()
+        model.close()
+        raise
+    sizes = {"n_ctx": engine.limits.max_model_len, "n_batch": engine.limits.n_batch}
+    vision = Vision(projector, options["image_hosts"], **sizes) if projector else None
+    return _Loaded(
+        options, model, engine, InputProcessor(model, chat_format, engine, adapters, vision, defaults), warm_up
+    )
 
 
 def _warm_up_template(chat_format: ChatFormat) -> None:

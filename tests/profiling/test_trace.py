@@ -45,7 +45,7 @@ def synthetic_recording(length, *, decode=lambda _: 0.010, sample=lambda _: 0.00
         work = part(1, position, accepted=accepted(position))
         steps.append(step(steps[-1].end, work, decode=decode(position), sample=sample(position)))
         position += work.produced
-    return Recording({}, steps)
+    return Recording({"backend": "CPU"}, steps)
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +118,7 @@ def test_idle_queue_mixed_passes_and_drafts_by_example():
         step(1.012, part(1, 5, accepted=3, arrived=0.5), part(2, 0, tokens=4, prefill=True, arrived=1.002)),
         step(9.0, part(3, 0, tokens=4, prefill=True, arrived=8.999)),
     ]
-    recorded = Recording({}, steps, [Read(1, 1.025, 10, True)])
+    recorded = Recording({"backend": "CPU"}, steps, [Read(1, 1.025, 10, True)])
     document = summarized(recorded)
     spent = {row["phase"]: round(row["ms"], 6) for row in document["phases"] if row["ms"]}
     assert spent == {"queue": 501, "prefill": 20, "mixed": 10, "sampling": 3, "remainder": 1, "delivery": 2}
@@ -141,7 +141,7 @@ def test_any_traffic_adds_up_on_both_clocks(plan):
             positions[sequence_id] += work[-1].produced
         steps.append(step(clock + gap, *work))
         clock = steps[-1].end
-    recorded = Recording({}, steps)
+    recorded = Recording({"backend": "CPU"}, steps)
     slices, tokens = list(timeline.slices(recorded)), list(timeline.tokens(recorded))
     assert all(a.seconds >= 0 and a.start + a.seconds == pytest.approx(b.start) for a, b in pairwise(slices))
     assert sum(piece.seconds for piece in slices) == pytest.approx(clock - min(arrived.values()))
@@ -247,7 +247,7 @@ def test_torn_resaved_damaged_and_foreign_recordings(llm, tmp_path):
 def test_the_recordings_format_is_that_of_version_1():
     """Steps are stored as arrays, so a change in their fields needs a new version."""
     phases = "admit", "plan", "draft", "decode", "sample", "text", "post"
-    assert Step._fields == ("start", *phases, "work", "waiting", "kv_used")
+    assert Step._fields[: recording.STORED_STEP_FIELDS] == ("start", *phases, "work", "waiting", "kv_used")
     assert Work._fields == ("job", "position", "tokens", "drafted", "accepted", "produced", "is_prefill", "arrived")
 
 
@@ -257,3 +257,15 @@ def test_the_command_prints_tables_and_refuses_what_it_would_ignore(tiny, tmp_pa
     assert all(word in printed for word in ("remainder", "wall time", "Python ms/token", "Too short to judge"))
     assert main(["profile", "trace", "--recording", str(tmp_path), "--max-tokens", "3"]) == 2
     assert "max_tokens describes a workload" in capsys.readouterr().err
+
+
+def test_a_gpus_idle_time_is_all_but_the_passes():
+    steps = [
+        Step(start, 0.001, 0, 0, 0.008, 0.001, 0, 0, (Work(1, 9, 1, 0, 0, 1, False, 0),), 0, 0) for start in (1, 1.01)
+    ]
+    recorded = Recording({"backend": "CUDA"}, steps, launch=0.002, overlap=0.005, gpu_memory={"CUDA0": (2**30, 2**33)})
+    assert summarized(recorded)["device"]["summary"] == (
+        "The GPU sat idle between forward passes for 4 ms, 20.0% of the time. Launching passes took 2 ms, and 5 ms of "
+        "the host's work overlapped them. CUDA0 had up to 1.0 of 8.0 GiB in use."
+    )
+    assert summarized(Recording({"backend": "CPU"}, steps))["device"] is None
