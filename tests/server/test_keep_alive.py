@@ -1,5 +1,7 @@
 """A stream gets its headers and keep-alive comments while its prompt is computed, and while it waits for a slot."""
 
+import gc
+import socket
 import threading
 from contextlib import ExitStack
 
@@ -7,8 +9,9 @@ import httpx
 import pytest
 
 from llamasrv import LLM
+from llamasrv.server.http.connection import GuardedConnection
 from tests.server.forcing import HELLO
-from tests.servers import serving
+from tests.servers import eventually, serving
 from tests.tiny_models import TEMPLATE, write_tiny_model
 
 BODIES = {
@@ -47,3 +50,18 @@ def test_every_route_pings_before_its_first_token(stalled):
         resume.set()
         endings = ["[DONE]", "[DONE]", "response.", "message_stop"]
         assert all(ending in "".join(lines) for ending, lines in zip(endings, streams, strict=True))
+
+
+def test_a_connection_that_is_reset_leaves_nothing_behind(stalled):
+    http, _ = stalled
+
+    def count():
+        gc.collect()
+        return sum(type(found) is GuardedConnection for found in gc.get_objects())
+
+    with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        # Closing with the response unread resets the connection.
+        assert connection.recv(1, socket.MSG_PEEK) == b"H"
+        while_open = count()
+    assert eventually(lambda: count() < while_open)

@@ -29,6 +29,8 @@ class GuardedConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._next_check.cancel()
+        # After a reset uvicorn leaves this timer running, which would keep the last request for a whole timeout.
+        self._unset_keepalive_if_required()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
