@@ -12,7 +12,7 @@ from llamasrv import LLM, Regex, native
 from llamasrv.engine.spec.cost_model import MAX_BATCH, ROWWISE, TILED, CostModel
 from llamasrv.engine.spec.draft_length import best_length_alone, best_length_batched
 from llamasrv.engine.spec.proposers import ngram
-from llamasrv.engine.spec.proposers.ngram_index import NgramIndex
+from llamasrv.engine.spec.proposers.ngram_index import MAX_VECTORIZED_TOKENS, NgramIndex
 from llamasrv.engine.spec.proposers.vocab_mapping import VocabMapping
 from llamasrv.errors import LlamasrvError
 from tests.engine.drafting import draft_from, make_drafts_free
@@ -218,3 +218,12 @@ def test_vocab_mapping_keeps_the_text(model, upstream):
 def test_a_bad_draft_option_says_what_it_takes(tiny, draft):
     with pytest.raises(LlamasrvError, match="layers:N"):
         LLM(tiny(), draft=draft, n_threads=1)
+
+
+def test_a_long_text_is_indexed_as_it_is_token_by_token():
+    tokens = [index * index % 97 for index in range(2 * MAX_VECTORIZED_TOKENS + 5)]
+    at_once, singly = NgramIndex(table_bits=12), NgramIndex(table_bits=12)
+    at_once.extend(tokens)
+    for token in tokens:
+        singly.extend([token])
+    assert vars(at_once) == vars(singly)

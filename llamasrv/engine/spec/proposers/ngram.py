@@ -76,8 +76,9 @@ class NgramProposer(LookupProposer):
         start = max(0, sequence.prompt_length - 2, len(sequence.tokens) - MAX_HISTORY_TOKENS // 2)
         history = self._histories.pop(sequence.scope, None) or NgramIndex(table_bits=16)
         if len(history.tokens) + len(sequence.tokens) - start > MAX_HISTORY_TOKENS:
-            full, history = history, NgramIndex(table_bits=16)
-            history.extend(full.tokens[-MAX_HISTORY_TOKENS // 2 :], bytes(full.forced[-MAX_HISTORY_TOKENS // 2 :]))
+            kept = history.tokens[-MAX_HISTORY_TOKENS // 2 :], bytes(history.forced[-MAX_HISTORY_TOKENS // 2 :])
+            history = NgramIndex(table_bits=16)
+            history.extend(*kept)
         forced = bytes([at in sequence.forced for at in range(start, len(sequence.tokens))])
         history.extend(sequence.tokens[start:], forced)
         self._histories[sequence.scope] = history

@@ -15,6 +15,8 @@ HASH_MULTIPLIER = 0x9E3779B1
 MAX_CHAIN_STEPS = 8
 MAX_MATCH = 24
 MIN_VECTORIZED_TOKENS = 64
+# NumPy's temporary arrays take several times the memory of the index itself.
+MAX_VECTORIZED_TOKENS = 4096
 
 
 class NgramIndex:
@@ -37,7 +39,8 @@ class NgramIndex:
         for order in ORDERS:
             self._earlier[order].frombytes(bytes(4 * len(new)))
             if len(new) >= MIN_VECTORIZED_TOKENS:
-                self._index_many(order, max(start, order))
+                for first in range(max(start, order), len(self.tokens), MAX_VECTORIZED_TOKENS):
+                    self._index_many(order, first, min(first + MAX_VECTORIZED_TOKENS, len(self.tokens)))
                 continue
             latest, earlier = self._latest[order], self._earlier[order]
             for position in range(max(start, order), len(self.tokens)):
@@ -70,9 +73,9 @@ class NgramIndex:
             key = (key + token) * HASH_MULTIPLIER & 0xFFFFFFFF
         return key >> 12 & self._mask
 
-    def _index_many(self, order: int, start: int) -> None:
-        """Index the n-grams from `start` on with NumPy, to the same effect as the loop in `extend`."""
-        tokens, end = np.frombuffer(self.tokens, np.uint32), len(self.tokens)
+    def _index_many(self, order: int, start: int, end: int) -> None:
+        """Index the n-grams from `start` to `end` with NumPy, to the same effect as the loop in `extend`."""
+        tokens = np.frombuffer(self.tokens, np.uint32)
         keys: NDArray[Any] = np.zeros(end - start, np.uint32)
         for back in range(order, 0, -1):
             keys = (keys + tokens[start - back : end - back]) * np.uint32(HASH_MULTIPLIER)
