@@ -32,7 +32,8 @@ Json = dict[str, Any]
 SERVER_FLAGS = ["--n-ctx", "2048", "--cache-ram", "16"]
 MAX_GROWTH = 0.02
 # Caches and the allocator's arenas fill with requests and not with time, so a slow machine warms up for longer.
-MIN_WARM_UP_REQUESTS = 1000
+# The last to fill is the n-gram history, with 131,072 tokens.
+MIN_WARM_UP_REQUESTS = 3500
 TIMEOUT_SECONDS = 600
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SYSTEMS = ["Be brief.", "You are a ship's cook who answers in one line.", "Answer as a patient teacher of history."]
