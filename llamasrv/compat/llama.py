@@ -324,8 +324,8 @@ def _embedder(model: str | os.PathLike[str], pooling_type: int, options: Json) -
 def _context_params(backend: Backend | Embedder | None, options: Json) -> ContextParams:
     if backend is None:
         return ContextParams(0, 0, 0, 0, 0, embeddings=False)
-    n_batch = min(
-        (backend.options["n_batch"] if isinstance(backend, Backend) else None) or backend.n_ctx, backend.n_ctx
-    )
+    n_batch = backend.n_ctx
+    if isinstance(backend, Backend):
+        n_batch = min(n_batch, backend.options["n_batch"] or n_batch)
     n_threads = options.get("n_threads") or machine.default_threads()
     return ContextParams(backend.n_ctx, n_batch, n_batch, n_threads, n_threads, isinstance(backend, Embedder))

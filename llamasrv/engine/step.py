@@ -131,7 +131,8 @@ class Stepper:
         sampled = perf_counter()
 
         # Flush the streams whose interval would expire during the next step.
-        outputs = self._detokenize(self._to_send_now(chunks, due_if_before=2 * sampled - start - self._interval))
+        next_step_end = sampled + (sampled - start)
+        outputs = self._detokenize(self._to_send_now(chunks, due_if_before=next_step_end - self._interval))
         detokenized = perf_counter()
 
         work = tuple(map(_work, chunks, accepted))
