@@ -8,6 +8,7 @@ import numpy as np
 WIDTH, HEADS, HEAD, INNER, LAYERS, EXPERTS, STATE = 64, 2, 32, 128, 4, 4, 16
 WINDOW = 16
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *string.ascii_lowercase]
+MASK = TOKENS.index("<0x01>")
 TILE_TOKENS = ["\n\n", "<fake_token_around_image>", "<global-img>"]
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
@@ -76,6 +77,7 @@ def ssm(inner, state, rank):
 
 SLIDING = {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2}
 QWEN35 = {"ssm.group_count": HEADS, "full_attention_interval": 2, "rope.dimension_sections": [6, 5, 5, 0]}
+MIXTURE = {"expert_count": EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": INNER}
 # name: architecture, further metadata, the tensors of a layer
 KINDS = {
     "attention": ("llama", {}, lambda _: DENSE),
@@ -102,7 +104,10 @@ KINDS = {
     ),
     "tiles": ("llama", {}, lambda _: DENSE),
     "mrope": ("qwen2vl", {"rope.dimension_sections": [6, 5, 5, 0]}, lambda _: DENSE),
-    "diffusion": ("dream", {}, lambda _: DENSE),
+    "dream": ("dream", {}, lambda _: DENSE),
+    "llada": ("llada", {}, lambda _: DENSE),
+    "llada-moe": ("llada-moe", MIXTURE, lambda index: moe_layer(index) | HEAD_NORMS),
+    "rnd1": ("rnd1", MIXTURE, lambda index: moe_layer(index) | HEAD_NORMS),
     "encoder-decoder": ("t5", {"attention.relative_buckets_count": 8}, lambda _: {}),
 }
 
@@ -123,6 +128,23 @@ def shapes(architecture, layer):
 def write_tiny_model(path, kind="attention", seed=0, metadata=None, deltas=None):
     """`deltas` are added to the weights that they name."""
     architecture, own, layer = KINDS[kind]
+    tokens = [*TOKENS[: -len(TILE_TOKENS)], *TILE_TOKENS] if kind == "tiles" else TOKENS
+    weights = random_weights(shapes(architecture, layer), seed)
+    weights = {name: values + (deltas or {}).get(f"{name}.weight", 0) for name, values in weights.items()}
+    return write_model(path, architecture, own, weights, metadata, tokens)
+
+
+def random_weights(shapes, seed):
+    random, weights = np.random.default_rng(seed), {}
+    for name, shape in shapes.items():
+        values = np.ones(shape) if name.endswith("norm") else random.normal(0, shape[-1] ** -0.5, shape)
+        # A slow decay, so that a state which is wrong stays visibly wrong.
+        weights[name] = -0.1 * np.abs(values) if name.endswith("ssm_a") else values
+    return weights
+
+
+def write_model(path, architecture, own, weights, metadata=None, tokens=TOKENS):
+    """`own` is the architecture's metadata, where it differs from that of the dense model."""
     writer = gguf.GGUFWriter(path, architecture)
     sizes = {"context_length": 2048, "embedding_length": WIDTH, "feed_forward_length": INNER, "block_count": LAYERS}
     for key, value in (sizes | {"attention.head_count": HEADS, "attention.head_count_kv": HEADS} | own).items():
@@ -131,16 +153,14 @@ def write_tiny_model(path, kind="attention", seed=0, metadata=None, deltas=None)
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list([*TOKENS[: -len(TILE_TOKENS)], *TILE_TOKENS] if kind == "tiles" else TOKENS)
+    writer.add_token_list(tokens)
     writer.add_token_scores([0.0] * len(TOKENS))
     writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * 27)
-    writer.add_chat_template(TEMPLATE)
-    random = np.random.default_rng(seed)
-    for name, shape in shapes(architecture, layer).items():
-        values = np.ones(shape) if name.endswith("norm") else random.normal(0, shape[-1] ** -0.5, shape)
-        # A slow decay, so that a state which is wrong stays visibly wrong.
-        values = -0.1 * np.abs(values) if name.endswith("ssm_a") else values
-        values = values + (deltas or {}).get(f"{name}.weight", 0)
+    if architecture in ("dream", "llada", "llada-moe", "rnd1", "dflash"):
+        writer.add_mask_token_id(MASK)
+    if "tokenizer.chat_template" not in (metadata or {}):
+        writer.add_chat_template(TEMPLATE)
+    for name, values in weights.items():
         suffix = "" if name.endswith(("bias", "ssm_a", "ssm_d")) else ".weight"
         writer.add_tensor(name + suffix, values.astype(np.float32))
     return finish(writer, path)

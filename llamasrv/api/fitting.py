@@ -11,10 +11,11 @@ from typing import TypeVar
 from llamasrv import native
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError, RequestError
-from llamasrv.models import memory
+from llamasrv.models import memory, sequence_memory
 from llamasrv.native import internals
 from llamasrv.native.context import DEFAULT_BATCH
 from llamasrv.native.devices import machine
+from llamasrv.native.dry_run import ModelFile
 from llamasrv.native.memory import MemoryKind
 
 T = TypeVar("T")
@@ -42,13 +43,15 @@ def fit_weights(path: Path, options: LLMOptions, usable: float) -> None:
 
 
 def fit_context(model: native.Model, options: LLMOptions, usable: float) -> None:
-    """Fill in `n_batch`, `n_parallel`, `n_ctx` and `cache_ram`, and `max_model_len` if that is below `n_ctx`."""
-    kind, given_n_ctx, limit = MemoryKind.of(model), options["n_ctx"], options["max_model_len"]
+    """Fill in `n_batch`, `n_parallel`, `max_rollback`, `n_ctx`, `cache_ram`, and `max_model_len` if below `n_ctx`."""
+    given_n_ctx, limit = options["n_ctx"], options["max_model_len"]
     if given_n_ctx and limit and limit > given_n_ctx:
         raise RequestError(f"max_model_len exceeds n_ctx, {given_n_ctx}. Raise that, or leave it out.", "max_model_len")
     is_large = usable == 1 and _is_on_large_gpus(model)
     n_batch = options["n_batch"] = options["n_batch"] or (LARGE_GPU_BATCH if is_large else DEFAULT_BATCH)
-    default_n_seq = LARGE_GPU_SEQUENCES if is_large and not kind.has_fixed_state else memory.default_sequences(kind)
+    if MemoryKind.of(model).has_fixed_state:
+        _fit_sequences(model, options, usable)
+    default_n_seq = LARGE_GPU_SEQUENCES if is_large else memory.DEFAULT_SEQUENCES
     n_seq = options["n_parallel"] = min(options["n_parallel"] or default_n_seq, n_batch)
     n_ctx = memory.fitted_context(model, options, usable)
     limit = limit or n_ctx
@@ -85,6 +88,16 @@ def load_within_memory(given: LLMOptions, load: Callable[[LLMOptions, float], T]
             if usable < 1:
                 logger.warning("Loaded with %s.", _describe(options))
             return loaded
+
+
+def _fit_sequences(model: native.Model, options: LLMOptions, usable: float) -> None:
+    layers, gpus = options["n_gpu_layers"] or 0, internals.gpus(model)
+    gpu_fraction = 0 if not gpus else 1 if layers < 0 else min(1, layers / model.n_layer)
+    on_gpus = sum(max(0, usable * machine.gpu(gpu.address).free_bytes - memory.GPU_MARGIN) for gpu in gpus)
+    free = memory.MemorySize(machine.available_memory(), on_gpus)
+    max_bytes = sequence_memory.budget(free, model.n_bytes, gpu_fraction)
+    if chosen := sequence_memory.fitted(ModelFile.of(model), options, max_bytes):
+        options["n_parallel"], options["max_rollback"] = chosen
 
 
 def _is_on_large_gpus(model: native.Model) -> bool:

@@ -145,8 +145,7 @@ def _load(name: str | os.PathLike[str], template: str | None, options: LLMOption
         # Before the engine, which fits its KV cache into the memory that is left.
         adapters = Adapters(model, options["lora"])
         projector = loading.load_projector(name, model, options)
-        fitting.fit_context(model, options, usable)
-        engine = loading.start_engine(model, options, partial(warm_up.join, MAX_WARM_UP_SECONDS))
+        engine = loading.start_engine(model, options, chat_format, usable, partial(warm_up.join, MAX_WARM_UP_SECONDS))
     except BaseException:
         # The thread holds the weights, whose memory a smaller plan is about to need.
         warm_up.join()

@@ -10,13 +10,16 @@ from typing import cast
 
 from llamasrv import native
 from llamasrv._options import only
-from llamasrv.api.fitting import fit_weights
+from llamasrv.api import diffusion
+from llamasrv.api.fitting import fit_context, fit_weights
 from llamasrv.api.options import LLMOptions
-from llamasrv.api.speculation import load_speculation
+from llamasrv.api.speculation import load_speculation, wants_mtp
+from llamasrv.api.table_filling import table_filler
+from llamasrv.chat import ChatFormat
 from llamasrv.chat.template import Template
 from llamasrv.engine.core import Engine
 from llamasrv.engine.step import Stepper
-from llamasrv.errors import ModelError, RequestError
+from llamasrv.errors import LlamasrvError, ModelError, RequestError
 from llamasrv.models import memory, resolve
 from llamasrv.models.projectors import find_projector
 from llamasrv.native import internals
@@ -24,6 +27,8 @@ from llamasrv.native.context import ComputeOptions
 from llamasrv.native.devices import machine
 from llamasrv.native.model import model_options
 from llamasrv.native.projector import Projector
+from llamasrv.native.speculative.contexts import TargetContext
+from llamasrv.native.speculative.heads import ModelWithMtp, is_head
 
 
 class EmbeddingModelError(ModelError):
@@ -36,20 +41,27 @@ def load_model(name: str | os.PathLike[str], options: LLMOptions, usable: float 
     options["n_threads"] = options["n_threads"] or machine.default_threads()
     path = resolve(name)
     fit_weights(path, options, usable)
-    model = native.Model(path, **model_options(options))
-    if refusal := why_not_generate(model, f"{name} ({model.architecture})"):
+    model = (ModelWithMtp if wants_mtp(options) else native.Model)(path, **model_options(options))
+    described = f"{name} ({model.architecture})"
+    try:
+        if is_head(model):
+            raise ModelError(f"{described} is a draft head. Give it as draft, beside the model that it was made for.")
+        if makes_embeddings(model):
+            raise EmbeddingModelError(
+                f"{described} makes embeddings or ranks texts, and generates none. Use Embedder for it."
+            )
+        if not internals.is_diffusion(model):
+            diffusion.check_unused(options, described)
+    except LlamasrvError:
         model.close()
-        raise refusal
+        raise
     return model
 
 
-def why_not_generate(model: native.Model, name: str) -> ModelError | None:
-    """Return the error to raise if `model` is of a kind that generates no text."""
-    if internals.is_diffusion(model):
-        return ModelError(f"{name} is a diffusion model, which llamasrv cannot run.")
-    if internals.is_encoder(model) or model.metadata.get(f"{model.architecture}.pooling_type", "0") != "0":
-        return EmbeddingModelError(f"{name} makes embeddings or ranks texts, and generates none. Use Embedder for it.")
-    return None
+def makes_embeddings(model: native.Model) -> bool:
+    """Return whether `model` makes embeddings or ranks texts, and so generates none."""
+    has_pooling = model.metadata.get(f"{model.architecture}.pooling_type", "0") != "0"
+    return (internals.is_encoder(model) or has_pooling) and not internals.is_diffusion(model)
 
 
 def load_projector(name: str | os.PathLike[str], model: native.Model, options: LLMOptions) -> Projector | None:
@@ -67,15 +79,37 @@ def load_projector(name: str | os.PathLike[str], model: native.Model, options: L
     return None
 
 
-def start_engine(model: native.Model, options: LLMOptions, before_running: Callable[[], None]) -> Engine:
-    """Create the context and start the engine, with options that `fit_context` has filled in."""
+def start_engine(
+    model: native.Model, options: LLMOptions, chat_format: ChatFormat, usable: float, before_running: Callable[[], None]
+) -> Engine:
+    """Fit the context to the memory that is left, create it and start the engine."""
+    if internals.is_diffusion(model):
+        engine = diffusion.start_engine(model, options)
+    else:
+        fit_context(model, options, usable)
+        engine = _start_causal_engine(model, options, chat_format, before_running)
+    internals.on_worker_loss(model, engine.abandon)
+    return engine
+
+
+def _start_causal_engine(
+    model: native.Model, options: LLMOptions, chat_format: ChatFormat, before_running: Callable[[], None]
+) -> Engine:
     n_seq, cache_ram = cast(int, options["n_parallel"]), cast(int, options["cache_ram"])
-    context = model.context(**only(ComputeOptions, options), n_seq=n_seq, n_outputs=max(64, 2 * n_seq))
+    compute = only(ComputeOptions, options)
+    context = TargetContext(model, options["max_rollback"] or 0, **compute, n_seq=n_seq, n_outputs=max(64, 2 * n_seq))
     speculation, interval = load_speculation(context, options), options["stream_interval"] / 1000
     stepper = Stepper(context, speculation, cache_bytes=cache_ram * memory.MIB, interval=interval)
+    options["max_rollback"] = stepper.scheduler.kv_cache.max_rollback
+    filler = table_filler(stepper, chat_format, options)
     before_running()
-    engine = Engine(stepper, model.vocab, options["max_model_len"] or context.n_ctx)
-    internals.on_worker_loss(model, engine.abandon)
+    engine = Engine(stepper, options["max_model_len"] or context.n_ctx, filler)
+    if filler and options["fill_table"] == "now":
+        try:
+            engine.run_now(filler)
+        except BaseException:
+            engine.close()
+            raise
     return engine
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Required
+from typing import Annotated, Any, Literal, Required
 
 from pydantic import BeforeValidator, Field, SkipValidation, with_config
 from typing_extensions import TypedDict
@@ -42,7 +42,7 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
             default=None,
             ge=1,
             le=256,
-            description="Requests batched together. Default: 32; 64 on a large GPU; 4 if recurrent or sliding-window.",
+            description="Requests batched together. Default: 32; 64 on a large GPU; fewer if each needs much memory.",
         ),
     ]
     max_model_len: Annotated[
@@ -57,9 +57,38 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
     draft: Annotated[
         str,
         Field(
-            default="ngram",
-            description="Speculative decoding: ngram (prompt lookup), a draft model or layers:N, with commas; or none.",
+            default="auto",
+            description="Speculative decoding: auto, ngram, recycle, mtp, a drafter or layers:N, with commas; or none.",
         ),
+    ]
+    fill_table: Annotated[
+        Literal["idle", "now", "never"] | None,
+        BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
+        Field(
+            default=None,
+            description="When the model fills the table of recycle: idle, now or never. Default: idle in the server.",
+        ),
+    ]
+    max_rollback: Annotated[
+        int | None,
+        Field(
+            default=None,
+            ge=0,
+            le=31,
+            description="Draft tokens that a hybrid model can take back, each a copy of its state. Default: by memory.",
+        ),
+    ]
+    diffusion_block_size: Annotated[
+        int | None,
+        Field(default=None, ge=1, le=256, description="Tokens that a diffusion model fills in together. Default: 32."),
+    ]
+    diffusion_steps: Annotated[
+        int | None,
+        Field(default=None, ge=1, le=256, description="The most forward passes for a block. Default: one a token."),
+    ]
+    diffusion_threshold: Annotated[
+        float | None,
+        Field(default=None, gt=0, le=1, description="Also unmask each token with this probability. Default: none."),
     ]
     cache_ram: Annotated[
         int | None,

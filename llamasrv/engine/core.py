@@ -6,20 +6,21 @@ import logging
 import threading
 from collections import abc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from time import perf_counter
 from weakref import WeakSet
 
+from llamasrv.engine.decoder import Decoder, IdleTask
 from llamasrv.engine.output.queue import OutputQueue
 from llamasrv.engine.request import Request
 from llamasrv.engine.sequence import Sequence
+from llamasrv.engine.spec.controller import SpeculationController
 from llamasrv.engine.stats import EngineLimits, EngineStats, SequenceUsage, Step
-from llamasrv.engine.step import Stepper
 from llamasrv.errors import ClosedError, DecodeError, LlamasrvError
-from llamasrv.native import Vocab
+from llamasrv.native import internals
 from llamasrv.native.runtime import threadpool
 from llamasrv.native.runtime.handles import process
 
@@ -48,13 +49,13 @@ class RequestHandle:
 class Engine:
     """Runs steps on a thread of its own. Any thread may call its methods."""
 
-    def __init__(self, stepper: Stepper, vocab: Vocab, max_model_len: int) -> None:
-        context = stepper.runner.context
-        self.limits = EngineLimits(context.n_ctx, max_model_len, context.n_batch, context.n_seq)
+    def __init__(self, stepper: Decoder, max_model_len: int, idle_task: IdleTask | None = None) -> None:
+        context = stepper.context
+        self.limits = EngineLimits(context.n_ctx, max_model_len, context.n_batch, stepper.n_seq)
         self.context_options = context.options
-        self.has_own_matmul = stepper.runner.has_own_matmul
+        self.has_own_matmul = internals.has_own_matmul(context)
         """Whether llamasrv's kernels multiply most of the weights."""
-        self.n_draft_params = stepper.speculation.n_params if stepper.speculation else 0
+        self.n_draft_params = sum(p.n_params for p in stepper.speculation.proposers) if stepper.speculation else 0
         """The parameters of its draft models."""
         self._stepper = stepper
         self.failure: LlamasrvError | None = None
@@ -62,7 +63,11 @@ class Engine:
         self.busy_since: float | None = None
         """When the present step began, on the clock of `Step.start`."""
         self._is_abandoned = False
-        self._vocab = vocab
+        self._vocab = context.model.vocab
+        self._is_on_cpu = not internals.gpus(context.model)
+        self._idle_task = idle_task
+        self._stats_when_idle: EngineStats | None = None
+        """Set during an idle task, whose sequences are no load."""
         self._output_queues = WeakSet[OutputQueue]()
         # A SimpleQueue may be written to from a finalizer, which can run in the middle of anything.
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -102,26 +107,17 @@ class Engine:
 
     def stats(self) -> EngineStats:
         """Return the present load. It does not wait for the step under way, so counts may be of either side of it."""
-        scheduler = self._stepper.scheduler
-        kv_cache = scheduler.kv_cache
-        return EngineStats(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            busy_slots=sum(slot.busy for slot in kv_cache.slots),
-            kv_used=kv_cache.used,
-            host_cache_bytes=kv_cache.host_cache.size,
-            preemptions=scheduler.preemptions,
-        )
+        return self._stats_when_idle or self._stepper.stats()
 
     def owns(self, handle: RequestHandle) -> bool:
         """Return whether `handle` was submitted to this engine."""
         return handle.output_queue in self._output_queues
 
     @contextmanager
-    def without_speculation(self) -> Iterator[None]:
-        """Turn speculative decoding off meanwhile, for a benchmark. The engine must be idle at both ends."""
+    def speculating_with(self, other: SpeculationController | None) -> Iterator[None]:
+        """Use another controller meanwhile, or none, for a benchmark. The engine must be idle at both ends."""
         self.wait_for_step()
-        speculation, self._stepper.speculation = self._stepper.speculation, None
+        speculation, self._stepper.speculation = self._stepper.speculation, other
         try:
             yield
         finally:
@@ -168,6 +164,18 @@ class Engine:
         while not self.failure and not reached.wait(0.1):
             pass
 
+    def run_now(self, task: IdleTask) -> None:
+        """Run a task on an idle engine without its delay, and wait for it."""
+        done = threading.Event()
+
+        def command() -> None:
+            self._run_task(task)
+            done.set()
+
+        self._commands.put(command)
+        while not self.failure and not done.wait(0.1):
+            pass
+
     def _add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             if self.failure:
@@ -183,10 +191,7 @@ class Engine:
         logger.error("%d replies failed", len(sequences), exc_info=error)
         for sequence in sequences:
             sequence.output_queue.close(DecodeError(str(error) or type(error).__name__))
-            if sequence.slot:
-                # Its KV cache may be half written, so it must not serve as a cached prefix.
-                self._stepper.scheduler.kv_cache.discard(sequence.slot)
-            self._stepper.remove(sequence)
+            self._stepper.remove(sequence, is_damaged=True)
 
     def _cancel(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -200,7 +205,7 @@ class Engine:
     def _run(self) -> None:
         try:
             self._claim_cores()
-            self._stepper.runner.warm_up()
+            self._stepper.warm_up()
             self._ready.set()
             while not self.failure:
                 self._iterate()
@@ -216,15 +221,28 @@ class Engine:
                 self._commands.get()()
 
     def _claim_cores(self) -> None:
-        if not self._stepper.runner.on_gpu:
+        if self._is_on_cpu:
             threadpool.start_work()
 
     def _wait_for_command(self) -> Callable[[], None]:
         """Block until there is a command, leaving the cores to other models meanwhile."""
-        threadpool.end_work()
-        command = self._commands.get()
-        self._claim_cores()
-        return command
+        while True:
+            threadpool.end_work()
+            try:
+                return self._commands.get(timeout=self._idle_task.delay() if self._idle_task else None)
+            except Empty:
+                pass
+            finally:
+                self._claim_cores()
+            assert self._idle_task
+            self._run_task(self._idle_task)
+
+    def _run_task(self, task: IdleTask) -> None:
+        self._stats_when_idle = self._stepper.stats()
+        try:
+            task.run(lambda: not self._commands.empty())
+        finally:
+            self._stats_when_idle = None
 
     def _iterate(self) -> None:
         """Run the queued commands, then one step if there is work."""
@@ -241,8 +259,7 @@ class Engine:
                 except Exception:
                     logger.exception("An observer of steps failed")
             if self._stepper.is_idle and self._commands.empty():
-                with suppress(MemoryError):
-                    self._stepper.scheduler.kv_cache.offload_ahead()
+                self._stepper.after_last_step()
         self.busy_since = None
 
     def _step(self, start: float) -> Step | None:
@@ -250,7 +267,7 @@ class Engine:
             return self._stepper.step(start)
         except Exception as error:
             # With no running sequence to remove, the next step would fail in the same way.
-            if not self._stepper.scheduler.running:
+            if not self._stepper.running:
                 raise
-            self._fail(list(self._stepper.scheduler.running), error)
+            self._fail(list(self._stepper.running), error)
             return None

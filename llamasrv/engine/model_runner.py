@@ -70,44 +70,45 @@ class ModelRunner:
         """Wait for the pass of the last `launch` to end."""
         internals.synchronize(self.context)
 
-    def collect(self) -> list[int]:
-        """Sample the chunks of the last `launch`, and return how many draft tokens of each were accepted.
+    def collect(self) -> None:
+        """Sample the chunks of the last `launch`, and note in each how many of its draft tokens were accepted.
 
         An error in one is left in its sequence, and the others are unharmed.
         """
         launched, self._launched = self._launched, []
-        accepted, sampler = [0] * len(launched), self._sampler
-        together: list[tuple[int, ScheduledChunk[Sequence]]] = []
-        for index, (chunk, rows) in enumerate(launched):
+        sampler = self._sampler
+        together: list[ScheduledChunk[Sequence]] = []
+        for chunk, rows in launched:
             sequence = chunk.sequence
             if sequence.error or not rows:
                 continue
             try:
                 if sampler and sequence.is_plain:
                     sampler.add(sequence.sampler().address, rows.start, chunk.draft)
-                    together.append((index, chunk))
+                    together.append(chunk)
                 else:
                     start = thread_time()
-                    accepted[index] = sequence.advance(chunk, rows, self.context)
+                    chunk.accepted = sequence.advance(chunk, rows, self.context)
                     sequence.own_seconds += thread_time() - start
             except Exception as error:
                 sequence.error = error
         if sampler and together:
             sampled, first = sampler.sample(), 0
-            for index, chunk in together:
+            for chunk in together:
                 try:
-                    accepted[index] = chunk.sequence.advance_with(sampled, first, chunk.draft)
+                    chunk.accepted = chunk.sequence.advance_with(sampled, first, chunk.draft)
                 except Exception as error:
                     chunk.sequence.error = error
                 first += 1 + len(chunk.draft)
-        return accepted
 
     def _add(self, chunk: ScheduledChunk[Sequence]) -> range:
         sequence = chunk.sequence
         tokens = sequence.tokens[chunk.position : chunk.position + chunk.count]
         tokens.extend(chunk.draft)
         position = sequence.spans.position(chunk.position) if sequence.spans else chunk.position
-        return self._batch.add(tokens, seq=chunk.slot.seq, position=position, outputs=chunk.n_logits + len(chunk.draft))
+        rows = self._batch.add(tokens, seq=chunk.slot.seq, position=position, outputs=chunk.n_logits + len(chunk.draft))
+        chunk.batch_index = rows.stop - len(tokens)
+        return rows
 
     def _switch_adapter(self, adapter: Adapter | None) -> bool:
         """Apply `adapter` to the passes that follow, and return whether that changed anything."""

@@ -101,6 +101,14 @@ class ScheduledChunk(Generic[S]):
     """How many of the `count`, at their end, get logits. Every draft token gets them too."""
     draft: list[int] = field(default_factory=list)
     is_image: bool = False
+    batch_index: int = 0
+    """Where its first token was in the batch, once that has run."""
+    accepted: int = 0
+    """How many of its draft tokens were accepted, once it has been sampled."""
+
+    @property
+    def size(self) -> int:
+        return self.count + len(self.draft)
 
     @property
     def is_last(self) -> bool:

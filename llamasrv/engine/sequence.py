@@ -156,16 +156,20 @@ class Sequence(Schedulable):
         while True:
             if (token := sampled[first + accepted]) == NO_CHOICE:
                 raise DecodeError(NO_CHOICE_MESSAGE)
-            self.tokens.append(token)
-            if token in self._eog:
-                self.finish_reason = "stop"
-            elif len(self.tokens) >= self.max_length:
-                self.finish_reason = "length"
+            self.append(token)
             if accepted == len(draft) or token != draft[accepted]:
                 return accepted
             accepted += 1
             if self.finish_reason:
                 return accepted
+
+    def append(self, token: int) -> None:
+        """Add a token that was sampled without a grammar, and check for the end."""
+        self.tokens.append(token)
+        if token in self._eog:
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self.max_length:
+            self.finish_reason = "length"
 
     def detokenize(self) -> Delta | None:
         """Return the tokens that are ready, with their text, or None. The last delta has an outcome."""
@@ -207,7 +211,7 @@ class Sequence(Schedulable):
 
     def _record_times(self) -> None:
         stats, detokenized = self.stats, self._detokenized - self.prompt_length
-        if self.computed >= self.prompt_length:
+        if self.computed >= self.prompt_length or (stats.passes and not self.slot):
             stats.last_token = time.perf_counter()
             if stats.first_token is None:
                 stats.first_token, stats.first_tokens = stats.last_token, detokenized

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import abc
 from concurrent import futures
+from contextlib import suppress
 from itertools import chain
 from time import perf_counter, thread_time
 
@@ -16,9 +17,9 @@ from llamasrv.engine.progress import PrefillProgress
 from llamasrv.engine.schedulable import ScheduledChunk
 from llamasrv.engine.scheduler import Scheduler
 from llamasrv.engine.sequence import Sequence
-from llamasrv.engine.spec import SpeculationController
+from llamasrv.engine.spec.controller import SpeculationController
 from llamasrv.engine.spec.cost_model import MAX_BATCH, BatchCosts
-from llamasrv.engine.stats import Step, Work
+from llamasrv.engine.stats import EngineStats, Step, Work
 from llamasrv.engine.throttle import Throttle
 from llamasrv.errors import CacheFullError, DecodeError
 from llamasrv.native import Context, Vocab, internals, raw
@@ -32,6 +33,8 @@ MAX_CHUNK_SECONDS = 0.25
 MIN_CHUNK_TOKENS = 64
 # With nothing to run but for an image's encoder, the engine looks for new requests and cancellations this often.
 ENCODER_POLL_SECONDS = 0.02
+# Beside streams, a prompt leaves this share of the largest batch to their draft tokens.
+DRAFT_SHARE = 1 / 16
 
 
 class Stepper:
@@ -47,9 +50,11 @@ class Stepper:
 
         Readers run beside the next forward pass, and with no core to spare they take their time from it.
         """
-        kv_cache = KVCache(SequenceMemory(context), cache_bytes)
+        kv_cache = KVCache(SequenceMemory(context), cache_bytes, speculation.models if speculation else ())
         control_tokens = () if kv_cache.kind.can_roll_back_anywhere else _control_tokens(context.model.vocab)
         self.scheduler = Scheduler[Sequence](kv_cache, context.n_batch, context.n_outputs, control_tokens)
+        self.context = context
+        self.n_seq = context.n_seq
         self.runner = ModelRunner(context)
         self.speculation = speculation
         self._chunk_size = MIN_CHUNK_TOKENS
@@ -67,6 +72,29 @@ class Stepper:
     def is_idle(self) -> bool:
         return not (self.scheduler.running or self.scheduler.waiting)
 
+    @property
+    def running(self) -> list[Sequence]:
+        return self.scheduler.running
+
+    def warm_up(self) -> None:
+        self.runner.warm_up()
+
+    def stats(self) -> EngineStats:
+        scheduler = self.scheduler
+        kv_cache = scheduler.kv_cache
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            busy_slots=sum(slot.busy for slot in kv_cache.slots),
+            kv_used=kv_cache.used,
+            host_cache_bytes=kv_cache.host_cache.size,
+            preemptions=scheduler.preemptions,
+        )
+
+    def after_last_step(self) -> None:
+        with suppress(MemoryError):
+            self.scheduler.kv_cache.offload_ahead()
+
     def add(self, sequence: Sequence) -> None:
         """Queue a new sequence."""
         self.scheduler.add(sequence)
@@ -75,8 +103,11 @@ class Stepper:
             self._post(sequence, delta, wake=True)
         sequence.count_new_tokens()
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, *, is_damaged: bool = False) -> None:
         """Forget a sequence that finished, failed or was cancelled."""
+        if is_damaged and sequence.slot:
+            # Its KV cache may be half written, so it must not serve as a cached prefix.
+            self.scheduler.kv_cache.discard(sequence.slot)
         self.scheduler.remove(sequence)
         sequence.release()
         try:
@@ -112,6 +143,9 @@ class Stepper:
         batch_costs = costs.pessimistic if scheduler.deterministic else costs.at(depth)
         if self.speculation:
             self.speculation.draft(chunks, scheduler, batch_costs, costs.unit_seconds)
+        if scheduler.kv_cache.max_rollback:
+            # To keep snapshots, llama.cpp ends a micro-batch before any chunk that is a little larger than the first.
+            chunks.sort(key=lambda chunk: chunk.size)
         drafted = perf_counter()
 
         if not (forward := self._launch(chunks, batch_costs)):
@@ -125,9 +159,11 @@ class Stepper:
         self.runner.wait()
         decoded = perf_counter()
 
-        accepted = self.runner.collect()
-        for chunk, n_accepted in zip(chunks, accepted, strict=True):
-            self._update(chunk, n_accepted)
+        self.runner.collect()
+        if self.speculation:
+            self.speculation.observe(chunks)
+        for chunk in chunks:
+            self._update(chunk)
         sampled = perf_counter()
 
         # Flush the streams whose interval would expire during the next step.
@@ -135,7 +171,7 @@ class Stepper:
         outputs = self._detokenize(self._to_send_now(chunks, due_if_before=next_step_end - self._interval))
         detokenized = perf_counter()
 
-        work = tuple(map(_work, chunks, accepted))
+        work = tuple(map(_work, chunks))
         if forward.is_typical:
             self._record_cost(forward, work, depth, decoded - drafted)
         for sequence, delta, is_due in outputs:
@@ -202,7 +238,10 @@ class Stepper:
         budget = streaming + self._chunk_size if streaming else self.scheduler.n_batch
         # A remainder that is too small for the tiled kernels joins this batch. The ends of seven prompts, of 133
         # tokens in all, take 0.69 of the time in one batch that they take in two.
-        return uncomputed if budget < uncomputed < budget + MIN_CHUNK_TOKENS else budget
+        budget = uncomputed if budget < uncomputed < budget + MIN_CHUNK_TOKENS else budget
+        if streaming and self.speculation:
+            return min(budget, max(streaming + 1, int(self.scheduler.n_batch * (1 - DRAFT_SHARE))))
+        return budget
 
     def _launch(self, chunks: abc.Sequence[ScheduledChunk[Sequence]], batch_costs: BatchCosts) -> ForwardPass | None:
         """Run the forward pass and commit its chunks. If it fails, preempt a sequence or else fail them all."""
@@ -218,19 +257,14 @@ class Stepper:
             self.scheduler.commit(chunk)
         return forward
 
-    def _update(self, chunk: ScheduledChunk[Sequence], accepted: int) -> None:
+    def _update(self, chunk: ScheduledChunk[Sequence]) -> None:
         """Count a sampled chunk, and remove its rejected draft tokens from the KV cache."""
         sequence, stats = chunk.sequence, chunk.sequence.stats
         stats.passes += 1
         if chunk.draft:
-            self.scheduler.kv_cache.trim(chunk.slot, chunk.position + chunk.count + accepted)
+            self.scheduler.kv_cache.drop_draft(chunk.slot, chunk.position + chunk.count + chunk.accepted)
             stats.drafted += len(chunk.draft)
-            stats.accepted += accepted
-        if self.speculation and not sequence.error:
-            try:
-                self.speculation.update(chunk)
-            except Exception as error:
-                sequence.error = error
+            stats.accepted += chunk.accepted
         if sequence.error and sequence.slot:
             self._fail(sequence, sequence.error)
 
@@ -305,7 +339,7 @@ def _control_tokens(vocab: Vocab) -> frozenset[int]:
     return vocab.eog | {t for t in vocab.markers.values() if vocab.attributes(t) & raw.LLAMA_TOKEN_ATTR_CONTROL}
 
 
-def _work(chunk: ScheduledChunk[Sequence], accepted: int) -> Work:
+def _work(chunk: ScheduledChunk[Sequence]) -> Work:
     sequence = chunk.sequence
-    counts = chunk.count, len(chunk.draft), accepted, sequence.count_new_tokens()
+    counts = chunk.count, len(chunk.draft), chunk.accepted, sequence.count_new_tokens()
     return Work(sequence.id, chunk.position, *counts, chunk.position < sequence.prompt_length, sequence.stats.arrived)

@@ -23,7 +23,6 @@ from llamasrv.native.context import DEFAULT_BATCH, ComputeOptions
 from llamasrv.native.devices import machine
 from llamasrv.native.devices.placement import EXPERTS, Placement
 from llamasrv.native.dry_run import CacheSize, ModelFile
-from llamasrv.native.memory import MemoryKind
 from llamasrv.native.runtime.gguf_header import file_bytes, tensor_bytes
 
 MIB = 2**20
@@ -43,8 +42,8 @@ MAX_DEFAULT_CACHE_MIB = 4096
 MIN_USEFUL_CONTEXT = 2048
 # A fitted context length is a multiple of this.
 CONTEXT_STEP = 256
-# The defaults of `n_parallel`. It is low where each sequence has memory of its own, however short it is.
-DEFAULT_SEQUENCES, DEFAULT_SEQUENCES_WITH_STATE = 32, 4
+# The default of `n_parallel`, and the least that `sequence_memory` lowers it to.
+DEFAULT_SEQUENCES, MIN_SEQUENCES = 32, 4
 
 
 class MemorySize(NamedTuple):
@@ -61,6 +60,7 @@ class Header:
     file: ModelFile
     metadata: dict[str, str]
     embeds: bool
+    is_diffusion: bool = False
 
     @property
     def n_ctx_train(self) -> int:
@@ -73,20 +73,18 @@ def metadata_number(metadata: Mapping[str, str], key: str) -> int:
     return int(value) if value.isdecimal() else 0
 
 
-def default_sequences(kind: MemoryKind) -> int:
-    """Return the default of `n_parallel`."""
-    return DEFAULT_SEQUENCES_WITH_STATE if kind.has_fixed_state else DEFAULT_SEQUENCES
-
-
 def cache_size(file: ModelFile, options: Mapping[str, Any]) -> CacheSize:
-    """Return the size of the KV cache and recurrent state. Reads `n_parallel` and the `ComputeOptions` in `options`."""
+    """Return the size of the KV cache and recurrent state.
+
+    Reads `n_parallel`, `max_rollback` and the `ComputeOptions` in `options`.
+    """
     compute = checked(ComputeOptions, only(ComputeOptions, options))
     n_batch = compute["n_batch"] or DEFAULT_BATCH
     n_batch = min(n_batch, compute["n_ctx"] or n_batch)
-    # The other default is for models whose cache does not depend on it.
-    n_seq = min(options.get("n_parallel") or DEFAULT_SEQUENCES_WITH_STATE, n_batch)
+    n_seq = min(options.get("n_parallel") or MIN_SEQUENCES, n_batch)
     layout = {name: value for name, value in compute.items() if name in ("flash_attn", "type_k", "type_v")}
-    return dry_run.cache_size(file, {**layout, "n_batch": n_batch, "n_seq": n_seq})
+    cache = dry_run.cache_size(file, {**layout, "n_batch": n_batch, "n_seq": n_seq})
+    return cache.with_rollback(options.get("max_rollback") or 0)
 
 
 def free_memory() -> MemorySize:

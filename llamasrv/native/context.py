@@ -103,12 +103,17 @@ def context_params(options: ContextOptions, n_ctx_train: int, is_encoder: bool) 
 class Context(Owner):
     """A KV cache of `n_ctx` tokens, shared by `n_seq` sequences. Calls from several threads are serialized."""
 
+    _may_have_encoder = False
+    _dependencies: tuple[Handle, ...] = ()
+    """What must outlive it, besides its model."""
+
     def __init__(self, model: Weights, **options: Unpack[ContextOptions]) -> None:
         self.options = checked(ContextOptions, options)
         self.options["n_batch"] = self.options["n_batch"] or DEFAULT_BATCH
         if model._vocab_only:
             raise ModelError("A model loaded with vocab_only=True has no weights to decode with.")
-        if raw.llama_model_has_encoder(model._handle) and raw.llama_model_has_decoder(model._handle):
+        has_both = raw.llama_model_has_encoder(model._handle) and raw.llama_model_has_decoder(model._handle)
+        if has_both and not self._may_have_encoder:
             raise ModelError(f"{model.architecture} is an encoder-decoder model, which llamasrv cannot run.")
         params = context_params(self.options, model.n_ctx_train, model._is_encoder)
         rope.warn_of_unused(self.options, model.metadata)
@@ -124,9 +129,8 @@ class Context(Owner):
         self._lock = threading.RLock()
         threads = threadpool.new_pool(params.n_threads)
         raw.llama_attach_threadpool(address, threads, threads)
-        super().__init__(
-            address, raw.llama_free, model, threads, *([self._dispatcher.handle] if self._dispatcher else [])
-        )
+        kernels = [self._dispatcher.handle] if self._dispatcher else []
+        super().__init__(address, raw.llama_free, model, threads, *kernels, *self._dependencies)
         self.model = model
         # llama.cpp rounds the KV cache up; holding to the size asked for keeps limits predictable.
         self.n_ctx: int = min(params.n_ctx, raw.llama_n_ctx(address))

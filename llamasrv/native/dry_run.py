@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,6 +78,13 @@ class CacheSize:
     """The size of a model's KV cache and recurrent state, at any context length."""
 
     parts: tuple[CachePart, ...]
+    has_rollback: bool = False
+    """Whether its recurrent state can be kept after each of several tokens, so that those can be taken back."""
+
+    def with_rollback(self, n_tokens: int) -> CacheSize:
+        """Return the size with a snapshot of the recurrent state for each of `n_tokens`."""
+        copies = 1 + n_tokens * self.has_rollback
+        return replace(self, parts=tuple(part._replace(fixed_bytes=part.fixed_bytes * copies) for part in self.parts))
 
     def at(self, n_ctx: int, layer_shares: Sequence[float] | None = None) -> float:
         """Return the bytes for `n_ctx` tokens: all of them, or those on a device with these shares of the layers."""
@@ -114,10 +121,14 @@ def _dry_run(file: ModelFile, options: ContextOptions) -> CacheSize:
         window = raw.llama_model_n_swa(model) * options["n_seq"] + n_batch
         n_ctx = min(MAX_PROBE_TOKENS, (window // PROBE_TOKENS + 2) * PROBE_TOKENS)
         options = options | {"n_ctx": n_ctx, "n_threads": 1, "n_outputs": n_batch}
-        if not (context := raw.llama_init_from_model(model, context_params(options, n_ctx, is_encoder=False))):
+        params = context_params(options, n_ctx, is_encoder=False)
+        params.n_rs_seq = int(n_batch > 2 and raw.llama_model_is_hybrid(model))
+        if not (context := raw.llama_init_from_model(model, params)):
             raise ModelError(f"no context can be created with these options: {logs.reason(errors)}")
+        n_snapshots = raw.llama_n_rs_seq(context)
         raw.llama_free(context)
-        return CacheSize(tuple(_parts(lines, n_ctx)))
+        parts = (part._replace(fixed_bytes=part.fixed_bytes / (1 + n_snapshots)) for part in _parts(lines, n_ctx))
+        return CacheSize(tuple(parts), has_rollback=bool(n_snapshots))
 
 
 def _no_tokenizer(file: ModelFile) -> list[tuple[str, str]]:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from llamasrv.native import raw
 from llamasrv.native.context import Context
 from llamasrv.native.weights import Weights
 
@@ -38,7 +39,7 @@ class MemoryKind(Enum):
 
     @cached_property
     def can_roll_back_a_batch(self) -> bool:
-        """Whether tokens of the last forward pass, such as rejected draft tokens, can be removed."""
+        """Whether tokens of the last forward pass, such as rejected draft tokens, can always be removed."""
         return self is not MemoryKind.RECURRENT
 
     @cached_property
@@ -52,9 +53,14 @@ class SequenceMemory:
 
     def __init__(self, context: Context) -> None:
         self.kind = MemoryKind.of(context.model)
+        self.model = context.model
         self.n_ctx = context.n_ctx
         self.n_seq = context.n_seq
+        self.max_rollback = raw.llama_n_rs_seq(context._handle) if self.kind is MemoryKind.RECURRENT else 0
+        """How many tokens `roll_back` can remove from recurrent memory."""
         self._context = context
+        self._rolled_back: set[int] = set()
+        """The sequences whose state may still be one of its snapshots."""
 
     def can_truncate(self, seq: int, length: int) -> bool:
         return self._context.can_truncate(seq, length)
@@ -62,7 +68,21 @@ class SequenceMemory:
     def truncate(self, seq: int, length: int) -> int:
         return self._context.truncate(seq, length)
 
+    def roll_back(self, seq: int, length: int) -> bool:
+        """Remove the end of the sequence's last chunk from recurrent memory, and return whether that was possible.
+
+        The chunk must have had at most `max_rollback + 1` tokens, of which the first stays. llama.cpp loses a
+        sequence's snapshots if a later micro-batch of two or more others moves its state, and does not notice that.
+        """
+        _alive = self._context._checked(seq)
+        self._rolled_back.add(seq)
+        return bool(self.max_rollback) and raw.llama_memory_seq_rm(self._context._memory, seq, length, -1)
+
     def copy(self, source: int, target: int) -> None:
+        if self.max_rollback and source in self._rolled_back:
+            # A copy would get the state from before the rollback. Saving reads the right one, and loading keeps it.
+            self.write_state(source, self.read_state(source, partial=True), rewind_to=self._context.length(source))
+            self._rolled_back.remove(source)
         self._context.copy(source, target)
 
     def clear(self) -> None:

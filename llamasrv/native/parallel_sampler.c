@@ -1,17 +1,14 @@
 // Samples the rows of one forward pass together: each sequence with its own chain, the sequences on ggml's threads.
 //
-// One scan of a row finds its highest logits, and llama.cpp's chain then runs on those alone. Half of the time is
-// reading the row: prefetching, wider vectors and a first scan for a threshold each gain nothing.
+// One scan of a row finds its highest logits, and llama.cpp's chain then runs on those alone.
 
-#include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "llama.h"
+#include "top_logits.h"
 
 enum {
     MAX_CANDIDATES = 1056,  // sampler.py's MAX_PARALLEL_SHORTLIST, and twice its MAX_NATIVE_BIASES.
-    BLOCK = 32,             // Logits that are compared with the threshold at a time.
     NO_CHOICE = -2,
 };
 
@@ -22,6 +19,7 @@ struct sampler {
     const float *bias;       // To add to their logits; NULL if the chain does that.
     int32_t n_biased;
     int32_t shortlist_size;
+    uint64_t noise;  // The key of the next token's Gumbel noise, or 0 to let the chain draw the token.
 };
 
 // A sequence's rows are adjacent. Each but the last is followed by a draft token, and the next is valid only if that
@@ -48,46 +46,6 @@ struct batch {
     _Atomic int32_t next_row;
 };
 
-// Vectors of 16 bytes need no compiler flag on x86-64 or ARM, and already outrun the memory.
-typedef float floats __attribute__((vector_size(16), aligned(4)));
-typedef int32_t lanes __attribute__((vector_size(16)));
-
-// Returns whether no logit of a block is above `threshold` or is NaN.
-static bool is_block_at_most(const float *logits, float threshold) {
-    floats limit = {threshold, threshold, threshold, threshold};
-    lanes all = {-1, -1, -1, -1};
-#pragma GCC unroll 16
-    for (int i = 0; i < BLOCK / 4; i++) all &= ((const floats *)logits)[i] <= limit;
-    return all[0] & all[1] & all[2] & all[3];
-}
-
-// Replaces the lowest candidate of a min-heap.
-static void replace_lowest(llama_token_data *heap, int size, llama_token_data candidate) {
-    int parent = 0;
-    for (int child = 1; child < size; parent = child, child = 2 * child + 1) {
-        child += child + 1 < size && heap[child + 1].logit < heap[child].logit;
-        if (heap[child].logit >= candidate.logit) break;
-        heap[parent] = heap[child];
-    }
-    heap[parent] = candidate;
-}
-
-// Fills `heap` with the `size` highest logits, padded with -inf. Returns false if a logit is NaN or +inf.
-static bool find_highest(const float *logits, int n_vocab, llama_token_data *heap, int size) {
-    for (int i = 0; i < size; i++) heap[i] = (llama_token_data){.logit = -INFINITY};
-    for (int start = 0; start < n_vocab; start += BLOCK) {
-        int end = start + BLOCK;
-        if (end > n_vocab) end = n_vocab;
-        else if (is_block_at_most(logits + start, heap[0].logit)) continue;
-        for (int token = start; token < end; token++) {
-            if (logits[token] <= heap[0].logit) continue;
-            if (!isfinite(logits[token])) return false;
-            replace_lowest(heap, size, (llama_token_data){.id = token, .logit = logits[token]});
-        }
-    }
-    return true;
-}
-
 static int by_id(const void *a, const void *b) {
     return ((const llama_token_data *)a)->id - ((const llama_token_data *)b)->id;
 }
@@ -102,7 +60,26 @@ static size_t sort_unique(llama_token_data *candidates, int count) {
     return kept;
 }
 
-static llama_token sample(const struct batch *batch, const struct sampler *sampler, float *logits) {
+// Returns the exponential variate of a token, by SplitMix64. `gumbel_noise` in sampler.py must agree.
+static double exponential(uint64_t key, llama_token token) {
+    uint64_t bits = key * 0x9E3779B97F4A7C15u + (uint64_t)token * 0xD1B54A32D192ED03u;
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9u;
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EBu;
+    return -log((((bits ^ bits >> 31) >> 12) + 0.5) * 0x1p-52);
+}
+
+// Draws from the probabilities that the chain has left, by the Gumbel-max trick.
+static size_t draw(const llama_token_data_array *array, uint64_t key) {
+    size_t best = 0;
+    double best_score = 0;
+    for (size_t i = 0; i < array->size; i++) {
+        double score = array->data[i].p / exponential(key, array->data[i].id);
+        if (score > best_score) best = i, best_score = score;
+    }
+    return best;
+}
+
+static llama_token sample(const struct batch *batch, struct sampler *sampler, float *logits) {
     if (!logits) return NO_CHOICE;
     if (sampler->bias)
         for (int i = 0; i < sampler->n_biased; i++) logits[sampler->biased[i]] += sampler->bias[i];
@@ -115,7 +92,7 @@ static llama_token sample(const struct batch *batch, const struct sampler *sampl
     llama_token_data_array array = {.data = candidates, .size = sort_unique(candidates, count), .selected = -1};
     if (array.size) batch->sampler_apply(sampler->chain, &array);
     if (array.selected < 0 || (size_t)array.selected >= array.size) return NO_CHOICE;
-    llama_token token = array.data[array.selected].id;
+    llama_token token = array.data[sampler->noise ? draw(&array, sampler->noise++) : (size_t)array.selected].id;
     batch->sampler_accept(sampler->chain, token);
     return token;
 }
@@ -128,7 +105,7 @@ void sample_rows(struct ggml_tensor *node, int ith, int nth, void *userdata) {
         if (first && row[-1].sampler == row->sampler) continue;
         for (;; row++) {
             int64_t draft_token = row->token;
-            row->token = sample(batch, (const struct sampler *)(intptr_t)row->sampler, (float *)(intptr_t)row->logits);
+            row->token = sample(batch, (struct sampler *)(intptr_t)row->sampler, (float *)(intptr_t)row->logits);
             if (row->token != draft_token) break;
         }
     }

@@ -19,7 +19,8 @@ from llamasrv.native.runtime.handles import Handle
 
 logger = logging.getLogger("llamasrv.native")
 
-PROGRAM = Program(Path(__file__).with_name("parallel_sampler.c"))
+TOP_LOGITS = Path(__file__).with_name("top_logits.h")
+PROGRAM = Program(Path(__file__).with_name("parallel_sampler.c"), [TOP_LOGITS])
 FUNCTIONS = ("llama_get_logits_ith", "llama_sampler_apply", "llama_sampler_accept", "ggml_backend_graph_compute")
 NO_CHOICE = -2
 """Stands for the token of a row in which every logit is -inf, or one is NaN or infinite."""

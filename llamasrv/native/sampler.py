@@ -52,6 +52,8 @@ MAX_NATIVE_BIASES = 16
 # 152,000 tokens). For eight rows the shortlist takes half the time, and for greedy sampling a sixth.
 SMALL_VOCABULARY = 160_000
 MIROSTAT_CANDIDATES = 100
+# Dividing by less overflows a float, and is greedy in all but name.
+MIN_TEMPERATURE = 1e-6
 # `parallel_sampler.c` has room for this many candidates, besides the biased tokens.
 MAX_PARALLEL_SHORTLIST = 1024
 NO_CHOICE_MESSAGE = "No token can be chosen: every logit is -inf, or the model computed NaN or infinity."
@@ -70,6 +72,14 @@ def top_token_ids(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
         if (threshold := stripe_maxima[-count]) > -math.inf:
             return np.nonzero(logits >= threshold)[0]
     return (logits > -math.inf).nonzero()[0]
+
+
+def gumbel_noise(key: int, token: int) -> float:
+    """Return the noise that `parallel_sampler.c` adds to a token's log-probability. See `BatchSampler.share_noise`."""
+    bits = (key * 0x9E3779B97F4A7C15 + token * 0xD1B54A32D192ED03) % 2**64
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+    return -math.log(-math.log((((bits ^ bits >> 31) >> 12) + 0.5) / 2**52))
 
 
 def _window(length: int) -> int:
@@ -131,8 +141,7 @@ def _stages(vocab: Vocab, options: SamplingOptions, dry: Handle | None) -> Itera
         yield raw.llama_sampler_init_min_p(options["min_p"], 1)
     if options["xtc_probability"]:
         yield raw.llama_sampler_init_xtc(options["xtc_probability"], options["xtc_threshold"], 1, seed)
-    # Dividing by less overflows a float, and is greedy in all but name.
-    if options["temperature"] > 1e-6:
+    if options["temperature"] > MIN_TEMPERATURE:
         yield raw.llama_sampler_init_temp(options["temperature"])
         yield raw.llama_sampler_init_dist(seed)
     else:
@@ -267,6 +276,7 @@ class _Settings(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("chain", "biased", "bias")),
         *((name, ctypes.c_int32) for name in ("n_biased", "shortlist_size")),
+        ("noise", ctypes.c_uint64),
     )
 
 
@@ -288,6 +298,21 @@ class BatchSampler(Sampler):
     def is_argmax(self) -> bool:
         """Whether it always takes the highest logit, and so keeps no state."""
         return self._is_argmax
+
+    @property
+    def temperature(self) -> float:
+        return self._options["temperature"]
+
+    def share_noise(self) -> int | None:
+        """Have `ParallelSampler` draw with Gumbel noise from now on, and return the key of the next token's noise.
+
+        Each later token has the next key. A drafter that adds the same noise to its own logits picks the token that
+        will be drawn more often, and the distribution stays the same. Returns None for a seeded or greedy sampler.
+        """
+        if not self.address or self._options["seed"] is not None or self.temperature <= MIN_TEMPERATURE:
+            return None
+        self._settings.noise = self._settings.noise or 1 + secrets.randbits(62)
+        return int(self._settings.noise)
 
     @property
     def n_candidates(self) -> int:

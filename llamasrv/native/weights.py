@@ -80,6 +80,10 @@ class Weights(Owner):
 
     _on_loss: Callable[[LlamasrvError], None] | None = None
     """Fails the callers that wait on this model if an RPC worker is lost. Without it, a loss in a call is fatal."""
+    _wants_mtp = False
+    _has_mtp_weights = False
+    _lacks_trunk = False
+    """Whether its file has MTP layers alone. This and `_has_mtp_weights` are found only if `_wants_mtp`."""
 
     def __init__(
         self, path: str | os.PathLike[str], *, vocab_only: bool = False, **options: Unpack[ModelOptions]
@@ -99,7 +103,7 @@ class Weights(Owner):
         files = file_versions(self.path)
         self._overrides = cast(dict[str, str], options["override_kv"])
         log: list[str] = []
-        make_params = partial(self._choose_repacking, params, options["repack"])
+        make_params = partial(self._complete_params, params, options["repack"])
         address = self._load(make_params, (options, vocab_only), log if self._overrides else None)
         self._files = files if files == file_versions(self.path) else ()
         """The versions of the files that were loaded. Empty if they changed meanwhile."""
@@ -138,13 +142,17 @@ class Weights(Owner):
         self.is_recurrent = raw.llama_model_is_recurrent(address) or raw.llama_model_is_hybrid(address)
         """Whether some layers keep a running state, which cannot be rolled back."""
 
-    def _choose_repacking(self, params: Any, repack: bool | None) -> Any:
-        """Set `use_extra_bufts` in `params`, and return them. Our kernels cannot read weights that are repacked."""
-        # With any other device, the kernels could not tell which nodes the CPU is going to compute.
-        if not (params.vocab_only or self._placement.devices):
-            with suppress(ModelError):  # The load itself then says what is wrong with the file.
+    def _complete_params(self, params: Any, repack: bool | None) -> Any:
+        """Set the fields of `params` that depend on the file's tensors, and return them."""
+        with suppress(ModelError):  # The load itself then says what is wrong with the file.
+            # With any other device, the kernels could not tell which nodes the CPU is going to compute.
+            if not (params.vocab_only or self._placement.devices):
                 self._bytes_by_type = bytes_by_type(self.path)
-        if repack is None:
+            if self._wants_mtp:
+                names = tensor_bytes(self.path)
+                params.load_mtp = self._has_mtp_weights = any(".nextn.eh_proj." in name for name in names)
+                self._lacks_trunk = self._has_mtp_weights and not any(name.startswith("blk.0.") for name in names)
+        if repack is None:  # Our kernels cannot read weights that are repacked.
             repack = not (self._bytes_by_type and selection.covers_most(self._bytes_by_type))
         if repack and not params.vocab_only:
             amx.disable_if_broken()

@@ -11,6 +11,7 @@ from typing import Any
 
 from llamasrv._options import checked, split_commas
 from llamasrv.api.defaults import RequestDefaults, with_defaults
+from llamasrv.api.speculation import DRAFT_KEYWORDS
 from llamasrv.errors import RequestError
 from llamasrv.models.names import is_repository
 from llamasrv.server.settings import ModelConfig, ServerFlags, ServerOptions, checked_subset, gather_defaults
@@ -129,7 +130,7 @@ def _resolve_paths(table: Table, folder: Path) -> Table:
         return text if is_remote else file(text)
 
     def draft(text: str) -> str:
-        return text if text.lower().partition(":")[0] in ("", "ngram", "layers", "none") else weights(text)
+        return text if text.lower().partition(":")[0] in ("", *DRAFT_KEYWORDS) else weights(text)
 
     resolvers: dict[str, Any] = {
         "model": weights,

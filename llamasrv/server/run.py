@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
 from llamasrv import LLM, Embedder
+from llamasrv._options import split_commas
 from llamasrv.api.llm import chat_format_of, engine_of
 from llamasrv.errors import RequestError
 from llamasrv.native import internals, raw
@@ -57,7 +58,9 @@ def banner(registry: ModelRegistry, listener: socket.socket, options: ServerOpti
     if instance:
         lines.append(("threads", str(settings["n_threads"] or machine.default_threads())))
         lines.append(("context", _describe_context(instance)))
-        lines += [("tools", chat_format_of(instance).describe_tools())] if isinstance(instance, LLM) else []
+        if isinstance(instance, LLM):
+            lines.append(("drafts", _describe_drafts(instance, all_settings[0]["draft"])))
+            lines.append(("tools", chat_format_of(instance).describe_tools()))
     else:
         lines.append(("loading", f"on first use, up to {min(len(registry.models), options['max_loaded'])} at once"))
     heading = f"llamasrv is serving at {url}/v1 (chat: {url}/, reference: {url}/docs)"
@@ -70,6 +73,13 @@ def _describe_context(llm: LLM | Embedder) -> str:
     n_ctx = llm.options["n_ctx"]
     each = f", at most {llm.n_ctx} each" if llm.n_ctx != n_ctx else ""
     return f"{n_ctx} tokens, shared by up to {llm.options['n_parallel']} requests{each}"
+
+
+def _describe_drafts(llm: LLM, given: str) -> str:
+    """Name the drafters in use, and point out a draft model that nobody asked for."""
+    names = split_commas(llm.options["draft"])
+    is_paired = "/" in names[-1] and names[-1] not in split_commas(given)
+    return ", ".join(names) + (" (a smaller model that is already downloaded; see --draft)" if is_paired else "")
 
 
 def _describe_offload(llm: LLM) -> str:

@@ -1,40 +1,45 @@
 """Makes an engine draft whatever the machine's real costs are."""
 
-from llamasrv.engine.spec import SpeculationController
+from llamasrv.engine.spec.controller import SpeculationController
 from llamasrv.engine.spec.cost_model import SIZES, BatchCosts
-from llamasrv.engine.spec.proposers.base import Proposal
-from llamasrv.native.memory import MemoryKind
+from llamasrv.engine.spec.proposers.base import Proposal, Proposer
 
 
 def make_drafts_free(llm):
-    costs = llm._engine._stepper.runner.costs
+    stepper = llm._engine._stepper
+    costs = stepper.runner.costs
     costs.pessimistic = BatchCosts.of(1 + 0.01 * SIZES)
     costs.at = lambda depth: costs.pessimistic
+    for proposer in stepper.speculation.models if stepper.speculation else ():
+        proposer._pass_cost, proposer._record_cost = 1e-4, lambda _: None
     return llm
 
 
-class Oracle:
-    """Drafts six tokens of a known output, with every fifth token of that output wrong."""
+def always_draft(llm, length):
+    """Make the drafter draft `length` tokens at each step, as llama-server's do."""
+    [proposer] = make_drafts_free(llm)._engine._stepper.speculation.models
+    proposer.max_tokens = length
+    proposer._acceptance.estimate = proposer._calibration.estimate = lambda *_: 0.99
+    return llm
 
-    n_params = 0
+
+class Oracle(Proposer):
+    """Drafts six tokens of a known output, with every fifth token of that output wrong.
+
+    With several outputs, by prompt, each is wrong in other places.
+    """
 
     def __init__(self, output):
-        self.output = [token if index % 5 != 4 else (token + 1) % 200 for index, token in enumerate(output)]
-
-    def prepare(self, sequence):
-        pass
+        self.outputs = output if isinstance(output, dict) else {None: output}
 
     def propose(self, sequence, max_tokens, min_prob):
-        tokens = self.output[len(sequence.tokens) - sequence.prompt_length :][: min(6, max_tokens)]
-        return Proposal([0.9] * len(tokens), lambda count: tokens[:count])
-
-    def update(self, sequence):
-        pass
-
-    def forget(self, sequence):
-        pass
+        prompt = None if None in self.outputs else tuple(sequence.tokens[: sequence.prompt_length])
+        period = 5 + list(self.outputs).index(prompt)
+        output = [t if i % period != 4 else (t + 1) % 200 for i, t in enumerate(self.outputs[prompt])]
+        tokens = output[len(sequence.tokens) - sequence.prompt_length :][: min(6, max_tokens)]
+        return Proposal(tokens, [0.9] * len(tokens))
 
 
 def draft_from(llm, output):
-    llm._engine._stepper.speculation = SpeculationController([Oracle(output)], MemoryKind.of(llm.model))
+    llm._engine._stepper.speculation = SpeculationController([Oracle(output)])
     return make_drafts_free(llm)

@@ -1,5 +1,6 @@
 import math
 import random
+import secrets
 from array import array
 from collections import Counter
 
@@ -9,13 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamasrv import LLM, Regex, native
+from llamasrv.api import drafters
 from llamasrv.engine.spec.cost_model import MAX_BATCH, ROWWISE, TILED, CostModel
 from llamasrv.engine.spec.draft_length import best_length_alone, best_length_batched
 from llamasrv.engine.spec.proposers import ngram
 from llamasrv.engine.spec.proposers.ngram_index import MAX_VECTORIZED_TOKENS, NgramIndex
 from llamasrv.engine.spec.proposers.vocab_mapping import VocabMapping
 from llamasrv.errors import LlamasrvError
-from tests.engine.drafting import draft_from, make_drafts_free
+from llamasrv.models import downloaded
+from llamasrv.native.sampler import BatchSampler
+from llamasrv.server.run import _describe_drafts
+from tests.engine.drafting import always_draft, draft_from, make_drafts_free
 
 GREEDY = {"temperature": 0, "max_tokens": 40, "ignore_eos": True}
 PROMPT = random.Random(0).choices(range(3, 280), k=30)
@@ -23,7 +28,7 @@ PROMPT = random.Random(0).choices(range(3, 280), k=30)
 
 @pytest.fixture
 def small(tiny):
-    with LLM(tiny(), n_threads=1, n_ctx=512) as llm:
+    with LLM(tiny(), n_threads=1, n_ctx=512, draft="ngram") as llm:
         yield make_drafts_free(llm)
 
 
@@ -45,7 +50,7 @@ def test_the_draft_length_follows_a_cost_that_is_not_monotonic():
 
     def count(prob, size=1):
         gains = [prob**depth for depth in range(1, 17 - size)]
-        return best_length_batched(gains, [0] * len(gains), size, costs)[0]
+        return best_length_batched(gains, size, costs)
 
     assert [count(prob) for prob in (0.2, 0.5, 0.99)] == [0, 3, 15]
     assert count(0.5, size=8) == 0, "under load the same draft no longer pays"
@@ -55,17 +60,15 @@ def test_the_draft_length_follows_a_cost_that_is_not_monotonic():
 def test_a_lone_sequence_never_drafts_below_the_break_even(first, later, size):
     batch_costs = CostModel(TILED, ROWWISE).at(0)
     accept_probs = [first * later**depth for depth in range(20)]
-    assert first >= batch_costs.break_even_alone[size] or not best_length_alone(
-        accept_probs, [0] * 20, size, batch_costs.costs
-    )
+    assert first >= batch_costs.break_even_alone[size] or not best_length_alone(accept_probs, size, batch_costs.costs)
 
 
 def test_a_lone_sequence_lets_the_model_sample_a_doubtful_token_before_a_long_draft():
-    costs, free = [1, 1, *(1.5 + 0.22 * size for size in range(2, 33))], [0] * 20
+    costs = [1, 1, *(1.5 + 0.22 * size for size in range(2, 33))]
     doubtful = [0.5 * 0.97**depth for depth in range(20)]
-    assert best_length_batched(doubtful, free, 1, costs)[0] > 0, "this step alone would gain"
-    assert best_length_alone(doubtful, free, 1, costs) == 0
-    assert best_length_alone([prob * 1.94 for prob in doubtful], free, 1, costs) > 8
+    assert best_length_batched(doubtful, 1, costs) > 0, "this step alone would gain"
+    assert best_length_alone(doubtful, 1, costs) == 0
+    assert best_length_alone([prob * 1.94 for prob in doubtful], 1, costs) > 8
 
 
 def test_costs_and_the_better_kernel_are_learned_through_drift_and_outliers():
@@ -94,15 +97,21 @@ def test_history_stays_under_its_cap(small, monkeypatch):
     monkeypatch.setattr(ngram, "MAX_HISTORY_TOKENS", 128)
     for index in range(60):
         small.complete([3 + index], **GREEDY, cache_salt=str(index // 8 if index < 40 else index))
-    histories = small._engine._stepper.speculation._proposers[1]._histories
+    histories = small._engine._stepper.speculation.proposers[1]._histories
     assert len(histories) == ngram.MAX_HISTORY_SCOPES
     assert max(len(history.tokens) for history in histories.values()) <= 128
 
 
-def test_sampling_keeps_its_distribution(tiny):
-    """A chi-squared test of three-token replies, drafted with the likeliest one, against their exact probabilities."""
+@pytest.mark.parametrize("drafter", ["the likeliest reply", "a model that shares the sampler's noise"])
+def test_sampling_keeps_its_distribution(tiny, monkeypatch, drafter):
+    """A chi-squared test of drafted three-token replies against their exact probabilities."""
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
+    has_model = drafter.startswith("a model")
     options, draws = {"temperature": 0.5, "top_k": 2, "top_p": 1, "min_p": 0, "max_tokens": 3}, 1280
-    with LLM(tiny(), n_threads=1, n_parallel=4) as llm, llm.model.context(n_threads=1) as context:
+    with (
+        LLM(tiny(), n_threads=1, n_parallel=4, draft=str(tiny()) if has_model else "none") as llm,
+        llm.model.context(n_threads=1) as context,
+    ):
         exact = {(): 1.0}
         for _ in range(3):
             for reply, prob in [(reply, exact.pop(reply)) for reply in list(exact)]:
@@ -111,8 +120,9 @@ def test_sampling_keeps_its_distribution(tiny):
                 best = np.argsort(-logits)[:2]
                 weights = np.exp(logits[best] / 0.5)
                 exact |= {(*reply, int(t)): prob * w / weights.sum() for t, w in zip(best, weights, strict=True)}
-        draft_from(llm, max(exact, key=exact.get))
-        results = [llm.complete(PROMPT, **options, n=128, seed=seed) for seed in range(draws // 128)]
+        always_draft(llm, 2) if has_model else draft_from(llm, max(exact, key=exact.get))
+        seeds = [None if has_model else seed for seed in range(draws // 128)]
+        results = [llm.complete(PROMPT, **options, n=128, seed=seed) for seed in seeds]
     assert 0 < sum(r.timings.accepted for r in results) < sum(r.timings.drafted for r in results)
     seen = Counter(tuple(choice.tokens) for result in results for choice in result.choices)
     assert seen.keys() <= exact.keys()
@@ -189,12 +199,66 @@ def test_a_model_drafts(tiny, tmp_path, monkeypatch, draft):
     with LLM(tiny(), n_threads=1, draft="none") as plain:
         expected = plain.complete(PROMPT, **GREEDY).tokens
     with LLM(tiny(), n_threads=1, draft=draft.replace("itself", str(tiny()))) as llm:
-        llm._engine._stepper.runner.costs.observe = lambda *_: None
-        llm._engine._stepper.runner.costs.unit_seconds = 1.0  # As if the target were far slower than its draft model.
         results = [make_drafts_free(llm).complete(PROMPT, **GREEDY) for _ in range(2)]
     for result in results:
         assert result.tokens == expected
         assert result.timings.accepted >= (25 if "itself" in draft else 1)
+
+
+def test_a_draft_model_that_knows_the_samplers_noise_is_accepted_more_often(tiny, monkeypatch):
+    def acceptance():
+        with LLM(tiny(), n_threads=1, draft=str(tiny())) as llm:
+            timings = always_draft(llm, 1).complete(PROMPT, max_tokens=300, top_k=8, ignore_eos=True).timings
+        return timings.accepted / timings.drafted
+
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
+    assert acceptance() > 0.8
+    monkeypatch.setattr(BatchSampler, "share_noise", lambda _: None)
+    assert acceptance() < 0.5
+
+
+def test_a_prefill_does_not_stop_the_drafts_of_a_stream(tiny):
+    long_prompt, steps = random.Random(1).choices(range(3, 280), k=400), []
+    with LLM(tiny(), n_threads=1, n_batch=64, draft=str(tiny())) as llm, llm._engine.observed(steps.append):
+        alone = make_drafts_free(llm).complete(PROMPT, **GREEDY)
+        together = llm.complete([PROMPT, long_prompt], **GREEDY)
+    assert together.choices[0].tokens == alone.tokens
+    assert sum(part.accepted for step in steps if any(w.is_prefill for w in step.work) for part in step.work) >= 10
+
+
+def test_a_draft_model_drafts_for_all_sequences_in_each_of_its_passes(tiny, monkeypatch):
+    with LLM(tiny(), n_threads=1, draft=str(tiny())) as llm:
+        context, sizes = always_draft(llm, 2)._engine._stepper.speculation.models[0]._context, []
+        run = context.run
+        monkeypatch.setattr(context, "run", lambda inputs: sizes.append(len(inputs)) or run(inputs))
+        result = llm.complete([[token, *PROMPT] for token in range(3, 11)], **GREEDY)
+    assert result.timings.accepted > 0.9 * result.timings.drafted
+    assert Counter(sizes).most_common(1)[0][0] == 8
+
+
+def test_a_smaller_downloaded_model_of_the_same_vocabulary_is_paired(tiny, model_path, tmp_path, monkeypatch):
+    monkeypatch.setattr(downloaded, "hub_cache", lambda: tmp_path / "hub")
+    monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(drafters, "MIN_TARGET_BYTES", 0)
+    monkeypatch.setattr(drafters, "MIN_SIZE_RATIO", 0.9)
+    for repository, kind in {
+        "org--other-vocabulary": "tiles",
+        "org--recurrent": "recurrent",
+        "org--small": "uneven",
+    }.items():
+        (snapshot := tmp_path / "hub" / f"models--{repository}" / "snapshots" / "abc").mkdir(parents=True)
+        (snapshot / "model-F32.gguf").symlink_to(tiny(kind))
+    for draft, expected in {
+        "auto": "ngram,recycle,org/small:F32",
+        "ngram": "ngram",
+        "auto,layers:1": "ngram,recycle,layers:1",
+    }.items():
+        with LLM(tiny(), n_threads=1, draft=draft) as llm:
+            assert llm.options["draft"] == expected
+            assert ("already downloaded" in _describe_drafts(llm, draft)) == (draft == "auto")
+    monkeypatch.setattr(drafters, "MIN_SIZE_RATIO", 6)
+    with LLM(tiny(), n_threads=1) as llm:
+        assert llm.options["draft"] == "ngram,recycle"
 
 
 def test_a_model_with_another_vocabulary_drafts_by_way_of_text(model_path, tiny):
@@ -214,7 +278,7 @@ def test_vocab_mapping_keeps_the_text(model, upstream):
         assert mapping.to_target(other.vocab.encode("then some", add_special=False)) == model.vocab.encode(" then some")
 
 
-@pytest.mark.parametrize("draft", ["", "ngram,none", "layers:x", "layers:0", "layers:4", "./absent.gguf"])
+@pytest.mark.parametrize("draft", ["", "ngram,none", "layers:x", "layers:0", "layers:4", "./absent.gguf", "mtp"])
 def test_a_bad_draft_option_says_what_it_takes(tiny, draft):
     with pytest.raises(LlamasrvError, match="layers:N"):
         LLM(tiny(), draft=draft, n_threads=1)

@@ -2,12 +2,12 @@
 
 import pytest
 
-from llamasrv import Regex
+from llamasrv import LLM, Regex
 from llamasrv.api.streams import Stream
 from llamasrv.engine import model_runner
 from llamasrv.engine.spec import controller
 from llamasrv.errors import DecodeError
-from tests.engine.drafting import Oracle, draft_from
+from tests.engine.drafting import Oracle, draft_from, make_drafts_free
 from tests.engine.test_memory_kinds import open_llm, words
 
 HEALTHY = {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
@@ -59,7 +59,6 @@ PLACES = {
     "sample, sampler": lambda sequence: (sequence, "_sample"),
     "sample, grammar": lambda sequence: (sequence.constraint, "accept"),
     "sample, forced tokens": lambda sequence: (sequence.constraint, "forced"),
-    "sample, proposer": lambda _: (Oracle, "update"),
     "text": lambda sequence: (sequence._detokenizer, "feed"),
     "post": lambda sequence: (sequence.output_queue, "post"),
 }
@@ -82,19 +81,17 @@ def test_an_error_ends_its_own_request(llm, monkeypatch, place):
     assert llm._engine.stats().busy_slots == 0
 
 
-def test_an_error_in_producing_a_draft_ends_its_own_request(llm, monkeypatch):
-    def sabotage(faulty):
-        def broken(self, sequence, *rest):
-            proposal = propose(self, sequence, *rest)
-            costly = proposal._replace(tokens=lambda _: fail(), seconds_per_token=1e-12)
-            return costly if sequence is faulty else proposal
-
-        propose = Oracle.propose
-        monkeypatch.setattr(Oracle, "propose", broken)
-
-    faulty, _ = beside_a_healthy_stream(llm, sabotage)
-    with pytest.raises(DecodeError, match="broken"):
-        _ = faulty.result
+@pytest.mark.parametrize("method", ["draft", "observe", "keep_up"])
+def test_an_error_in_a_drafter_ends_no_request(tiny, monkeypatch, caplog, method):
+    options = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
+    with LLM(tiny(), n_threads=1, draft=str(tiny())) as llm:
+        expected = make_drafts_free(llm).complete("abc", **options)
+        [proposer] = llm._engine._stepper.speculation.models
+        monkeypatch.setattr(proposer, method, lambda *_: fail())
+        result = llm.complete("abc", **options)
+    assert result.tokens == expected.tokens
+    assert expected.timings.accepted > result.timings.accepted
+    assert caplog.text.count("goes on without") == 1
 
 
 def test_an_error_in_forgetting_a_sequence_ends_nothing(llm, monkeypatch):

@@ -115,7 +115,6 @@ def test_a_slot_goes_back_by_recomputing(path):
         assert slot.eval([7]) == pytest.approx(cold.eval([*words(1, 50), 7]), abs=TOLERANCE)
 
 
-@pytest.mark.parametrize("kind", ["diffusion", "encoder-decoder"])
-def test_kinds_that_cannot_run_are_refused_by_name(tiny, kind):
-    with pytest.raises(ModelError, match=kind + " model"):
-        LLM(tiny(kind))
+def test_an_encoder_decoder_model_is_refused_by_name(tiny):
+    with pytest.raises(ModelError, match="encoder-decoder model"):
+        LLM(tiny("encoder-decoder"))

@@ -24,6 +24,8 @@ class Cell:
 
 
 class FakeMemory:
+    max_rollback = 0
+
     def __init__(self, n_ctx, n_seq, rolls_back, checkpoint_bytes):
         self.n_ctx, self.n_seq, self.rolls_back, self.checkpoint_bytes = n_ctx, n_seq, rolls_back, checkpoint_bytes
         self.kind = MemoryKind.FULL_ATTENTION if rolls_back else MemoryKind.RECURRENT

@@ -50,7 +50,7 @@ def test_gemma_4_grows_only_by_its_layers_of_full_attention(upstream):
     assert cache.at(2**16) - 2**16 * 20_480 == 25 * 8192 * (4 * 1024 + 512)
 
 
-@pytest.mark.parametrize("kind", ["diffusion", "encoder-decoder"])
+@pytest.mark.parametrize("kind", ["dream", "encoder-decoder"])
 def test_kinds_that_cannot_run_pass_the_estimate_and_are_refused_by_name(tiny, monkeypatch, kind):
     with monkeypatch.context() as patch:
         patch.setattr(machine, "gpus", lambda: [machine.Gpu("CUDA", "card", 8192 * MIB, 8192 * MIB)])

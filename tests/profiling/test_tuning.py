@@ -65,7 +65,7 @@ def test_only_a_real_gain_is_confirmed():
 
 def test_speculative_drafts_on_one_side_only_and_from_no_earlier_run(llm):
     task = tasks.Task("count", ["Repeat: one two three one two three one two three"], {"temperature": 0})
-    with engine_of(llm).without_speculation():
+    with engine_of(llm).speculating_with(None):
         runs = [tasks.run(llm, task, max_tokens=4, ignore_eos=True) for _ in range(2)]
     assert [(run.count("drafted"), run.results[0].usage.cached_tokens) for run in runs] == [(0, 0), (0, 0)]
     assert llm._engine._stepper.speculation

@@ -12,6 +12,7 @@ from pydantic import PydanticUserError, TypeAdapter
 
 from llamasrv import chat, native
 from llamasrv._options import checked, only
+from llamasrv.api import diffusion
 from llamasrv.api.answer_stops import AnswerStops
 from llamasrv.api.defaults import RequestDefaults, with_defaults, with_system_prompt
 from llamasrv.api.input import prompt_length
@@ -29,6 +30,7 @@ from llamasrv.engine.core import Engine
 from llamasrv.engine.output.detokenizer import StopStrings
 from llamasrv.engine.request import Prompt, Request
 from llamasrv.errors import RequestError
+from llamasrv.native import internals
 from llamasrv.native.sampler import BatchSampler
 from llamasrv.native.sampling import BANNED_BIAS, SamplingOptions, recommended_sampling
 
@@ -62,7 +64,9 @@ class InputProcessor:
         self._adapters = adapters
         self._vision = vision
         self._vocab = model.vocab
-        self._defaults = {**recommended_sampling(model.metadata), **defaults}
+        self._is_diffusion = internals.is_diffusion(model)
+        recommended = recommended_sampling(model.metadata)
+        self._defaults = {**(diffusion.usable_sampling(recommended) if self._is_diffusion else recommended), **defaults}
         self._system_prompt = defaults.get("system_prompt")
         self._n_ctx = engine.limits.max_model_len
         self._infill = Infill(model.vocab, self._n_ctx)
@@ -74,6 +78,9 @@ class InputProcessor:
         output_format, parse = _read_output(output)
         check_length = partial(prompt_length.check_length, n_ctx=self._n_ctx, param="messages")
         chat_prompt, prompt = self._render(messages, output_format, options, check_length)
+        if self._is_diffusion:
+            needs_grammar = "output" if output_format else "tools" if options["tools"] else "reasoning_effort"
+            diffusion.check_call(options, needs_grammar if chat_prompt.constraint else None)
         [request] = self._requests([prompt], "messages", options)
         stop = partial(AnswerStops, chat_prompt.parser, stops) if (stops := _stop_strings(options)) else None
         request = replace(request, stop=stop, constraint=chat_prompt.constraint, visible=chat_prompt.visible)
@@ -129,6 +136,8 @@ class InputProcessor:
         output_format, parse = _read_output(output)
         if output_format and options["echo"]:
             parse = None
+        if self._is_diffusion:
+            diffusion.check_call(options, "output" if output_format else None)
         listed = _as_list(prompts)
         if len(listed) * options["n"] > MAX_CHOICES:
             raise RequestError(f"One request may have {MAX_CHOICES} choices in all; split it.", "prompt")

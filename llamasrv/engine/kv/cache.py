@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 from llamasrv.engine.kv.checkpoints import CheckpointBudget, thinned, total_bytes
+from llamasrv.engine.kv.follower import Follower
 from llamasrv.engine.kv.host_cache import MIN_OFFLOAD_TOKENS, HostPrefix, HostPrefixCache, State, latest_checkpoint
 from llamasrv.engine.kv.media_spans import MediaSpans
 from llamasrv.engine.kv.prefix_index import PrefixIndex, common_prefix
@@ -35,9 +36,11 @@ class Memory(Protocol):
     kind: MemoryKind
     n_ctx: int
     n_seq: int
+    max_rollback: int
 
     def can_truncate(self, seq: int, length: int) -> bool: ...
     def truncate(self, seq: int, length: int) -> int: ...
+    def roll_back(self, seq: int, length: int) -> bool: ...
     def copy(self, source: int, target: int) -> None: ...
     def clear(self) -> None: ...
     def state_size(self, seq: int, *, partial: bool = False) -> int: ...
@@ -60,14 +63,18 @@ class Match(NamedTuple):
 class KVCache:
     """The slots of a context. Busy ones are pinned; idle ones keep their prefix until evicted, the oldest first."""
 
-    def __init__(self, memory: Memory, cache_bytes: int) -> None:
+    def __init__(self, memory: Memory, cache_bytes: int, followers: Sequence[Follower] = ()) -> None:
         """Memory that cannot always roll back, recurrent or windowed, spends half of `cache_bytes` on checkpoints."""
         self.capacity = memory.n_ctx
         self.used = 0
         self.slots = [Slot(seq) for seq in range(memory.n_seq)]
         self.kind = memory.kind
         self.host_cache = HostPrefixCache(cache_bytes if self.kind.can_roll_back_anywhere else cache_bytes // 2)
-        self.checkpoints = CheckpointBudget(self.slots, cache_bytes - self.host_cache.capacity, self.kind)
+        self.max_rollback = memory.max_rollback
+        self.drafts_need_checkpoints = not (self.kind.can_roll_back_a_batch or self.max_rollback)
+        checkpoint_bytes = cache_bytes - self.host_cache.capacity
+        self.checkpoints = CheckpointBudget(self.slots, checkpoint_bytes, self.drafts_need_checkpoints)
+        self._followers = followers
         self._memory = memory
         self._clock = itertools.count(1)
         self._index = PrefixIndex[Slot]()
@@ -196,7 +203,20 @@ class KVCache:
             is_kept = self._memory.write_state(slot.seq, state, rewind_to=position)
         else:
             is_kept = self._memory.truncate(slot.seq, position) > 0
-        length = usable if is_kept else 0
+        self._shorten(slot, usable if is_kept else 0)
+
+    def drop_draft(self, slot: Slot, length: int) -> None:
+        """As `trim`, for the rejected draft tokens of the last forward pass."""
+        if self.max_rollback and length < slot.length and self._memory.roll_back(slot.seq, slot.spans.position(length)):
+            self._shorten(slot, length)
+        else:
+            self.trim(slot, length)
+        slot.draft_checkpoint.clear()
+
+    def _shorten(self, slot: Slot, length: int) -> None:
+        """Account for a slot that llama.cpp has cut to `length`."""
+        for follower in self._followers:
+            follower.trim(slot, length)
         slot.checkpoints = {at: state for at, state in slot.checkpoints.items() if at <= length}
         slot.draft_checkpoint.clear()
         self.used -= min(slot.unshared_cells, slot.length - length)
@@ -283,11 +303,15 @@ class KVCache:
         if self.host_cache.capacity:
             tokens = slot.tokens[: slot.length]
             size, capacity = self._memory.state_size(slot.seq), self.host_cache.capacity
+            follower_bytes = sum(follower.saved_size(slot) for follower in self._followers)
+            fixed = size + follower_bytes
             largest = max((state.nbytes for state in slot.checkpoints.values()), default=0)
-            checkpoints = thinned(slot, min(capacity - size, max(largest, int(capacity * MAX_HOST_CHECKPOINT_SHARE))))
-            if self.host_cache.make_room(tokens, slot.scope, slot.exact, size + total_bytes([checkpoints]), self.kind):
+            checkpoints = thinned(slot, min(capacity - fixed, max(largest, int(capacity * MAX_HOST_CHECKPOINT_SHARE))))
+            if self.host_cache.make_room(tokens, slot.scope, slot.exact, fixed + total_bytes([checkpoints]), self.kind):
                 state = self._memory.read_state(slot.seq, size=size)
-                self.host_cache.add(HostPrefix(tokens, slot.scope, slot.exact, state, checkpoints))
+                saved = tuple(follower.save(slot) for follower in self._followers)
+                entry = HostPrefix(tokens, slot.scope, slot.exact, state, checkpoints, saved, follower_bytes)
+                self.host_cache.add(entry)
 
     def _least_recently_used(self, exclude: object = None) -> Slot | None:
         idle = (slot for slot in self.slots if slot.length and not slot.busy and slot is not exclude)
@@ -312,6 +336,8 @@ class KVCache:
 
     def _share(self, source: Slot, slot: Slot) -> None:
         self._memory.copy(source.seq, slot.seq)
+        for follower in self._followers:
+            follower.copy(source, slot)
         slot.length, slot.exact = source.length, source.exact
         source.last_used = next(self._clock)
         slot.checkpoints = dict(source.checkpoints)
@@ -325,3 +351,5 @@ class KVCache:
             slot.checkpoints = dict(saved.checkpoints)
             self.grow(slot, len(saved.tokens))
             self.host_cache.touch(saved)
+            for restore in saved.follower_states:
+                restore(slot)

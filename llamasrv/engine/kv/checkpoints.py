@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Sequence
 
 from llamasrv.engine.kv.host_cache import Checkpoints, latest_checkpoint
 from llamasrv.engine.kv.slot import Slot
-from llamasrv.native.memory import MemoryKind
 
 logger = logging.getLogger("llamasrv.engine")
 
@@ -52,10 +51,10 @@ class CheckpointBudget:
     request does the same after any traffic.
     """
 
-    def __init__(self, slots: Sequence[Slot], capacity: int, kind: MemoryKind) -> None:
+    def __init__(self, slots: Sequence[Slot], capacity: int, drafts_need_room: bool) -> None:
         self.capacity = capacity
         self._slots = slots
-        self._drafts_need_room = not kind.can_roll_back_a_batch
+        self._drafts_need_room = drafts_need_room
         self._has_warned = False
 
     @property

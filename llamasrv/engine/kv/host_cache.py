@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,10 +38,13 @@ class HostPrefix:
     exact: int
     state: State
     checkpoints: Checkpoints
+    follower_states: tuple[Callable[[Any], None], ...] = ()
+    """What each `Follower.save` returned."""
+    follower_bytes: int = 0
 
     @property
     def size(self) -> int:
-        return self.state.nbytes + sum(state.nbytes for state in self.checkpoints.values())
+        return self.state.nbytes + self.follower_bytes + sum(state.nbytes for state in self.checkpoints.values())
 
 
 class HostPrefixCache:

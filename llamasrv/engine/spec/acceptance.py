@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+
+# A proposer's own confidence in a token is calibrated in this many buckets.
+CONFIDENCE_BUCKETS = 10
 
 
 class AcceptanceRate:
@@ -23,6 +26,19 @@ class AcceptanceRate:
     def record(self, kind: Hashable, was_accepted: bool) -> None:
         accepted, total = self._counts.get(kind, (0.0, 0.0))
         self._counts[kind] = (accepted * self._decay + was_accepted, total * self._decay + 1)
+
+    def record_draft(self, draft: Iterable[tuple[int, Hashable]], generated: Iterable[int]) -> None:
+        """Record draft tokens, each with its kind, up to the first that differs from those really generated."""
+        for (draft_token, kind), token in zip(draft, generated, strict=False):
+            self.record(kind, token == draft_token)
+            if token != draft_token:
+                break
+
+    def calibrated(self, confidence: float, mode: Hashable) -> tuple[float, Hashable]:
+        """Return the acceptance rate of tokens proposed with about this confidence, and their kind."""
+        bucket = min(int(confidence * CONFIDENCE_BUCKETS), CONFIDENCE_BUCKETS - 1)
+        kind = bucket, mode
+        return self.estimate(kind, (bucket + 0.5) / CONFIDENCE_BUCKETS), kind
 
     def decay(self, kind: Hashable) -> None:
         """Drift back to the prior, so that a kind which is no longer drafted is eventually tried again."""

@@ -92,6 +92,11 @@ class BatchCosts(NamedTuple):
         sizes = frozenset(np.nonzero(costs < default)[0].tolist()) - {0, 1}
         return cls(costs.tolist(), sizes, batched.tolist(), alone.tolist())
 
+    def beside_prefill(self, size: int) -> BatchCosts:
+        """Return the costs for `size` decoding tokens in a large batch, where each further one costs the same."""
+        per_token = (self.costs[MAX_BATCH] - self.costs[MAX_BATCH // 2]) / (MAX_BATCH // 2)
+        return BatchCosts.of(self.costs[size] + max(0, per_token) * np.maximum(0, SIZES - size))
+
 
 class _CostCurve:
     """One kernel's costs by size: a prior, corrected by the timings of each size and of the sizes near it."""

@@ -88,7 +88,7 @@ class Program:
     def _compile_to(self, target: Path) -> None:
         compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
         flags = ["-O2", "-Wall", "-shared", "-fPIC", *self.flags, "-I", str(raw.library.include_folder())]
-        command = [*compiler, *flags, str(self.source), "-o", str(target)]
+        command = [*compiler, *flags, str(self.source), "-lm", "-o", str(target)]
         try:
             subprocess.run(command, check=True, capture_output=True, errors="replace")
         except OSError as error:

@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,6 +75,12 @@ def bytes_by_type(path: Path) -> dict[int, int]:
 
 
 def _tensors(path: Path) -> list[TensorInfo]:
+    return _read_tensors(path, file_versions(path))
+
+
+# One load asks several times, and parsing a header's vocabulary takes tens of milliseconds.
+@lru_cache(maxsize=8)
+def _read_tensors(path: Path, _versions: tuple[FileVersion, ...]) -> list[TensorInfo]:
     tensors = []
     for shard in _shard_paths(path):
         with logs.captured_errors() as errors:

@@ -57,7 +57,7 @@ class SpeculativeOptions(TypedDict, total=False):
         SEMICOLONS,
         Field(
             default=[],
-            description="Values of --draft, joined by semicolons; a part may be `prediction`. Default: --draft's.",
+            description="Values of --draft or `prediction`, joined by semicolons. Default: each drafter in use.",
         ),
     ]
     tasks: Annotated[
@@ -80,15 +80,19 @@ def speculative(
     if own["drafts"] and "draft" in given:
         raise RequestError("Give draft or drafts, not both.", "drafts")
     chosen = tasks.load(own["tasks"])
-    plan = {
-        drafter: _suitable_tasks(drafter, chosen) for drafter in own["drafts"] or [checked(LLMOptions, given)["draft"]]
-    }
     models, rows, origins = [os.fspath(model), *own["also"]], [], {}
     base = {name: value for name, value in given.items() if name != "draft"}
-    with documents.progress("Measuring drafters", len(models) * sum(map(len, plan.values()))) as report:
-        for name in models:
+    plans = {
+        name: {drafter: _suitable_tasks(drafter, chosen) for drafter in own["drafts"] or _drafters(name, given)}
+        for name in models
+    }
+    n_rows = sum(len(suitable) for plan in plans.values() for suitable in plan.values())
+    with documents.progress("Measuring drafters", n_rows) as report:
+        for name, plan in plans.items():
             for drafter, suitable in plan.items():
-                settings: Any = {**base, "draft": ",".join(_parts(drafter, PREDICTION)) or None}
+                settings: Any = {**base, "draft": ",".join(_parts(drafter, PREDICTION)) or "ngram"}
+                if "recycle" not in settings["draft"].lower() and "auto" not in settings["draft"].lower():
+                    settings["fill_table"] = None
                 with LLM(name, **settings) as llm:
                     origins[name] = provenance(llm.model.path, llm.options)
                     for task in suitable:
@@ -103,6 +107,14 @@ def speculative(
         documents.write_text(Path(out) / "speculative.md", markdown(document))
         documents.write_csv(Path(out) / "speculative.csv", list(rows[0]), [list(row.values()) for row in rows])
     return document
+
+
+def _drafters(model: str, given: LLMOptions) -> list[str]:
+    """Return the `draft` option, or for `auto` each drafter that it chooses and then all of them together."""
+    if (draft := checked(LLMOptions, given)["draft"]).lower() != "auto":
+        return [draft]
+    with LLM(model, **given) as llm:
+        return list(dict.fromkeys([*_parts(llm.options["draft"]), llm.options["draft"]]))
 
 
 def _parts(drafter: str, without: str = "") -> list[str]:
@@ -127,7 +139,7 @@ def _row(llm: LLM, drafter: str, task: Task, own: SpeculativeOptions) -> dict[st
 
     def run(task: Task, drafting: bool) -> Outcome:
         # A second engine would have other memory and threads, and would change how OpenMP's threads wait.
-        with nullcontext() if drafting else engine_of(llm).without_speculation():
+        with nullcontext() if drafting else engine_of(llm).speculating_with(None):
             return tasks.run(llm, task, predicting=drafting and _uses_prediction(drafter), max_tokens=own["max_tokens"])
 
     # Untimed, to compile the grammar and let the engine learn what batches cost.

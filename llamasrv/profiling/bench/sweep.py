@@ -21,6 +21,7 @@ from llamasrv._options import STRICT_KEYS, checked
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import DEFAULT_MODEL, resolve
+from llamasrv.native import internals
 from llamasrv.native.context import CacheType
 from llamasrv.native.devices import machine
 from llamasrv.profiling import documents
@@ -42,7 +43,17 @@ AXES = {
     "flash": ("flash_attn",),
     "kv_types": ("type_k", "type_v"),
     "drafts": ("draft",),
+    "block_sizes": ("diffusion_block_size",),
+    "steps": ("diffusion_steps",),
+    "thresholds": ("diffusion_threshold",),
 }
+USUAL_AXES: dict[str, list[Any]] = {
+    "batch_sizes": [128, 512],
+    "flash": [True, False],
+    "kv_types": ["f16", "q8_0"],
+    "drafts": ["auto", "none"],
+}
+USUAL_DIFFUSION_AXES: dict[str, list[Any]] = {"block_sizes": [16, 32], "steps": [8, 16], "thresholds": [None, 0.9]}
 
 
 @with_config(STRICT_KEYS)
@@ -54,6 +65,9 @@ class SweepOptions(TypedDict, total=False):
     flash: Annotated[list[str | bool], COMMAS, Field(default=[], description="Values of --flash-attn: true,false.")]
     kv_types: Annotated[list[CacheType], COMMAS, Field(default=[], description="Values of --type-k and --type-v.")]
     drafts: Annotated[list[str], SEMICOLONS, Field(default=[], description="Values of --draft, joined by semicolons.")]
+    block_sizes: Annotated[list[int], COMMAS, Field(default=[], description="Values of --diffusion-block-size.")]
+    steps: Annotated[list[int], COMMAS, Field(default=[], description="Values of --diffusion-steps.")]
+    thresholds: Annotated[list[float], COMMAS, Field(default=[], description="Values of --diffusion-threshold.")]
     task: Annotated[str, Field(default="summary", description="Run this task's first prompt, or all of a burst.")]
     prompt: Annotated[str | None, Field(default=None, min_length=1, description="Ask this instead.")]
     max_tokens: Annotated[int, Field(default=64, ge=1, le=2**16, description="Tokens to generate in each run.")]
@@ -84,9 +98,10 @@ def sweep(
     Appends each point to sweep.jsonl under `out`, skips those that are there already, and writes sweep.json.
     """
     grid, base = split(SweepOptions, options)
-    points, task, path = _points(grid, base), _task(grid), resolve(model)
+    task, path = _task(grid), resolve(model)
     with LLM(path, **base) as llm:
-        origin = provenance(path, llm.options)
+        origin, is_diffusion = provenance(path, llm.options), internals.is_diffusion(llm.model)
+    points = _points(grid, base, is_diffusion)
     measure = partial(_measure, path, base, task, grid["max_tokens"])
     # Rows are reused only if all of this is as it was.
     key = {name: origin[name] for name in ("model_sha256", "llama_cpp_commit", "llamasrv", "device")}
@@ -95,7 +110,11 @@ def sweep(
     rows = _measure_grid(points, measure, key, log)
     usual = {"flash_attn": True} | {name: value for name, value in origin["settings"].items() if value is not None}
     ranked = sorted((row for row in rows if not row["error"]), key=lambda row: -row["tokens_per_second"])
-    changes = [{name: value for name, value in row["settings"].items() if usual[name] != value} for row in ranked]
+    usual["draft"] = checked(LLMOptions, base)["draft"]  # Not what `auto` came to mean.
+    if is_diffusion:  # Fewer passes can change the answer.
+        with_defaults = measure({}).results[0].text
+        ranked = [row for row in ranked if row["text"] == with_defaults]
+    changes = [{name: value for name, value in row["settings"].items() if usual.get(name) != value} for row in ranked]
     finalists = _confirm([change for change in changes if change][:FINALISTS], measure, grid["rounds"])
     best = max(
         (entry for entry in finalists if (entry["low"] or 0) > 1), key=lambda entry: entry["ratio"], default=None
@@ -106,13 +125,13 @@ def sweep(
     return document
 
 
-def _points(grid: Mapping[str, Any], base: LLMOptions) -> list[Point]:
+def _points(grid: Mapping[str, Any], base: LLMOptions, is_diffusion: bool) -> list[Point]:
     """Return the grid of the given axes, or else of the usual values of each axis that `base` leaves unset."""
     axes = {axis: grid[axis] for axis in AXES if grid[axis]}
     if not axes:
         cores = machine.default_threads()
-        usual = [[max(1, cores // 2), cores], [128, 512], [True, False], ["f16", "q8_0"], ["ngram", "none"]]
-        axes = {axis: values for axis, values in zip(AXES, usual, strict=True) if not base.keys() & set(AXES[axis])}
+        usual = USUAL_DIFFUSION_AXES if is_diffusion else {"threads": [max(1, cores // 2), cores], **USUAL_AXES}
+        axes = {axis: values for axis, values in usual.items() if not base.keys() & set(AXES[axis])}
     points: dict[str, Point] = {}
     for count, values in enumerate(product(*axes.values())):
         if count == MAX_POINTS:
@@ -158,7 +177,9 @@ def _measure_grid(
 def _measure_row(measure: Callable[[Point], tasks.Outcome], point: Point) -> dict[str, Any]:
     try:
         outcome = measure(point)
-    except ModelError as error:  # Such as a quantized V cache without flash attention.
+    except (ModelError, RequestError) as error:  # Such as a quantized V cache without flash attention.
+        if isinstance(error, RequestError) and error.param != "diffusion_steps":  # More steps than the block has.
+            raise
         blank = {name: None for name in _Row.__annotations__ if name not in ("key", "settings")}
         return {**blank, "text": None, "error": str(error)}
     return {

@@ -9,7 +9,7 @@ from pathlib import Path
 from llamasrv._options import split_commas
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError
-from llamasrv.models import memory, resolve
+from llamasrv.models import memory, resolve, sequence_memory
 from llamasrv.models.memory import Header, MemorySize, ModelEstimate
 from llamasrv.models.names import local_path
 from llamasrv.models.projectors import find_projector
@@ -19,7 +19,7 @@ from llamasrv.server.registry.specs import ModelSpec, read_header
 # A model gets this context length even beyond its share: a short context fails requests, and a reload does not.
 PREFERRED_MIN_CONTEXT = 8192
 # These may be given for every model, but do not reach an embedding model's context.
-GENERATOR_CACHE_OPTIONS = ("n_parallel", "n_batch", "flash_attn", "type_k", "type_v")
+GENERATOR_CACHE_OPTIONS = ("n_parallel", "max_rollback", "n_batch", "flash_attn", "type_k", "type_v")
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,12 @@ class Budget:
             return LoadPlan(MemorySize(memory.host_bytes(cache_ram)), embeds, fitted)
         options = {name: value for name, value in settings.items() if not embeds or name not in GENERATOR_CACHE_OPTIONS}
         estimate = ModelEstimate(header, files, options, self._total.gpu)
+        max_bytes = sequence_memory.budget(self._share, estimate.weight_bytes, estimate.gpu_fraction)
+        if not embeds and (sequences := sequence_memory.fitted(header.file, options, max_bytes)):
+            fitted["n_parallel"], fitted["max_rollback"] = sequences
+            estimate = ModelEstimate(header, files, options | sequences._asdict(), self._total.gpu)
+        if header.is_diffusion:  # Its context is its batch, and has a default of its own.
+            return LoadPlan(estimate.size(0, 0), embeds, fitted)
         limit = 0 if embeds else settings["max_model_len"] or 0
         n_ctx = fitted["n_ctx"] or max(limit, min(estimate.max_context, self._context_share(estimate)))
         fitted["n_ctx"] = n_ctx
@@ -82,11 +88,14 @@ class Budget:
         others = map(local_path, [*model.adapter_files, *split_commas(settings["draft"])])
         return fitted, [file for file in (path, projector, *others) if file and file.is_file()]
 
+    @property
+    def _share(self) -> MemorySize:
+        return MemorySize(self._total.ram / self._n_models, self._total.gpu / self._n_models)
+
     def _context_share(self, estimate: ModelEstimate) -> int:
         """Return the context length for an equal share of the total, so that the order of loads does not matter."""
-        share = MemorySize(self._total.ram / self._n_models, self._total.gpu / self._n_models)
         preferred = min(PREFERRED_MIN_CONTEXT, estimate.context_within(self._total))
-        return max(estimate.context_within(share), preferred, memory.MIN_USEFUL_CONTEXT)
+        return max(estimate.context_within(self._share), preferred, memory.MIN_USEFUL_CONTEXT)
 
     def _refuse_if_over_total(self, size: float, what: str, advice: str) -> None:
         total = max(sum(self._total), sum(memory.free_memory()))

@@ -13,11 +13,12 @@ from llamasrv import native
 from llamasrv._options import as_text, checked, only, split_commas
 from llamasrv.api.defaults import with_defaults
 from llamasrv.api.input.adapters import split_scale
-from llamasrv.api.loading import EmbeddingModelError, read_template, why_not_generate
+from llamasrv.api.loading import makes_embeddings, read_template
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import DEFAULT_MODEL, files
 from llamasrv.models.memory import Header
 from llamasrv.models.names import is_repository, local_path, split_choice
+from llamasrv.native import internals
 from llamasrv.native.devices.placement import Placement
 from llamasrv.native.dry_run import ModelFile
 from llamasrv.native.weights import ModelOptions
@@ -70,6 +71,7 @@ def model_specs(options: ServerOptions) -> list[ModelSpec]:
     }
     tables |= {name: table for name, table in options["models"].items() if name not in tables}
     shared: dict[str, Any] = {**only(ModelConfig, options)}
+    shared["fill_table"] = shared["fill_table"] or "idle"
     if shared["idle_timeout"] is None:
         shared["idle_timeout"] = DEFAULT_IDLE_TIMEOUT if len(tables) > 1 else 0
     if len(tables) > 1:
@@ -107,17 +109,14 @@ def check_sources(model: ModelSpec) -> Path | None:
 
 
 def read_header(path: Path, model: ModelSpec) -> Header:
-    """Read a GGUF's header, or raise if its model can neither generate nor embed. Cached until the file changes."""
+    """Read a GGUF's header. It is cached until the file changes."""
     return _cached_header(path, path.stat().st_mtime_ns, tuple(model.settings["override_kv"].items()))
 
 
 @lru_cache(maxsize=256)
 def _cached_header(path: Path, _modified: int, overrides: tuple[tuple[str, Any], ...]) -> Header:
     with native.Model(path, vocab_only=True, override_kv=dict(overrides)) as model:
-        refusal = why_not_generate(model, path.name)
-        if refusal and not isinstance(refusal, EmbeddingModelError):
-            raise refusal
-        return Header(ModelFile.of(model), model.metadata, bool(refusal))
+        return Header(ModelFile.of(model), model.metadata, makes_embeddings(model), internals.is_diffusion(model))
 
 
 def _path(text: str) -> Path:

@@ -2,40 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections import abc
+from typing import NamedTuple
 
+from llamasrv.engine.schedulable import ScheduledChunk
 from llamasrv.engine.sequence import Sequence
+
+Chunk = ScheduledChunk[Sequence]
 
 
 class Proposal(NamedTuple):
-    """A possible draft. Its tokens are produced only if the controller chooses it, as that may take time."""
+    """Tokens that may follow a sequence."""
 
+    tokens: list[int]
     accept_probs: list[float]
     """For each token, the probability that it and all before it are accepted."""
-    tokens: Callable[[int], list[int]]
-    """Produces up to this many of the tokens."""
-    seconds_per_token: float = 0.0
-    seconds_to_start: float = 0.0
+
+    def first(self, count: int) -> Proposal:
+        return Proposal(self.tokens[:count], self.accept_probs[:count])
 
 
-class Proposer(Protocol):
-    """A source of draft tokens. `api/speculation.py` builds them from the `draft` option."""
+class Proposer:
+    """A source of draft tokens. `api/speculation.py` builds them from the `draft` option.
 
-    n_params: int
-    """The size of its draft model, or 0."""
+    One whose tokens take forward passes derives from `ModelProposer`, and drafts for a whole batch at once.
+    """
+
+    name = ""
+    """As the `draft` option spells it."""
+    n_params = 0
+    """The size of its own weights."""
 
     def prepare(self, sequence: Sequence) -> None:
         """Do ahead what the first `propose` would. It is called, if at all, while a GPU computes the prompt."""
 
     def propose(self, sequence: Sequence, max_tokens: int, min_prob: float) -> Proposal | None:
-        """Propose up to `max_tokens` to follow `sequence.tokens`. A first probability below `min_prob` is of no use.
+        """Propose up to `max_tokens` at next to no cost. A first probability below `min_prob` is of no use.
 
         For a deterministic sequence, the proposal must depend on that sequence alone.
         """
+        return None
 
-    def update(self, sequence: Sequence) -> None:
-        """Learn from the tokens that `sequence` has gained, whether or not the proposal was used."""
+    def observe(self, chunks: abc.Sequence[Chunk]) -> None:
+        """Learn from a batch that has been sampled, prefill included. The target's outputs can still be read."""
 
     def forget(self, sequence: Sequence) -> None:
         """Drop the state of a sequence that has ended."""

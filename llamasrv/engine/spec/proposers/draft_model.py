@@ -2,135 +2,104 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from functools import partial
-from time import perf_counter
+from array import array
+from dataclasses import dataclass
 
 from llamasrv.engine.kv.prefix_index import common_prefix
+from llamasrv.engine.kv.slot import Slot
 from llamasrv.engine.sequence import Sequence
-from llamasrv.engine.spec.acceptance import AcceptanceRate
-from llamasrv.engine.spec.proposers.base import Proposal
+from llamasrv.engine.spec.proposers.base import Chunk
+from llamasrv.engine.spec.proposers.model import MAX_DRAFT_TOKENS, Draft, ModelProposer
 from llamasrv.engine.spec.proposers.vocab_mapping import VocabMapping, same_tokens
-from llamasrv.errors import CacheFullError, ContextOverflowError
-from llamasrv.native import Context, Slot, Vocab, internals
+from llamasrv.native.memory import SequenceMemory
+from llamasrv.native.speculative.contexts import DraftContext, DraftInput
 
-PRIOR_ACCEPTANCE_RATE = 0.75
-MAX_DRAFT_TOKENS = 15
-# The draft model's prefill serves all the drafts that follow, so its cost is spread over this many.
-PREFILL_AMORTIZATION = 16
-# A token in a batch costs about this much of a token alone.
-BATCHED_TOKEN_COST = 0.25
+# A prefill serves all the drafts that follow. They are taken to be this many, or as many as the output has tokens.
+MIN_STEPS_TO_COME = 32
 
 
 @dataclass
-class _DraftSlot:
-    """A slot of the draft model's context. It outlives its sequence, so that a chat's next prompt finds its prefix."""
+class _Mapped:
+    """A sequence in the draft model's tokens."""
 
-    slot: Slot
-    mapping: VocabMapping | None = None
-    scope: Hashable = None
+    mapping: VocabMapping
     valid: int = 0
-    """The leading tokens of `slot` that are known to equal the mapping's."""
-    drafted_at: int = 0
-    draft_tokens: list[int] = field(default_factory=list)
+    """How many leading tokens of its slot are known to equal the mapping's."""
 
 
-class DraftModelProposer:
-    """Decodes greedily with the draft model, one sequence at a time."""
+class DraftModelProposer(ModelProposer["array[int]"]):
+    """Computes a sequence's tokens only once it is asked to draft, so a prompt costs nothing unless drafts pay."""
 
-    def __init__(self, context: Context, target: Vocab) -> None:
-        self.n_params = context.model.n_params
-        self._context = context
-        self._target = target
-        self._by_text = not same_tokens(target, context.model.vocab)
-        self._free = [_DraftSlot(context.slot()) for _ in range(context.n_seq)]
-        self._assigned: dict[Sequence, _DraftSlot] = {}
-        self._acceptance = AcceptanceRate(prior_weight=8, window=64)
-        self._seconds_per_token = 0.0
+    def __init__(self, name: str, context: DraftContext, target: SequenceMemory) -> None:
+        super().__init__(name, context, target)
+        self._target_vocab = target.model.vocab
+        self._shares_vocabulary = same_tokens(self._target_vocab, context.model.vocab)
+        self._mapped: dict[Sequence, _Mapped] = {}
 
-    def prepare(self, sequence: Sequence) -> None:
-        """Do nothing: the draft model would compete with the pass, and may never be asked."""
-
-    def propose(self, sequence: Sequence, max_tokens: int, min_prob: float) -> Proposal | None:
-        state = self._assigned.get(sequence)
-        # What the draft model's cache holds changes its logits, and so its drafts and the target's batches.
-        if sequence.deterministic or not (state or self._free):
-            return None
-        if sequence.spans or len(sequence.tokens) + MAX_DRAFT_TOKENS >= self._context.n_ctx:
-            return None
-        prob = self._acceptance.estimate(sequence.is_greedy, PRIOR_ACCEPTANCE_RATE)
-        behind = len(sequence.tokens) - (state.mapping.n_consumed if state and state.mapping else 0)
-        return Proposal(
-            [prob**depth for depth in range(1, min(max_tokens, MAX_DRAFT_TOKENS) + 1)],
-            partial(self._draft, sequence),
-            self._seconds_per_token or 1e-9,  # Never 0, which would tell the controller that the tokens are free.
-            self._seconds_per_token * BATCHED_TOKEN_COST * behind / PREFILL_AMORTIZATION,
-        )
-
-    def update(self, sequence: Sequence) -> None:
-        state = self._assigned.get(sequence)
-        if not (state and state.draft_tokens):
-            self._acceptance.decay(sequence.is_greedy)
-            return
-        for token, draft_token in zip(sequence.tokens[state.drafted_at :], state.draft_tokens, strict=False):
-            self._acceptance.record(sequence.is_greedy, token == draft_token)
-            if token != draft_token:
-                break
-        state.draft_tokens = []
+    def catch_up_cost(self, chunk: Chunk) -> float:
+        sequence = chunk.sequence
+        behind = max(0, len(sequence.tokens) - 1 - len(self._held.get(chunk.slot.seq, ())))
+        generated, left = len(sequence.tokens) - sequence.prompt_length, sequence.max_length - len(sequence.tokens)
+        return self._pass_cost * self._token_cost * behind / min(left, max(MIN_STEPS_TO_COME, generated))
 
     def forget(self, sequence: Sequence) -> None:
-        if state := self._assigned.pop(sequence, None):
-            self._free.append(state)
+        self._mapped.pop(sequence, None)
 
-    def _draft(self, sequence: Sequence, count: int) -> list[int]:
-        state = self._assigned.get(sequence) or self._assign_slot(sequence)
-        if not (state and state.mapping):
-            return []
-        try:
-            draft_tokens = self._generate(state, state.mapping, sequence, count)
-        except (CacheFullError, ContextOverflowError):
-            for other in (*self._free, state):
-                other.slot.truncate(0)
-                other.valid = 0
-            return []
-        state.drafted_at, state.draft_tokens = len(sequence.tokens), state.mapping.to_target(draft_tokens)[:count]
-        return state.draft_tokens
+    def trim(self, slot: Slot, length: int) -> None:
+        if not length:
+            self._drop(slot.seq)
+        elif self._shares_vocabulary:  # Otherwise its lengths are not the target's, and the next draft cuts it.
+            self._cut(slot.seq, length)
 
-    def _assign_slot(self, sequence: Sequence) -> _DraftSlot | None:
-        """Give `sequence` the free slot with the longest matching prefix."""
-        if not self._free:
-            return None
-        mapping = VocabMapping(self._target, self._context.model.vocab, by_text=self._by_text)
-        mapping.sync(sequence.tokens)
+    def _can_draft(self, chunk: Chunk) -> bool:
+        return not chunk.sequence.spans and len(chunk.sequence.tokens) + MAX_DRAFT_TOKENS < self._context.n_ctx
 
-        def reusable(state: _DraftSlot) -> int:
-            known = state.mapping if state.scope == sequence.scope else None
-            return common_prefix(known.tokens, mapping.tokens, state.valid) if known else 0
+    def _generate(self, drafts: list[Draft], length: int, min_prob: float) -> None:
+        active, room = [], self._context.n_batch
+        for draft in drafts:
+            part = self._uncomputed(draft.chunk)
+            if part.size > room:
+                # One batch a step, so that a long prompt does not stall the streams. It drafts once it has caught up.
+                self._run_and_hold(part._replace(tokens=part.tokens[:room], n_outputs=0))
+                break
+            if part.size:
+                self._held[part.seq].extend(part.tokens)
+                active.append((draft, part))
+                if not (room := room - part.size):
+                    break
+        self._decode(active, min_prob, self._next_input)
+        for draft in drafts:
+            if draft.tokens and not self._shares_vocabulary:
+                self._translate(draft)
 
-        state = self._assigned[sequence] = max(self._free, key=reusable)
-        self._free = [other for other in self._free if other is not state]
-        state.valid = reusable(state)
-        state.mapping, state.scope, state.draft_tokens = mapping, sequence.scope, []
-        return state
+    def _run_and_hold(self, part: DraftInput) -> None:
+        self._run([part])
+        self._held[part.seq].extend(part.tokens)
 
-    def _generate(self, state: _DraftSlot, mapping: VocabMapping, sequence: Sequence, count: int) -> list[int]:
-        """Bring the slot up to date with `sequence`, and return `count` tokens in the draft model's vocabulary."""
-        slot, valid = state.slot, min(state.valid, mapping.sync(sequence.tokens))
-        tokens = mapping.tokens
-        if not tokens:
-            return []
-        computed = internals.tokens_view(slot)
-        while valid < min(len(computed), len(tokens)) and computed[valid] == tokens[valid]:
-            valid += 1
-        slot.truncate(min(valid, len(tokens) - 1))
-        state.valid = len(tokens)
-        draft_tokens, pending = [], tokens[len(slot) :].tolist()
-        for _ in range(count):
-            start = perf_counter()
-            draft_tokens.append(int(slot.eval(pending, copy=False).argmax()))
-            seconds = (perf_counter() - start) / (1 + BATCHED_TOKEN_COST * (len(pending) - 1))
-            # A moving average, which starts at the first timing.
-            self._seconds_per_token += (seconds - self._seconds_per_token) * (0.2 if self._seconds_per_token else 1)
-            pending = draft_tokens[-1:]
-        return draft_tokens
+    def _next_input(self, last: DraftInput, _: int, token: int) -> DraftInput:
+        self._held[last.seq].append(token)
+        return DraftInput(last.seq, last.position + last.size, [token], n_outputs=1)
+
+    def _uncomputed(self, chunk: Chunk) -> DraftInput:
+        """Cut the chunk's slot to where it agrees with the sequence, and return the rest of that."""
+        sequence, seq = chunk.sequence, chunk.slot.seq
+        if sequence not in self._mapped:
+            mapping = VocabMapping(self._target_vocab, self._context.model.vocab, by_text=not self._shares_vocabulary)
+            self._mapped[sequence] = _Mapped(mapping)
+        mapped, held = self._mapped[sequence], self._held.setdefault(seq, array("i"))
+        valid = min(mapped.valid, mapped.mapping.sync(sequence.tokens), len(held))
+        tokens = mapped.mapping.tokens
+        valid += common_prefix(held[valid:], tokens[valid:], len(held) - valid)
+        self._cut(seq, max(0, min(valid, len(tokens) - 1)))
+        mapped.valid = len(tokens)
+        return DraftInput(seq, len(held), tokens[len(held) :], n_outputs=1)
+
+    def _cut(self, seq: int, length: int) -> None:
+        if length < len(held := self._held.get(seq, array("i"))):
+            del held[self._context.truncate(seq, length) :]
+
+    def _translate(self, draft: Draft) -> None:
+        """Put a draft into the target's vocabulary. Each token gets the odds of the one at its place before."""
+        tokens = self._mapped[draft.chunk.sequence].mapping.to_target(draft.tokens)[: len(draft.tokens)]
+        draft.tokens = tokens
+        del draft.accept_probs[len(tokens) :], draft.kinds[len(tokens) :]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.acceptance import AcceptanceRate
-from llamasrv.engine.spec.proposers.base import Proposal
+from llamasrv.engine.spec.proposers.base import Proposal, Proposer
 from llamasrv.engine.spec.proposers.ngram_index import MAX_MATCH, NgramIndex
 
 # A token that does not pay by itself may still fill a matmul tile, down to this share of the break-even probability.
@@ -86,10 +86,8 @@ def build_index(tokens: array[int]) -> NgramIndex:
     return index
 
 
-class LookupProposer:
+class LookupProposer(Proposer):
     """The base of the proposers that draft from n-gram matches, and learn their acceptance rates."""
-
-    n_params = 0
 
     def __init__(self, eog: frozenset[int]) -> None:
         self._eog = eog
@@ -110,7 +108,7 @@ class LookupProposer:
             if prob < min_prob * MIN_TAIL_PROB_RATIO or len(accept_probs) >= max_tokens:
                 break
         tokens = [token for token, _ in state.draft_tokens]
-        return Proposal(accept_probs, lambda count: tokens[:count]) if tokens else None
+        return Proposal(tokens, accept_probs) if tokens else None
 
     def _accept_prob(self, sequence: Sequence, state: LookupState, kind: MatchKind) -> float:
         prior = kind.prior
@@ -141,11 +139,9 @@ class LookupProposer:
 
     def _record_acceptance(self, sequence: Sequence, state: LookupState) -> None:
         """Compare the last proposal with the tokens that were really generated."""
-        for token, (draft_token, kind) in zip(sequence.tokens[state.known :], state.draft_tokens, strict=False):
-            state.acceptance.record(kind, token == draft_token)
-            self._acceptance.record(kind, token == draft_token)
-            if token != draft_token:
-                break
+        generated = sequence.tokens[state.known :]
+        state.acceptance.record_draft(state.draft_tokens, generated)
+        self._acceptance.record_draft(state.draft_tokens, generated)
         state.known, state.draft_tokens = len(sequence.tokens), []
 
 

@@ -29,6 +29,8 @@ MAX_SKIPPED_LOOKUPS = 4
 class NgramProposer(LookupProposer):
     """Looks in the sequence's prompt, in its output so far, and in the earlier outputs of its scope."""
 
+    name = "ngram"
+
     def __init__(self, eog: frozenset[int]) -> None:
         super().__init__(eog)
         self._histories: OrderedDict[Hashable, NgramIndex] = OrderedDict()
@@ -64,9 +66,6 @@ class NgramProposer(LookupProposer):
                 if self._accept_prob(sequence, state, kind) >= min_prob:
                     return bucket
         return MAX_MATCH
-
-    def update(self, sequence: Sequence) -> None:
-        """Do nothing: the next `propose` catches up, so a step that proposes nothing does no work here."""
 
     def forget(self, sequence: Sequence) -> None:
         """Drop the sequence's state, and add its output to its scope's history."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from array import array
+from collections import abc
 
 from llamasrv.engine.sequence import Sequence
-from llamasrv.engine.spec.proposers.base import Proposal
+from llamasrv.engine.spec.proposers.base import Chunk, Proposal
 from llamasrv.engine.spec.proposers.lookup import (
     LookupProposer,
     LookupState,
@@ -18,6 +19,8 @@ from llamasrv.engine.spec.proposers.ngram_index import MAX_MATCH, NgramIndex
 class PredictionProposer(LookupProposer):
     """Looks in the request's predicted output, and counts how many of its tokens were accepted."""
 
+    name = "prediction"
+
     def prepare(self, sequence: Sequence) -> None:
         self._state(sequence)
 
@@ -28,13 +31,14 @@ class PredictionProposer(LookupProposer):
         matches = find_matches(state.index, sequence, is_own=True)
         return self._proposal(sequence, state, matches, max_tokens, min_prob)
 
-    def update(self, sequence: Sequence) -> None:
-        if state := self._state(sequence):
-            n_predicted = sum(
-                self._was_predicted(state.index, sequence, at) for at in range(state.known, len(sequence.tokens))
-            )
-            sequence.stats.predicted = min(len(sequence.request.prediction), sequence.stats.predicted + n_predicted)
-            self._record_acceptance(sequence, state)
+    def observe(self, chunks: abc.Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if sequence.request.prediction and (state := self._state(sequence)):
+                new = range(state.known, len(sequence.tokens))
+                n_predicted = sum(self._was_predicted(state.index, sequence, at) for at in new)
+                sequence.stats.predicted = min(len(sequence.request.prediction), sequence.stats.predicted + n_predicted)
+                self._record_acceptance(sequence, state)
 
     def forget(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)

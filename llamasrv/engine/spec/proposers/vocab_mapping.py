@@ -61,7 +61,5 @@ class VocabMapping:
         return kept
 
     def to_target(self, draft: Sequence[int]) -> list[int]:
-        """Return draft tokens in the target's vocabulary."""
-        if not self._by_text:
-            return [token if token < self._target.size else 0 for token in draft]
+        """Return the text of draft tokens in the target's vocabulary."""
         return _encode_fragment(self._target, b"".join(map(self._draft.piece, draft)).decode(errors="replace"))

@@ -1,0 +1,24 @@
+"""The interface of a second cache that keeps the same prefixes as the KV cache, as a drafter's does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+from llamasrv.engine.kv.slot import Slot
+
+
+class Follower(Protocol):
+    """`KVCache` calls these after it has done the same to its own cells."""
+
+    def copy(self, source: Slot, target: Slot) -> None:
+        """Make the empty slot `target` hold what `source` does."""
+
+    def trim(self, slot: Slot, length: int) -> None:
+        """Keep no more than belongs to the first `length` tokens."""
+
+    def saved_size(self, slot: Slot) -> int:
+        """Return the bytes that `save` would take."""
+
+    def save(self, slot: Slot) -> Callable[[Slot], None]:
+        """Copy a slot out, and return the function that loads that copy into an empty slot."""
