@@ -761,6 +761,9 @@ def ggml_flash_attn_ext_rows(ctx: Any, q: Any, k: Any, v: Any, mask: Any, kv_row
 @library.function(None, c.POINTER(ggml_tensor), c.POINTER(ggml_tensor))
 def ggml_flash_attn_ext_add_sinks(a: Any, sinks: Any, /) -> None: ...
 
+@library.function(c.POINTER(ggml_tensor), c.c_void_p, c.POINTER(ggml_tensor), c.POINTER(ggml_tensor), c.POINTER(ggml_tensor), c.POINTER(ggml_tensor), c.POINTER(ggml_tensor), c.POINTER(ggml_tensor), c.c_int64)
+def ggml_gated_delta_net(ctx: Any, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, K: int, /) -> Any: ...
+
 @library.function(c.POINTER(ggml_tensor), c.c_void_p, c.c_int, c.c_int64, c.c_int64, c.c_int64, c.c_int64, c.POINTER(c.POINTER(ggml_tensor)), c.c_int, c.c_void_p, c.c_int, c.c_void_p)
 def ggml_custom_4d(ctx: Any, type: int, ne0: int, ne1: int, ne2: int, ne3: int, args: Any, n_args: int, fun: Any, n_tasks: int, userdata: Any, /) -> Any: ...
 

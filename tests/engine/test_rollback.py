@@ -35,7 +35,8 @@ def test_sequences_that_come_and_go_keep_their_states(path, seed):
     """Prompts of many lengths arrive beside drafting streams, so that llama.cpp keeps moving their states."""
     choose = random.Random(seed)
     prompts = [words(index, choose.choice([2, 5, 9, 40, 90, 200])) for index in range(12)]
-    with open_llm(path, max_rollback=choose.choice([3, 7]), n_parallel=choose.choice([3, 5, 8])) as llm:
+    options = {"max_rollback": choose.choice([3, 7]), "n_parallel": choose.choice([3, 5, 8]), "own_kernels": seed > 0}
+    with open_llm(path, **options) as llm:
         outputs = {tuple(prompt): llm.complete(prompt, **GREEDY).tokens for prompt in prompts}
         result = draft_from(llm, outputs).complete(prompts, **GREEDY, cache_salt="apart")
     assert 0 < result.timings.accepted < result.timings.drafted

@@ -72,6 +72,7 @@ def test_each_architecture_gives_ggmls_logits(tiny, tmp_path, kind, quantization
         assert declined(context) == ({"f16 matmul"} if kind == "recurrent" else set())
     assert f"{quantization.lower()} matmul" in taken
     assert (f"{quantization.lower()} expert matmul" in taken) == (kind == "moe")
+    assert ("f32 delta net" in taken) == (kind == "qwen35")
     assert ("f16 attention" in taken) == (kind != "recurrent")
     # Rounding can tip a router's near-tie, which sends that token to another expert. ggml's own does so too.
     average = np.median if kind == "moe" else np.mean

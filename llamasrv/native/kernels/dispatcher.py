@@ -15,6 +15,7 @@ OP_NAMES = {
     raw.GGML_OP_MUL_MAT: "matmul",
     raw.GGML_OP_MUL_MAT_ID: "expert matmul",
     raw.GGML_OP_FLASH_ATTN_EXT: "attention",
+    raw.GGML_OP_GATED_DELTA_NET: "delta net",
 }
 
 
@@ -23,7 +24,7 @@ class NodeKind(NamedTuple):
 
     op: int
     type: int
-    """The ggml type of the weights, or for attention that of the cached keys."""
+    """The ggml type of the weights, or else of the cached keys or state."""
 
     def __str__(self) -> str:
         return f"{raw.ggml_type_name(self.type).decode()} {OP_NAMES[self.op]}"

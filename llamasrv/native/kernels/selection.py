@@ -42,4 +42,6 @@ def new_dispatcher(weight_types: Iterable[int], n_threads: int) -> Dispatcher | 
     # Keys and values may differ in type, so one failure rules out both.
     if all(self_check.agrees_with_ggml(library, kind) for kind in attention):
         kinds += attention
+    if self_check.agrees_with_ggml(library, delta_net := NodeKind(raw.GGML_OP_GATED_DELTA_NET, raw.GGML_TYPE_F32)):
+        kinds.append(delta_net)
     return Dispatcher(library, kinds, n_threads)

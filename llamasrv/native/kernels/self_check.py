@@ -59,10 +59,25 @@ def _attention_node(graph: Graph, type_: int) -> Any:
     return node
 
 
+def _delta_net_node(graph: Graph, type_: int) -> Any:
+    """Return a node of two sequences, with snapshots and with keys that heads share."""
+
+    def uniform(low: float, high: float, *shape: int) -> Any:
+        values = np.random.default_rng(0).uniform(low, high, shape[::-1]).astype(np.float32)
+        return graph.tensor(values, type_, shape)
+
+    queries, values = (graph.random(type_, (HEAD_SIZE, heads, TOKENS, 2)) for heads in (KV_HEADS, HEADS))
+    keys = uniform(-0.2, 0.2, HEAD_SIZE, KV_HEADS, TOKENS, 2)
+    gates, betas = uniform(-1, 0, 1, HEADS, TOKENS, 2), uniform(0, 1, 1, HEADS, TOKENS, 2)
+    state = graph.random(type_, (HEAD_SIZE, HEAD_SIZE, HEADS, 2))
+    return graph.node(raw.ggml_gated_delta_net, queries, keys, values, gates, betas, state, 3)
+
+
 TEST_NODE_BUILDERS = {
     raw.GGML_OP_MUL_MAT: _matmul_node,
     raw.GGML_OP_MUL_MAT_ID: _expert_matmul_node,
     raw.GGML_OP_FLASH_ATTN_EXT: _attention_node,
+    raw.GGML_OP_GATED_DELTA_NET: _delta_net_node,
 }
 
 

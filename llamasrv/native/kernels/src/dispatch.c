@@ -1,5 +1,6 @@
 // The library's entry points. `dispatch` turns the nodes that our kernels can compute into ggml's custom operations.
 
+#include "delta_net.h"
 #include "flash_attn.h"
 #include "matmul.h"
 
@@ -18,6 +19,7 @@ static const struct kernel KERNELS[] = {
     {GGML_OP_MUL_MAT, 0, can_multiply, matmul_shared_bytes, compute_matmul},
     {GGML_OP_MUL_MAT_ID, 0, can_multiply, matmul_shared_bytes, compute_matmul},
     {GGML_OP_FLASH_ATTN_EXT, 1, can_attend, attention_shared_bytes, compute_attention},
+    {GGML_OP_GATED_DELTA_NET, 5, can_run_delta_net, delta_net_shared_bytes, compute_delta_net},
 };
 enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
 
@@ -38,6 +40,7 @@ struct dispatcher {
     size_t shared_bytes;
     void *accelerator;  // A device such as BLAS, which keeps the nodes that it supports. May be NULL.
     supports_op *accelerator_supports;
+    struct ggml_tensor *last_delta_net;  // The last one taken, until any node of ours is computed.
     bool is_enabled[KERNEL_COUNT][GGML_TYPE_COUNT];
     int64_t counts[KERNEL_COUNT][GGML_TYPE_COUNT][2];  // Nodes declined, and nodes taken.
 };
@@ -65,6 +68,7 @@ static void compute_node(struct ggml_tensor *node, int ith, int nth, void *state
     memcpy(&params, node->op_params, sizeof params);
     nth = min(nth, dispatcher->max_threads);
     if (ith >= nth) return;
+    if (!ith) dispatcher->last_delta_net = NULL;
     struct thread thread = {&dispatcher->team, ith, nth, dispatcher->shared, dispatcher->scratches + ith};
     params.kernel->compute(node, params.original, &thread);
     finish_node(&thread);
@@ -82,10 +86,25 @@ static bool reserve_shared(struct dispatcher *dispatcher, size_t bytes) {
     return true;
 }
 
+// Drops the node that copies a delta net's snapshots into the cache, and has the kernel write them there itself.
+// ggml makes that copy on one thread. A single state is left alone, as other nodes may read it from the result.
+static void fuse_copy(struct ggml_tensor *copy, struct ggml_tensor *delta_net) {
+    struct custom_params params;
+    memcpy(&params, delta_net->op_params, sizeof params);
+    struct delta_params *saved = (struct delta_params *)params.original;
+    if (delta_net->op != GGML_OP_CUSTOM || saved->n_snapshots < 2) return;
+    if (!copies_snapshots(copy, delta_net, saved->n_snapshots)) return;
+    saved->snapshots = copy->src[1];
+    memcpy(delta_net->op_params, &params, sizeof params);
+    copy->op = GGML_OP_NONE;
+}
+
 // Rewrites a node into a custom operation if a kernel can compute it, and counts it. This is llama.cpp's `cb_eval`.
 // It always returns false (the result is not wanted), so it sees every node first and the graph then runs unsplit.
 bool dispatch(struct ggml_tensor *node, bool ask, void *state) {
     struct dispatcher *dispatcher = state;
+    if (node->op == GGML_OP_CPY && node->src[0]->view_src && node->src[0]->view_src == dispatcher->last_delta_net)
+        fuse_copy(node, dispatcher->last_delta_net);
     struct custom_params params;
     memcpy(&params, node->op_params, sizeof params);
     // The node may be rewritten already, as llama.cpp reuses a graph while the batch keeps its shape.
@@ -103,6 +122,7 @@ bool dispatch(struct ggml_tensor *node, bool ask, void *state) {
             params = (struct custom_params){compute_node, GGML_N_TASKS_MAX, dispatcher, kernel, {0}};
             memcpy(params.original, node->op_params, sizeof params.original);
             memcpy(node->op_params, &params, sizeof params);
+            if (node->op == GGML_OP_GATED_DELTA_NET) dispatcher->last_delta_net = node;
             node->op = GGML_OP_CUSTOM;
         }
     }
