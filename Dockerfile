@@ -25,14 +25,14 @@ WORKDIR /source
 # The image must run on other processors than the one that builds it. On x86-64 this needs AVX2, and no more.
 ARG CPU_FLAGS="-DGGML_NATIVE=OFF"
 # llama.cpp has a layer of its own, so that a change to the code does not compile it again.
-COPY vendor/pin.toml ./
-RUN CMAKE_ARGS="${CPU_FLAGS} ${BACKEND_FLAGS:-}" /opt/llamasrv/bin/pip install --no-cache-dir --no-deps \
+COPY llamasrv/install/pin.toml llamasrv/install/libraries_only.cmake ./
+RUN CMAKE_ARGS="-DCMAKE_PROJECT_llama.cpp_INCLUDE=/source/libraries_only.cmake ${CPU_FLAGS} ${BACKEND_FLAGS:-}" \
+    /opt/llamasrv/bin/pip install --no-cache-dir --no-deps \
     "llama-cpp-python==$(python3 -c 'import tomllib; print(tomllib.load(open("pin.toml", "rb"))["version"])')"
 COPY pyproject.toml requirements.lock README.md LICENSE ./
 COPY llamasrv llamasrv
 RUN /opt/llamasrv/bin/pip install --no-cache-dir --constraint requirements.lock . \
-    && /opt/llamasrv/bin/python -I -c "from llamasrv.native.kernels.build import preinstall; preinstall()" \
-    && /opt/llamasrv/bin/python -I -c "from llamasrv.native.parallel_sampler import preinstall; preinstall()"
+    && /opt/llamasrv/bin/python -I -c "from llamasrv.native.precompile import precompile; precompile()"
 
 # hadolint ignore=DL3006
 FROM ${BACKEND}-runtime

@@ -35,16 +35,16 @@ def test_the_lock_satisfies_every_dependency_and_names_no_host():
 
 @pytest.fixture(scope="module")
 def outside(tmp_path_factory):
-    """A folder with both distributions, and an environment that has never seen the checkout."""
+    """A folder with the distributions, and an environment that has never seen the checkout."""
     folder = tmp_path_factory.mktemp("outside")
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
+    run(sys.executable, ROOT / "vendor/build_release.py", "--out", folder, cwd=folder)
     run(sys.executable, "-m", "venv", folder / "venv", cwd=folder)
     return folder
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(2400)  # Without pip's cache, the first of them compiles llama.cpp.
-@pytest.mark.parametrize("form", ["*.whl", "*.tar.gz", "git"])
+@pytest.mark.parametrize("form", ["*-linux_*.whl", "*.tar.gz", "git"])
 def test_an_installed_copy_serves_and_profiles(outside, model_path, form, monkeypatch):
     programs = outside / "venv" / ("Scripts" if os.name == "nt" else "bin")
     python = programs / "python"
@@ -59,12 +59,16 @@ def test_an_installed_copy_serves_and_profiles(outside, model_path, form, monkey
     assert [name for name in tracked if not (package / name).exists()] == []
 
     monkeypatch.chdir(outside)
+    if form.endswith(".whl"):
+        monkeypatch.setenv("CC", "no-such-compiler")
+        monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(outside / "cache"))
     monkeypatch.setattr(sys, "executable", str(python))
     with server_process("--model", model_path) as server, httpx.Client(base_url=server.url, timeout=60) as http:
         chat = {"messages": [{"role": "user", "content": "Ready?"}], "choices": ["Yes"]}
         assert http.post("/v1/chat/completions", json=chat).json()["choices"][0]["message"]["content"] == "Yes"
         for path in ("/", "/static/page.js", "/static/page.css", "/metrics", "/docs"):
             assert http.get(path).status_code == 200
+        assert "compiler" not in server.log()
 
     # The gate compiles its native rung from a C file in the package. Its verdict is not the point here.
     flags = ["--model", model_path, "--budget", 100, "--out", outside / "gate", "--time-limit", 1]

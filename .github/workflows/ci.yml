@@ -33,7 +33,7 @@ jobs:
             ~/.cache/llamasrv-vendor/*/source
             ~/.cache/llamasrv-vendor/*/wheels
             ~/.cache/llamasrv-vendor/*/build/bin
-          key: &llama-key llama-ubuntu-24.04-${{ hashFiles('vendor/pin.toml', 'vendor/build_*.py', '.github/workflows/ci.yml') }}
+          key: &llama-key llama-ubuntu-24.04-${{ hashFiles('llamasrv/install/*', 'vendor/build_*.py', '.github/workflows/ci.yml') }}
           lookup-only: true
       - if: steps.llama.outputs.cache-hit != 'true'
         run: bash .ci/run install && python vendor/build_baseline.py
@@ -62,12 +62,38 @@ jobs:
             ~/.cache/pip
             ~/.cache/huggingface
             ~/.cache/llamasrv/models
-            ~/.cache/llamasrv-vendor/*/SmolVLM-*
+            ~/.cache/llamasrv/converter
             ~/.cache/llamasrv-vendor/*/clients-*
-          key: ${{ matrix.stage }}-${{ hashFiles('requirements.lock', 'llamasrv/models/convert/**', 'tests/images/smolvlm.py', 'tests/server/clients/*.txt', 'tests/server/clients/package.json') }}
+          key: ${{ matrix.stage }}-${{ hashFiles('requirements.lock', 'llamasrv/models/convert/**', 'tests/server/clients/*.txt', 'tests/server/clients/package.json') }}
       - run: bash .ci/run ${{ matrix.stage }}
       - uses: actions/upload-artifact@v4
         if: ${{ matrix.stage == 'gate' && !cancelled() }}
         with:
           name: regression
           path: out/regression
+
+  # As a new user there would: the published wheel of llama.cpp, then the tests of the API and a reply from the default model.
+  platform:
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04-arm, macos-15, windows-2025]
+    env:
+      CMAKE_ARGS: ""
+      # The runners have no GPU that works.
+      LLAMASRV_N_GPU_LAYERS: "0"
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python run install-backend
+      - run: python run chat --temp 0 "What is the capital of France?" </dev/null | grep Paris
+      - run: python run test tests/api/test_llm.py tests/api/test_batches.py tests/models tests/server/test_chat_completions.py
+      - if: runner.os != 'Windows'
+        run: python run test tests/kernels

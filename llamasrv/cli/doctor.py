@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import Field, with_config
 
 from llamasrv._options import STRICT_KEYS
-from llamasrv.cli.flags import add_flags, given_options
+from llamasrv.cli.flags import add_flags, add_words, given_options, take_model
 from llamasrv.cli.profile import present
 from llamasrv.profiling.diagnosis import DoctorOptions, doctor
 from llamasrv.profiling.documents import Document, cell_text
@@ -24,10 +24,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Give it the flags or variables of your server. It exits with 1 if it finds a problem."
     parser.add_argument("--json", action="store_true", help="Print one JSON document instead of a list.")
     parser.add_argument("--out", type=Path, metavar="DIR", help="Write doctor.json into this folder.")
+    add_words(parser)
     add_flags(parser, _Options)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    take_model(arguments)
     document = doctor(out=arguments.out, **given_options(arguments, _Options))
     present(arguments, document, show)
     return int(document["problems"] > 0)

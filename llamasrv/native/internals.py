@@ -121,6 +121,11 @@ def infill_tokens(vocab: Vocab) -> InfillTokens:
     return InfillTokens(*(None if token == raw.LLAMA_TOKEN_NULL else token for token in tokens))
 
 
+def all_pieces(vocab: Vocab) -> list[bytes]:
+    """Return the bytes of every token."""
+    return vocab._all_pieces()
+
+
 def build_tables(vocab: Vocab) -> None:
     """Scan the vocabulary for its special tokens now, which would otherwise delay the first request."""
     _cached = vocab.eog, vocab._hidden

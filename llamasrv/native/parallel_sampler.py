@@ -40,11 +40,6 @@ class _Batch(ctypes.Structure):
     )
 
 
-def preinstall() -> None:
-    """Compile beside the source, for an image that has no compiler."""
-    PROGRAM.compile_into(PROGRAM.source.parent)
-
-
 @cache
 def _library() -> ctypes.CDLL | None:
     try:

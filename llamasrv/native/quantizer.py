@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from llamasrv.errors import ModelError
 from llamasrv.native import raw
@@ -13,6 +13,12 @@ from llamasrv.native.runtime import logs
 
 _PREFIX = "LLAMA_FTYPE_MOSTLY_"
 QUANTIZATIONS: dict[str, int] = {n.removeprefix(_PREFIX): v for n, v in vars(raw).items() if n.startswith(_PREFIX)}
+
+
+def file_type_name(metadata: Mapping[str, str]) -> str:
+    """Return the quantization that a GGUF's metadata states, such as Q4_K_M."""
+    names = {str(number): name for name, number in QUANTIZATIONS.items()} | {str(raw.LLAMA_FTYPE_ALL_F32): "F32"}
+    return names.get(metadata.get("general.file_type", ""), "unknown")
 
 
 def quantize(source: str | os.PathLike[str], target: str | os.PathLike[str], kind: str) -> None:

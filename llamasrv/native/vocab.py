@@ -6,6 +6,7 @@ import ctypes
 import operator
 from collections.abc import Iterable
 from functools import cached_property, partial
+from typing import Any
 
 from llamasrv._options import INT32_MAX
 from llamasrv.errors import RequestError
@@ -97,6 +98,14 @@ class Vocab(Owner):
             if length >= 0:
                 return self._pieces.setdefault(token, buffer.raw[:length])
             size = -length
+
+    def _all_pieces(self) -> list[bytes]:
+        """Return `piece` of every token, several times as fast as one by one."""
+        self._require_tokenizer()
+        size, handle, to_piece = 64, self._handle._as_parameter_, raw.llama_token_to_piece
+        buffer: Any = ctypes.create_string_buffer(size)
+        lengths = ((token, to_piece(handle, token, buffer, size, 0, True)) for token in range(self.size))
+        return [buffer[:length] if length >= 0 else self.piece(token) for token, length in lengths]
 
     def text(self, token: int) -> str:
         """The token as the vocabulary spells it."""

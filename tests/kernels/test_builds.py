@@ -63,15 +63,6 @@ def test_a_build_that_does_not_compile_gives_way_to_the_next(monkeypatch):
     assert build.default_library.__wrapped__().build == builds[0]
 
 
-@pytest.mark.slow
-def test_preinstalled_builds_need_no_compiler(tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / "src"))
-    build.preinstall()
-    monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("CC", "no-such-compiler")
-    assert [build.load(name).build for name in LOCAL_BUILDS] == LOCAL_BUILDS
-
-
 @pytest.mark.usefixtures("our_kernels")
 def test_the_kernels_need_no_writable_cache_folder(monkeypatch):
     monkeypatch.setenv("LLAMASRV_CACHE_DIR", "/proc/none")

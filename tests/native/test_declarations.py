@@ -10,8 +10,8 @@ from pathlib import Path
 
 import generate
 import pytest
-from source import PIN
 
+from llamasrv.install.source import PIN
 from llamasrv.native import raw, raw_mtmd
 
 

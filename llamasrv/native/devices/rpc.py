@@ -104,9 +104,7 @@ def connect(endpoints: Sequence[str]) -> list[Worker]:
     if endpoints and not raw.ggml_backend_reg_by_name(b"RPC"):
         raise LibraryError(
             f"rpc needs a llama.cpp that was built with -DGGML_RPC=ON, and {raw.library.load()} was not. "
-            "Point LLAMASRV_LIB_PATH at such a build, or reinstall with "
-            f'CMAKE_ARGS="-DGGML_RPC=ON" pip install --force-reinstall --no-cache-dir --no-deps '
-            f"--no-binary llama-cpp-python llama-cpp-python=={raw.library.package_version}"
+            'Point LLAMASRV_LIB_PATH at such a build, or run: CMAKE_ARGS="-DGGML_RPC=ON" llamasrv install-backend'
         )
     names: dict[Address, str] = {}
     for name in endpoints:

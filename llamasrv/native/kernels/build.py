@@ -53,18 +53,18 @@ def runnable_builds() -> list[str]:
     return [name for name, build in BUILDS.items() if flags.issuperset(build.cpu_flags.split())]
 
 
+def platform_builds() -> list[str]:
+    """Return the names of the builds that some processor of this architecture can run, under this system."""
+    if sys.platform != "linux":
+        return runnable_builds()
+    return [name for name, build in BUILDS.items() if build.machine == platform.machine()]
+
+
 def program(build: str) -> Program:
     """Return the sources and compiler flags of a build."""
     # If the compiler chose where to use fused multiply-adds, a token's result could depend on the width of its tile.
     flags = [*BUILDS[build].compiler_flags.split(), "-ffp-contract=off"]
     return Program(SOURCES / "dispatch.c", sorted(SOURCES.rglob("*.h")), flags)
-
-
-def preinstall() -> None:
-    """Compile every build beside the sources, for an image that has no compiler and may run on another processor."""
-    for name, build in BUILDS.items():
-        if build.machine == platform.machine():
-            program(name).compile_into(SOURCES)
 
 
 class KernelLibrary:

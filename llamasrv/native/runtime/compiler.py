@@ -49,7 +49,7 @@ class Program:
     def compiled(self) -> Path:
         """Return the library's path, compiling it into the cache folder if it is missing or damaged.
 
-        A copy beside the source is preferred. A Docker image has one there.
+        A copy beside the source is preferred. A platform wheel and the Docker image have one there.
         """
         name = self._file_name()
         preinstalled, cached = self.source.with_name(name), cache_dir() / "native" / name

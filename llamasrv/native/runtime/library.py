@@ -111,7 +111,7 @@ class Library(_LazyLibrary):
         return Path(str(package.locate_file(relative)))
 
     def _reinstall(self) -> str:
-        return f"Run: pip install --force-reinstall --no-cache-dir {PACKAGE}=={self.package_version}"
+        return "Run: llamasrv install-backend"
 
     def _fix(self) -> str:
         if os.environ.get("LLAMASRV_LIB_PATH"):
@@ -120,6 +120,10 @@ class Library(_LazyLibrary):
 
     def _start(self) -> tuple[Path, dict[str, Any]]:
         path = self._locate()
+        if sys.platform == "win32":  # Python does not search PATH for a library's dependencies.
+            for toolkit in filter(None, map(os.environ.get, ("CUDA_PATH", "HIP_PATH"))):
+                for folder in filter(Path.is_dir, (Path(toolkit, "bin"), Path(toolkit, "bin", "x64"))):
+                    os.add_dll_directory(str(folder))
         # Elsewhere libllama's handle also finds ggml's symbols, and opening a copy would start a second registry.
         ggml = [path.with_name(f"{name}.dll") for name in ("ggml", "ggml-base") if sys.platform == "win32"]
         functions = self._bind([path, *ggml], self._fix())
