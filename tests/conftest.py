@@ -1,3 +1,4 @@
+import os
 import signal
 from functools import cache
 
@@ -9,6 +10,7 @@ from source import llama_cpp_source
 from llamasrv import LLM, native
 from llamasrv.models import resolve
 from llamasrv.native.kernels import build, selection
+from tests.browser import browser, page  # noqa: F401
 from tests.servers import serving
 from tests.tiny_models import write_tiny_model
 
@@ -17,6 +19,9 @@ REAL_MODEL_FIXTURES = {"model_path", "embedder", "reranker", "rerank_url"}
 
 # A shell starts background jobs with SIGINT ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Tests use no package index but the one that pip is set up with.
+os.environ.setdefault("LLAMASRV_TORCH_INDEX", "")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

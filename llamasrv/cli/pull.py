@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import argparse
 
+from llamasrv.cli.flags import MODEL_HELP, add_words, take_model
 from llamasrv.models import DEFAULT_MODEL, resolve
+from llamasrv.models.projectors import find_projector
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help=f"Default: {DEFAULT_MODEL}.")
+    add_words(parser, about=f"{MODEL_HELP} Default: {DEFAULT_MODEL}.")
+    parser.add_argument("--model", "-m", "-hf", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    print(resolve(arguments.model))
+    take_model(arguments)
+    path = resolve(name := getattr(arguments, "model", DEFAULT_MODEL))
+    find_projector(name, path, None)  # So that the first load needs no network.
+    print(path)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from llamasrv._options import did_you_mean
+from llamasrv.errors import ModelError
 from llamasrv.models import files
-from llamasrv.models.names import models_dir
-from llamasrv.models.sources import Folder
+from llamasrv.models.names import is_repository, models_dir, repository_dir, split_choice
 from llamasrv.native.runtime.gguf_header import file_bytes
 
 
@@ -33,10 +35,55 @@ def hub_cache() -> Path:
     return Path(constants.HF_HUB_CACHE)
 
 
+def hub_repository(path: Path) -> str | None:
+    """Return the repository that a file was downloaded from, or None if it is not in the Hub's cache."""
+    snapshots = next((folder for folder in path.parents if folder.name == "snapshots"), None)
+    return _repository_of(snapshots.parent.name) if snapshots and snapshots.parent.name.startswith("models--") else None
+
+
+def hub_folder(repository: str) -> Path:
+    """Return a repository's folder in the Hub's cache."""
+    return hub_cache() / f"models--{repository.replace('/', '--')}"
+
+
+def _repository_of(folder_name: str) -> str:
+    return folder_name.removeprefix("models--").replace("--", "/", 1)
+
+
 def downloaded_models() -> list[Downloaded]:
     """Return the models in both caches, by name. Of several versions of one, the newest stands for all."""
-    by_age = sorted((*_converted(), *_in_hub_cache()), key=lambda model: model.path.stat().st_mtime)
-    return sorted({model.name: model for model in by_age}.values())
+    return sorted({model.name: model for model in all_versions()}.values())
+
+
+def all_versions() -> list[Downloaded]:
+    """Return every version of every model in both caches, oldest first."""
+    return sorted((*_converted(), *_in_hub_cache()), key=lambda model: model.path.stat().st_mtime)
+
+
+def converted_folders() -> list[Path]:
+    """Return the GGUFs that were converted from local folders. They have no name but their path."""
+    return sorted(path for path in models_dir().glob("folders/*/*/*.gguf") if files.models_among([path.name]))
+
+
+def versions_of(name: str) -> list[Downloaded]:
+    """Return every version of the one downloaded model that `name` means, in any letter case. Raises otherwise."""
+    location, choice = split_choice(name)
+    versions = all_versions()
+    # A checkpoint's name also stands for the published GGUF that was fetched in its place.
+    pointers = repository_dir(location).glob("*.path") if is_repository(location) else ()
+    fetched = {Path(os.fsdecode(pointer.read_bytes())) for pointer in pointers}
+    names = {
+        model.name
+        for model in versions
+        if (model.repository.lower() == location.lower() or model.path in fetched)
+        and (choice or model.choice).lower() in (model.choice.lower(), model.path.name.lower())
+    }
+    if not names:
+        hint = did_you_mean(name, [model.name for model in versions] + [model.repository for model in versions])
+        raise ModelError(f"{name} is not downloaded.{hint} `llamasrv list` shows what is.")
+    if len(names) > 1:
+        raise ModelError(f"{name} is downloaded in several types. Name one: {', '.join(sorted(names))}")
+    return [model for model in versions if model.name in names]
 
 
 def _converted() -> Iterator[Downloaded]:
@@ -48,8 +95,8 @@ def _converted() -> Iterator[Downloaded]:
 
 def _in_hub_cache() -> Iterator[Downloaded]:
     for snapshot in hub_cache().glob("models--*/snapshots/*/"):
-        repository = snapshot.parts[-3].removeprefix("models--").replace("--", "/", 1)
-        names = files.models_among(Folder(snapshot).files)
+        repository = _repository_of(snapshot.parts[-3])
+        names = files.models_among(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*"))
         for name in names:
             if all((snapshot / shard).is_file() for shard in files.shard_names(name)):
                 quantization = files.quantization(name)

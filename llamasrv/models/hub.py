@@ -11,10 +11,11 @@ from huggingface_hub import constants, errors
 
 from llamasrv._cache import announce
 from llamasrv.errors import ModelError
+from llamasrv.models.downloaded import hub_folder
 from llamasrv.models.sources import Folder, Source
 
 _LISTING_TIMEOUT_S = 30
-_WEIGHTS = (".gguf", ".safetensors")
+_WEIGHTS = (".gguf", ".safetensors", ".bin")
 
 
 class Repository:
@@ -24,6 +25,8 @@ class Repository:
         info = huggingface_hub.HfApi().model_info(name, timeout=_LISTING_TIMEOUT_S)
         self.name = name
         self.files = sorted(file.rfilename for file in info.siblings or ())
+        # The Hub derives tags such as "base_model:quantized:org/name" from the model card.
+        self.base_models = {tag.rpartition(":")[2].lower() for tag in info.tags or () if tag.startswith("base_model:")}
         self._commit = info.sha
 
     def fetch(self, file: str) -> Path:
@@ -66,9 +69,21 @@ def open_repository(name: str) -> Iterator[Source]:
         raise ModelError(reason) from failure
 
 
+def gguf_repositories(name: str) -> Iterator[Repository]:
+    """Yield the repositories of GGUFs that the publisher of the model `name`, or else ggml-org, has made of it."""
+    for candidate in dict.fromkeys((f"{name}-GGUF", f"ggml-org/{name.partition('/')[2]}-GGUF")):
+        try:
+            repository = Repository(candidate)
+        except Exception:  # Whatever the reason, the checkpoint can still be converted.
+            continue
+        # Anyone may publish a fine-tune under the name of a model that ggml-org has.
+        if candidate.startswith(name) or name.lower() in repository.base_models:
+            yield repository
+
+
 def _cached_copy(name: str) -> Folder | None:
     """Return the newest cached snapshot of a repository that has weights, if any."""
-    snapshots = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--")).glob("snapshots/*")
+    snapshots = hub_folder(name).glob("snapshots/*")
     for snapshot in sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True):
         folder = Folder(snapshot, name)
         if any(file.lower().endswith(_WEIGHTS) for file in folder.files):

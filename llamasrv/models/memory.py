@@ -93,6 +93,15 @@ def free_memory() -> MemorySize:
     return MemorySize(machine.available_memory(), on_gpus)
 
 
+def where_it_fits(weight_bytes: int, free: MemorySize) -> str:
+    """Return where weights of this size would run, in a word or two, or "no" if they exceed `free`."""
+    if weight_bytes <= free.gpu:
+        return "GPU"
+    if weight_bytes + WORKING_BYTES > free.ram + free.gpu:
+        return "no"
+    return "GPU and RAM" if free.gpu else "RAM"
+
+
 def default_cache_ram(available_bytes: float) -> int:
     """Return the default of `cache_ram`, in MiB: an eighth of the available RAM, up to a limit."""
     return min(MAX_DEFAULT_CACHE_MIB, int(available_bytes) // 8 // MIB)

@@ -7,19 +7,21 @@ import os
 import re
 from pathlib import Path
 
-from llamasrv._cache import build_once, cache_dir
+from llamasrv._cache import announce, build_once, cache_dir
 from llamasrv.errors import ModelError
 from llamasrv.models import files
 from llamasrv.models.sources import Folder, Source
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 DEFAULT_TYPE = "Q8_0"
 # Increase this whenever the cache's layout changes, or the converter would write something else for the same input.
 CONVERTER_VERSION = 1
+PROJECTOR = "mmproj-F16.gguf"
+"""The file of a converted model's projector, beside the model."""
 
 _REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _WEIGHT_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors")
-_CONVERTER_INPUTS = (".safetensors", ".json", ".jinja")
+_CONVERTER_INPUTS = (".safetensors", ".json", ".jinja", ".bin", ".model")
 
 
 def resolve(name: str | os.PathLike[str]) -> Path:
@@ -125,7 +127,7 @@ def _from_hub(repository: str, choice: str | None) -> Path:
     from llamasrv.models.hub import open_repository
 
     with open_repository(repository) as source:
-        if found := _existing_gguf(source, choice):
+        if found := _existing_gguf(source, choice) or _published_gguf(source, choice):
             build_once(pointer, lambda scratch: scratch.write_bytes(os.fsencode(found)))
             return found
         return _convert(source, choice, target)
@@ -146,6 +148,24 @@ def _existing_gguf(source: Source, choice: str | None) -> Path | None:
         )
     shards = [source.fetch(shard) for shard in files.shard_names(files.choose(models, choice, source.name))]
     return files.checked(shards[0])
+
+
+def _published_gguf(source: Source, choice: str | None) -> Path | None:
+    """Download the GGUF that a checkpoint's publisher or ggml-org made of it, if either has one of this type."""
+    from llamasrv.models.convert import is_bert
+    from llamasrv.models.hub import gguf_repositories
+
+    if isinstance(source, Folder) or is_bert(source):  # A folder here is the Hub's cache, offline.
+        return None
+    for repository in gguf_repositories(source.name):
+        models = files.models_among(repository.files)
+        found = files.matching(models, choice or DEFAULT_TYPE) or ([] if choice else files.matching(models, None))
+        if len(found) == 1:
+            try:
+                return _existing_gguf(repository, found[0])
+            except ModelError as error:
+                announce(str(error))
+    return None
 
 
 def _converted_path(folder: Path, name: str, choice: str | None) -> Path:

@@ -9,7 +9,8 @@ from pathlib import Path, PurePosixPath
 from llamasrv._cache import build_once
 from llamasrv.errors import ModelError
 from llamasrv.models import files
-from llamasrv.models.names import digest, is_repository, local_path, models_dir, repository_dir, split_choice
+from llamasrv.models.downloaded import hub_repository
+from llamasrv.models.names import PROJECTOR, digest, is_repository, local_path, models_dir, repository_dir, split_choice
 from llamasrv.models.sources import Folder, Source
 
 # Projectors are small compared with their models, and lose more from quantization.
@@ -23,8 +24,12 @@ def find_projector(name: str | os.PathLike[str], model: Path, given: str | Path 
     """
     if given is None:
         location, _ = split_choice(os.fspath(name))
-        is_converted = model.is_relative_to(models_dir())
-        return None if is_converted or local_path(location).is_file() else _find_in(location, None)
+        if model.is_relative_to(models_dir()):
+            return converted if (converted := model.with_name(PROJECTOR)).is_file() else None
+        if local_path(location).exists():
+            return None if local_path(location).is_file() else _find_in(location, None)
+        # A checkpoint's name may have led to a GGUF in another repository.
+        return _find_in(hub_repository(model) or location, None)
     if str(given).lower() == "none":
         return None
     location, choice = split_choice(str(given))

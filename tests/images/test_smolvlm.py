@@ -4,31 +4,27 @@ import pytest
 from openai import OpenAI
 
 from llamasrv import LLM, Choices
+from llamasrv.models.projectors import find_projector
 from llamasrv.profiling import servers
 from tests.baseline import NEEDS_BASELINE, baseline  # noqa: F401
 from tests.images.drawing import noise, shape, sign, user
-from tests.images.smolvlm import smolvlm_folder
 from tests.servers import serving
 
 pytestmark = NEEDS_BASELINE
+NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 COLOUR = user(shape("circle", "red"), "What colour is the circle?")
 
 
 @pytest.fixture(scope="module")
-def folder():
-    return smolvlm_folder()
-
-
-@pytest.fixture(scope="module")
-def smolvlm(folder):
-    """Its projector is found in the folder."""
-    with LLM(folder, n_ctx=4096) as llm:
+def smolvlm():
+    """Its projector comes with it."""
+    with LLM(NAME, n_ctx=4096) as llm:
         yield llm
 
 
 @pytest.fixture(scope="module")
-def both(folder, smolvlm, baseline):  # noqa: F811
-    files = ["--model", str(smolvlm.model.path), "--mmproj", str(folder / "mmproj-F16.gguf")]
+def both(smolvlm, baseline):  # noqa: F811
+    files = ["--model", str(smolvlm.model.path), "--mmproj", str(find_projector(NAME, smolvlm.model.path, None))]
     command = [str(baseline / "llama-server"), "--port", "{port}", "--threads", str(smolvlm.options["n_threads"])]
     with serving(smolvlm) as url, servers.serving("llama-server", command + files) as (_, native):
         yield [OpenAI(base_url=f"{root}/v1", api_key="k") for root in (url, "http://{}:{}".format(*native._address))]

@@ -103,7 +103,7 @@ def weights_with(**changes):
     [
         ({"model.safetensors": weights_with()[:-9]}, "not a whole safetensors file"),
         ({"model.safetensors": b"version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
-        ({"model.safetensors": None, "pytorch_model.bin": b""}, "neither model.safetensors nor"),
+        ({"model.safetensors": None, "model.onnx": b""}, "neither model.safetensors nor"),
         ({"model.safetensors": None, "model.safetensors.index.json": {"weight_map": {"w": "b"}}}, "lacks b"),
         ({"model.safetensors": weights_with(**{"lm_head.weight": None})}, "lack lm_head.weight"),
         ({"model.safetensors": weights_with(gate=np.ones(2, "f"))}, "such as gate"),

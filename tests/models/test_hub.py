@@ -1,6 +1,7 @@
 """The real Hub client against a small Hub on the loopback interface."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -8,8 +9,10 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from llamasrv.cli import main
 from llamasrv.errors import ModelError
 from llamasrv.models import resolve
+from llamasrv.models.convert import upstream as converter
 from llamasrv.models.projectors import find_projector
 from tests.models.checkpoints import GGUF, as_bytes, checkpoint, save
 
@@ -33,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/"):
             siblings = [{"rfilename": file} for file in hub.repositories[name]]
-            self.reply(200, as_bytes({"id": name, "sha": COMMIT, "siblings": siblings}), {})
+            self.reply(200, as_bytes({"id": name, "sha": COMMIT, "siblings": siblings, "tags": hub.tags.get(name)}), {})
         elif name in hub.refusals:
             self.reply(403, b"", hub.refusals[name])
         else:
@@ -58,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(cache, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.repositories = {"org/m-GGUF": QUANTIZED, "org/tiny": checkpoint("BF16", shards=2)}
-        server.requests, server.refusals = [], {}
+        server.requests, server.refusals, server.tags = [], {}, {}
         # The client reads HF_ENDPOINT and its other variables once, when imported.
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -138,14 +141,15 @@ def test_an_unwritable_download_folder_is_named(hub, tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("org/tiny", {"architectures": ["MambaForCausalLM"]}, r"architecture is MambaForCausalLM.*org/repo-GGUF"),
+        ("org/tiny", {"architectures": ["MPNetModel"]}, r"llama\.cpp cannot run org/tiny: .* MPNetModel"),
         ("org/tiny", {"quantization_config": {"quant_method": "awq"}}, "already quantized, with awq"),
         ("org/tiny", {"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type is 'dynamic'"),
         ("org/tiny", {"vocab_size": 100}, "vocab_size is 100"),
         ("org/tiny:Q9", {}, r"Q9.*Q4_K_M"),
     ],
 )
-def test_refusals_come_before_the_weights_are_downloaded(hub, name, change, cause):
+def test_refusals_come_before_the_weights_are_downloaded(hub, monkeypatch, upstream, name, change, cause):
+    monkeypatch.setattr(converter, "_source", lambda: upstream)
     hub.repositories["org/tiny"]["config.json"] |= change
     with pytest.raises(ModelError, match=cause):
         resolve(name)
@@ -168,3 +172,82 @@ def test_a_projector_comes_with_its_model_and_is_looked_for_once(hub):
     assert not hub.requests
     with pytest.raises(ModelError, match="no projector at org/blind-GGUF"):
         found("org/m-GGUF", "org/blind-GGUF")
+
+
+@pytest.mark.parametrize(
+    ("repository", "base_model", "name", "expected"),
+    [
+        ("org/tiny-GGUF", None, "org/tiny", "m-Q8_0-00001-of-00002.gguf"),
+        ("org/tiny-GGUF", None, "org/tiny:q4_k_m", "m-Q4_K_M.gguf"),
+        ("org/tiny-GGUF", None, "org/tiny:F16", "tiny-F16.gguf"),
+        ("ggml-org/tiny-GGUF", "Org/Tiny", "org/tiny", "m-Q8_0-00001-of-00002.gguf"),
+        ("ggml-org/tiny-GGUF", "other/tiny", "org/tiny", "tiny-Q8_0.gguf"),
+        ("stranger/tiny-GGUF", "org/tiny", "org/tiny", "tiny-Q8_0.gguf"),
+    ],
+)
+def test_a_gguf_of_the_publisher_or_of_ggml_org_is_preferred(hub, repository, base_model, name, expected):
+    hub.repositories[repository], hub.tags[repository] = QUANTIZED, [f"base_model:quantized:{base_model}"]
+    path, is_published = resolve(name), expected.startswith("m-")
+    assert path.name == expected
+    assert any(file.endswith(".safetensors") for file in downloaded(hub)) != is_published
+    assert bool(find_projector(name, path, None)) == is_published
+    hub.requests.clear()
+    assert resolve(name) == path
+    assert not hub.requests
+
+
+def test_a_gated_checkpoint_has_an_open_gguf_and_a_refused_gguf_has_a_checkpoint(hub):
+    hub.repositories["org/tiny-GGUF"] = QUANTIZED
+    hub.refusals = {"org/tiny": {"X-Error-Code": "GatedRepo"}}
+    assert resolve("org/tiny:Q4_K_M").name == "m-Q4_K_M.gguf"
+    hub.refusals = {"org/tiny-GGUF": {}}
+    assert resolve("org/tiny").name == "tiny-Q8_0.gguf"
+
+
+def listed(capsys):
+    capsys.readouterr()
+    assert main(["list", "--json"]) == 0
+    return {model["name"]: model for model in json.loads(capsys.readouterr().out)}
+
+
+def bytes_in(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
+
+
+def test_list_show_and_rm_cover_both_caches(hub, tmp_path, capsys):
+    assert listed(capsys) == {}
+    for name in ("org/m-GGUF", "org/m-GGUF:Q8_0", "org/tiny", "org/tiny:F16"):
+        assert main(["pull", name]) == 0
+    models = listed(capsys)
+    assert list(models) == ["org/m-GGUF:Q4_K_M", "org/m-GGUF:Q8_0", "org/tiny:F16", "org/tiny:Q8_0"]
+    assert models["org/m-GGUF:Q8_0"]["bytes"] == 2 * len(GGUF + b"1")
+    assert [model["origin"] for model in models.values()] == ["downloaded"] * 2 + ["converted"] * 2
+    hub.requests.clear()
+    assert main(["show", "ORG/tiny:f16", "--json"]) == 0
+    shown = json.loads(capsys.readouterr().out)
+    assert (shown["architecture"], shown["quantization"]) == ("llama", "F16")
+    assert shown["context_that_fits"] == shown["trained_context"]
+
+    (own := tmp_path / "own.gguf").write_bytes(GGUF)
+    for names, cause in [("org/tiny", "several types"), ("org/tiny:F16 org/tinny", "Did you mean"), (own, "your own")]:
+        assert main(["rm", *str(names).split()]) == 2
+        assert cause in capsys.readouterr().err
+    assert listed(capsys).keys() == models.keys()
+
+    downloads = tmp_path / "downloads"
+    assert main(["rm", "org/m-GGUF:Q8_0", "org/tiny:F16"]) == 0
+    assert "Its checkpoint stays" in capsys.readouterr().out
+    assert {file.name for file in downloads.rglob("*.gguf")} == {"m-Q4_K_M.gguf", "mmproj-Q8_0.gguf"}
+    assert main(["rm", "org/m-GGUF", "org/tiny", "--source"]) == 0
+    assert listed(capsys) == {}
+    assert not [*downloads.rglob("*.gguf"), *downloads.rglob("*.safetensors")]
+    assert bytes_in(downloads / "models--org--m-GGUF" / "blobs") == 0
+    assert not hub.requests
+    assert resolve("org/m-GGUF").read_bytes() == GGUF + b"4"
+
+
+def test_rm_keeps_a_blob_that_another_file_shares(hub):
+    hub.repositories["org/same-GGUF"] = {"a-Q4_0.gguf": GGUF, "a-Q5_0.gguf": GGUF}
+    _, kept = resolve("org/same-GGUF:Q4_0"), resolve("org/same-GGUF:Q5_0")
+    assert main(["rm", "org/same-GGUF:Q4_0"]) == 0
+    assert kept.read_bytes() == GGUF

@@ -51,12 +51,14 @@ def test_gemma_4_grows_only_by_its_layers_of_full_attention(upstream):
 
 
 @pytest.mark.parametrize("kind", ["dream", "encoder-decoder"])
-def test_kinds_that_cannot_run_pass_the_estimate_and_are_refused_by_name(tiny, monkeypatch, kind):
-    with monkeypatch.context() as patch:
-        patch.setattr(machine, "gpus", lambda: [machine.Gpu("CUDA", "card", 8192 * MIB, 8192 * MIB)])
-        assert memory.layers_that_fit(tiny(kind), None) == -1
-    with pytest.raises(ModelError, match=f"{kind} model"):
-        LLM(tiny(kind))
+def test_kinds_without_a_usual_cache_pass_the_estimate(tiny, monkeypatch, kind):
+    monkeypatch.setattr(machine, "gpus", lambda: [machine.Gpu("CUDA", "card", 8192 * MIB, 8192 * MIB)])
+    assert memory.layers_that_fit(tiny(kind), None) == -1
+
+
+def test_an_encoder_decoder_model_is_refused_by_name(tiny):
+    with pytest.raises(ModelError, match="encoder-decoder model"):
+        LLM(tiny("encoder-decoder"))
 
 
 def test_a_model_that_does_not_load_without_its_tokenizer_is_measured_with_it(tiny):
@@ -87,7 +89,7 @@ def test_a_quantized_cache_lets_more_layers_fit(model_path, monkeypatch):
 @pytest.mark.parametrize("kind", ["window", "lfm2"])
 def test_the_servers_budget_counts_the_same_cache(tiny, monkeypatch, kind):
     monkeypatch.setattr(machine, "gpus", list)
-    given = {"n_ctx": 2**16, "type_k": "q8_0", "n_parallel": 8}
+    given = {"n_ctx": 2**16, "type_k": "q8_0", "n_parallel": 8, "max_rollback": 3}
     [spec] = model_specs(checked(ServerOptions, {"model": str(tiny(kind)), "cache_ram": 0, **given}))
     with native.Model(tiny(kind), vocab_only=True) as model:
         expected = memory.WORKING_BYTES + tiny(kind).stat().st_size + cache_size(model, **given).at(2**16)

@@ -1,5 +1,5 @@
-"""Converts safetensors checkpoints to GGUF, without torch."""
+"""Converts checkpoints to GGUF: Llama and BERT by itself, and all others with llama.cpp's converter."""
 
-from llamasrv.models.convert.pipeline import convert
+from llamasrv.models.convert.pipeline import convert, is_bert
 
-__all__ = ["convert"]
+__all__ = ["convert", "is_bert"]

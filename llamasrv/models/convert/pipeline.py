@@ -11,16 +11,23 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from pydantic import BaseModel
 from rich.console import Console
-from rich.progress import Progress
 
 from llamasrv._cache import announce, build_once
+from llamasrv._progress import progress
 from llamasrv.errors import ModelError
+from llamasrv.install.source import PIN
+from llamasrv.models.convert import upstream
 from llamasrv.models.convert.bert import Bert
 from llamasrv.models.convert.checkpoint import Metadata, Tensor, UnsupportedError, Weights, read_settings
 from llamasrv.models.convert.llama import Llama
-from llamasrv.models.names import CONVERTER_VERSION
+from llamasrv.models.names import CONVERTER_VERSION, PROJECTOR
 from llamasrv.models.sources import Source
 
+Writer = Callable[[Path, str], None]
+"""Writes the GGUF to a path, in one of `_FILE_TYPES` or in `_OWN_16_BITS`."""
+
+_OWN_16_BITS = "AUTO"
+# These convert without PyTorch. All others go to llama.cpp's converter.
 _ARCHITECTURES: dict[str, Callable[[Source], Llama | Bert]] = {
     "LlamaForCausalLM": Llama,
     "LLaMAForCausalLM": Llama,
@@ -39,10 +46,23 @@ _FILE_TYPES = {
 _NEED_IMATRIX = {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "Q2_K_S"}
 
 
-class _ModelIdentity(BaseModel):
+class _Part(BaseModel):
     architectures: list[str] | None = None
+
+
+class _ModelIdentity(_Part):
     model_type: str | None = None
     quantization_config: dict[str, object] | None = None
+    text_config: _Part | None = None
+    vision_config: _Part | None = None
+
+    @property
+    def architecture(self) -> str:
+        return self.architectures[0] if self.architectures else self.model_type or "not stated"
+
+    def names_with(self, part: _Part | None) -> set[str]:
+        """Return its architecture and that of a part. llama.cpp's converter goes by either, depending on the model."""
+        return {self.architecture, *((part and part.architectures) or ())}
 
 
 def convert(source: Source, file_type: str, target: Path) -> Path:
@@ -50,30 +70,25 @@ def convert(source: Source, file_type: str, target: Path) -> Path:
     if file_type not in _FILE_TYPES:
         _check_quantization(file_type)
     try:
-        model = _architecture(source)
-        weights = Weights(source)
-        tensors = list(model.tensors(weights))
+        identity = read_settings(source, "config.json", _ModelIdentity)
+        prepare = _own_writer if _has_own_converter(source, identity) else _upstream_writer
+        write = prepare(source, identity, target)
     except (UnsupportedError, UnicodeError) as error:
         raise ModelError(
             f"Cannot convert {source.name}: {error}. Use a GGUF of this model instead: look on the Hub for a "
-            "repository whose name ends in -GGUF and give it as org/repo-GGUF:Q4_K_M, or make one with llama.cpp's "
-            "convert_hf_to_gguf.py."
+            "repository whose name ends in -GGUF, and give it as org/repo-GGUF:Q4_K_M."
         ) from error
-    metadata = {
-        "general.name": target.stem.removesuffix(f"-{file_type}").encode(errors="replace").decode(),
-        "llamasrv.converter_version": CONVERTER_VERSION,
-    } | model.metadata
 
     def build(scratch: Path) -> None:
         announce(f"Converting {source.name} to {file_type}, once")
         if file_type in _FILE_TYPES:
-            _write(scratch, model.name, metadata, tensors, file_type)
+            write(scratch, file_type)
             return
         from llamasrv import native
 
         unquantized = scratch.with_suffix(".unquantized")
         try:
-            _write(unquantized, model.name, metadata, tensors, "BF16" if weights.has_bfloat16 else "F16")
+            write(unquantized, _OWN_16_BITS)
             with Console(stderr=True).status(f"Quantizing to {file_type}"):
                 native.quantize(unquantized, scratch, file_type)
         finally:
@@ -82,23 +97,67 @@ def convert(source: Source, file_type: str, target: Path) -> Path:
     return build_once(target, build)
 
 
+def is_bert(source: Source) -> bool:
+    """Return whether `source` is a BERT. Published GGUFs of those lack what a reranker needs to mark its document."""
+    try:
+        return _ARCHITECTURES.get(read_settings(source, "config.json", _ModelIdentity).architecture) is Bert
+    except (UnsupportedError, ModelError):  # A gated repository lists its files, but gives none.
+        return False
+
+
+def _has_own_converter(source: Source, identity: _ModelIdentity) -> bool:
+    """Return whether the checkpoint is one that converts without PyTorch."""
+    has_only_sentencepiece = "tokenizer.model" in source.files and "tokenizer.json" not in source.files
+    return identity.architecture in _ARCHITECTURES and not (
+        has_only_sentencepiece or upstream.torch_weight_files(source)
+    )
+
+
+def _own_writer(source: Source, identity: _ModelIdentity, target: Path) -> Writer:
+    if identity.quantization_config:
+        method = identity.quantization_config.get("quant_method", "an unknown method")
+        raise UnsupportedError(f"its weights are already quantized, with {method}")
+    model = _ARCHITECTURES[identity.architecture](source)
+    weights = Weights(source)
+    tensors = list(model.tensors(weights))
+    metadata = {
+        "general.name": target.stem.rpartition("-")[0].encode(errors="replace").decode(),
+        "llamasrv.converter_version": CONVERTER_VERSION,
+    } | model.metadata
+
+    def write(path: Path, file_type: str) -> None:
+        if file_type == _OWN_16_BITS:
+            file_type = "BF16" if weights.has_bfloat16 else "F16"
+        _write(path, model.name, metadata, tensors, file_type)
+
+    return write
+
+
+def _upstream_writer(source: Source, identity: _ModelIdentity, target: Path) -> Writer:
+    models, projectors = upstream.known_architectures()
+    if models.isdisjoint(identity.names_with(identity.text_config)):
+        raise ModelError(
+            f"llama.cpp cannot run {source.name}: its architecture, {identity.architecture}, is not among those of "
+            f"the pinned version ({PIN['llama_commit']}). Choose another model."
+        )
+    checkpoint = upstream.Checkpoint(source)
+    has_projector = bool(identity.vision_config and projectors & identity.names_with(identity.vision_config))
+
+    def write(path: Path, file_type: str) -> None:
+        # First, so that a model in the cache always has its projector.
+        if has_projector:
+            build_once(target.with_name(PROJECTOR), lambda to: checkpoint.write(to, "F16", is_projector=True))
+        checkpoint.write(path, file_type)
+
+    return write
+
+
 def _check_quantization(file_type: str) -> None:
     from llamasrv.native.quantizer import QUANTIZATIONS
 
     if file_type not in QUANTIZATIONS or file_type in _NEED_IMATRIX:
         offered = [name for name in _FILE_TYPES | QUANTIZATIONS if name not in _NEED_IMATRIX]
         raise ModelError(f"Safetensors cannot be converted to {file_type}. Choose from: {', '.join(offered)}.")
-
-
-def _architecture(source: Source) -> Llama | Bert:
-    identity = read_settings(source, "config.json", _ModelIdentity)
-    name = identity.architectures[0] if identity.architectures else identity.model_type or "not stated"
-    if name not in _ARCHITECTURES:
-        raise UnsupportedError(f"its architecture is {name}, and only Llama and BERT are converted")
-    if identity.quantization_config:
-        method = identity.quantization_config.get("quant_method", "an unknown method")
-        raise UnsupportedError(f"its weights are already quantized, with {method}")
-    return _ARCHITECTURES[name](source)
 
 
 def _tensor_type(tensor: Tensor, file_type: str) -> TensorType:
@@ -129,13 +188,11 @@ def _write(path: Path, architecture: str, metadata: Metadata, tensors: list[Tens
     finally:
         writer.close()
     # The writer takes whole tensors only, and one embedding table can be gigabytes, so the data is appended here.
-    progress = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False)
-    progress.disable = not progress.console.is_terminal
-    with path.open("ab") as file, progress:
-        task = progress.add_task("Converting", total=sum(math.prod(tensor.shape) for tensor in tensors))
+    total, done = sum(math.prod(tensor.shape) for tensor in tensors), 0
+    with path.open("ab") as file, progress("Converting", total) as report:
         for tensor, stored_as in zip(tensors, types, strict=True):
             writer.write_padding(file, file.tell())
             for block in tensor.blocks():
                 file.write(gguf.quantize(block, stored_as).tobytes())
-                progress.advance(task, block.size)
+                report(done := done + block.size)
         writer.write_padding(file, file.tell())

@@ -30,7 +30,8 @@ logger = logging.getLogger("llamasrv.server")
 T = TypeVar("T")
 Observer = Callable[[str, LLM], AbstractContextManager[object]]
 """Makes a context manager from a model's name and `LLM`. That is entered after a load, and left before the unload."""
-UnloadReason = Literal["idle", "room"]  # "room" is an eviction. These are label values of a metric.
+UnloadReason = Literal["idle", "room", "request"]  # These are label values of a metric.
+_WHY = {"idle": "it is idle", "room": "its memory is needed", "request": "a client asked"}
 
 
 class ModelEntry:
@@ -134,7 +135,7 @@ class ModelEntry:
             if not done.cancelled() and (error := done.exception()):
                 logger.error("Unloading %s failed", self.name, exc_info=error)
 
-        logger.info("Unloading %s: %s.", self.name, "it is idle" if reason == "idle" else "its memory is needed")
+        logger.info("Unloading %s: %s.", self.name, _WHY[reason])
         self.unloads[reason] += 1
         self.unloading = self.run_in_thread(self._free_and_collect, self._detach())
         self.unloading.add_done_callback(on_unloaded)

@@ -20,7 +20,7 @@ from llamasrv.errors import LlamasrvError
 from llamasrv.models import memory
 from llamasrv.native.devices import machine
 from llamasrv.server.registry.budget import Budget
-from llamasrv.server.registry.entry import ModelEntry
+from llamasrv.server.registry.entry import ModelEntry, UnloadReason
 from llamasrv.server.settings import ServerOptions
 
 logger = logging.getLogger("llamasrv.server")
@@ -78,13 +78,22 @@ class Loader:
         """Unload the models that are past their idle timeout, and evict one if RAM has run low."""
         for model in self._idle():
             if 0 < (model.spec.settings["idle_timeout"] or 0) <= time.monotonic() - model.last_used:
-                if not self._budget:
-                    gc.unfreeze()  # A single model was loaded before `gc.freeze()`, and could not be collected.
-                model.unload("idle")
+                self._unload(model, "idle")
         # Other programs may have grown. The last model stays, or one that barely fits would load for every request.
         loaded = [model for model in self._models if model.instance]
         if len(loaded) > 1 and machine.available_memory() < memory.WORKING_BYTES:
             self._evict(loaded)
+
+    def unload_unless_busy(self, model: ModelEntry) -> bool:
+        """Start unloading `model` if it is loaded. Returns False, and does nothing, if it is in use or loading."""
+        if model in self._idle():
+            self._unload(model, "request")
+        return not (model.instance or model in self._loads)
+
+    def _unload(self, model: ModelEntry, reason: UnloadReason) -> None:
+        if not self._budget:
+            gc.unfreeze()  # A single model was loaded before `gc.freeze()`, and could not be collected.
+        model.unload(reason)
 
     def _idle(self) -> list[ModelEntry]:
         """Return the idle models, least recently used first."""

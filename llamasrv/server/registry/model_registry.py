@@ -39,6 +39,8 @@ class ModelRegistry:
         self.models = [ModelEntry(spec) for spec in model_specs(options)]
         self.names = {name: model for model in self.models for name in (model.name, *model.spec.settings["lora"])}
         self.has_several = len(self.models) > 1
+        self.is_borrowed = instance is not None
+        """Whether its model was loaded by the caller, so that it could not be loaded again."""
         self.loader = Loader(self.models, options)
         self._created = int(time.time())
         self._step_timeout = options["step_timeout"]

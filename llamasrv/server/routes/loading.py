@@ -1,0 +1,43 @@
+"""`/models/load` and `/models/unload`, as in llama-server's router mode."""
+
+from __future__ import annotations
+
+import asyncio
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from pydantic import with_config
+from typing_extensions import TypedDict
+
+from llamasrv._options import STRICT_KEYS
+from llamasrv.server.http.bodies import documented, read_body
+from llamasrv.server.http.responses import json_response
+from llamasrv.server.registry.model_registry import registry
+from llamasrv.server.routes import dependencies
+
+router = APIRouter()
+
+
+@with_config(STRICT_KEYS)
+class ModelBody(TypedDict, total=False):
+    model: str
+
+
+@router.post("/models/load", openapi_extra=documented(ModelBody))
+async def load_model(request: Request) -> Response:
+    """Load one of the server's models, and answer once it is ready."""
+    await dependencies.vocabulary(request, await read_body(request, ModelBody))
+    return json_response({"success": True})
+
+
+@router.post("/models/unload", openapi_extra=documented(ModelBody))
+async def unload_model(request: Request) -> Response:
+    """Free a model's memory. The next request for it loads it again. A model that is in use gives a 409."""
+    body, models = await read_body(request, ModelBody), registry(request)
+    name, model = models.find(body.get("model"))
+    if models.is_borrowed:
+        raise HTTPException(409, f"{name} belongs to the program that runs this server, and cannot be unloaded.")
+    if not models.loader.unload_unless_busy(model):
+        raise HTTPException(409, f"{name} is in use. Try again when its requests have ended.")
+    if model.unloading:
+        await asyncio.wait([model.unloading])
+    return json_response({"success": True})
