@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from collections.abc import AsyncGenerator, Iterable
 from functools import partial
-from typing import Unpack
+from typing import Literal, Unpack, overload
 
+from llamasrv.api.batches import BatchRun, Finished, ItemError, in_order
 from llamasrv.api.input.processor import InputProcessor, Messages, Output, Prompts
 from llamasrv.api.options import ChatOptions, CompletionOptions
-from llamasrv.api.results import Result, T
+from llamasrv.api.results import Result, T, ToolRunResult
 from llamasrv.api.streams import AsyncStream
 from llamasrv.api.tool_loop import ToolLoop
 from llamasrv.engine.core import Engine
@@ -47,25 +47,69 @@ class AsyncLLM:
             self._owner, self._engine, partial(self._input_processor.completion, prompt, output, options)
         )
 
+    @overload
     async def batch(
-        self, conversations: Iterable[Messages], *, output: Output[T] = None, **options: Unpack[ChatOptions]
-    ) -> list[Result[T]]:
-        """`chat` with each, all at once. The results are in the order of the input."""
-        processors = await asyncio.to_thread(self._input_processor.batch, conversations, output, options)
-        with ExitStack() as cancelling:
-            streams = [cancelling.enter_context(closing(AsyncStream(self._owner, self._engine, p))) for p in processors]
-            self._engine.submit(*(processor.handle for processor in processors))
-            return [await stream.wait() for stream in streams]
+        self,
+        conversations: Iterable[Messages],
+        *,
+        output: Output[T] = None,
+        return_exceptions: Literal[False] = False,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result[T]]: ...
 
-    async def run_tools(self, messages: Messages, *, max_rounds: int = 8, **options: Unpack[ChatOptions]) -> Result:
+    @overload
+    async def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        output: Output[T] = None,
+        return_exceptions: bool,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result[T] | ItemError]: ...
+
+    async def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        output: Output[T] = None,
+        return_exceptions: bool = False,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result[T]] | list[Result[T] | ItemError]:
+        """`chat` with each, all at once. The results are in the order of the input."""
+        run = self._batch_run(
+            (conversations, output, options), is_lazy=False, raises=not return_exceptions, shows_progress=progress
+        )
+        return in_order([finished async for finished in run.results_async()])
+
+    def as_completed(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        output: Output[T] = None,
+        progress: bool = False,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Finished[T], None]:
+        """As `batch`, but yield each item's index and its result or error as it ends."""
+        run = self._batch_run((conversations, output, options), is_lazy=True, raises=False, shows_progress=progress)
+        return run.results_async()
+
+    async def run_tools(
+        self, messages: Messages, *, max_rounds: int = 8, **options: Unpack[ChatOptions]
+    ) -> ToolRunResult:
         """Chat with function calling until the model answers. Tools may be async; others run on a worker thread."""
         loop = ToolLoop(messages, max_rounds, options)
         while calls := loop.calls(result := await self.chat(loop.messages, **loop.options)):
             for call in calls:
                 value = await asyncio.to_thread(loop.call, call)
                 loop.answer(call, await value if inspect.isawaitable(value) else value)
-        return result
+        return loop.finish(result)
 
     async def prompt_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """Return the prompt that `chat` would run."""
         return await asyncio.to_thread(self._input_processor.prompt_tokens, messages, options)
+
+    def _batch_run(self, call: tuple[Iterable[Messages], Output[T], ChatOptions], **how: bool) -> BatchRun[T]:
+        return BatchRun(self._owner, self._input_processor, self._engine, call, **how)

@@ -111,7 +111,7 @@ def with_system_prompt(
     messages: Sequence[Mapping[str, Any]], prompt: str | None
 ) -> Iterator[Sequence[Mapping[str, Any]]]:
     """Yield `messages`, after `prompt` if they have no system message. Errors keep the caller's own numbering."""
-    if not (prompt and isinstance(messages, list | tuple) and messages) or any(map(_is_system, messages)):
+    if not (prompt and isinstance(messages, list | tuple) and messages) or has_system_message(messages):
         yield messages
         return
     try:
@@ -121,6 +121,11 @@ def with_system_prompt(
             place = f"messages[{int(found[1]) - 1}]"
             error.args, error.param = (str(error).replace(found[0], place, 1),), param.replace(found[0], place, 1)
         raise
+
+
+def has_system_message(messages: object) -> bool:
+    """Return whether `messages` is a conversation with a system message."""
+    return isinstance(messages, list | tuple) and any(map(_is_system, messages))
 
 
 def _is_system(message: Any) -> bool:

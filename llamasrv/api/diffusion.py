@@ -28,6 +28,7 @@ _REFUSED_AT_LOAD: dict[str, tuple[tuple[object, ...], str]] = {
     "mmproj": (("none",), "it takes no images"),
 }
 _NEUTRAL_IN_CALLS = {
+    "logits_processor": None,
     "repeat_penalty": 1,
     "frequency_penalty": 0,
     "presence_penalty": 0,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from llamasrv import native
 from llamasrv._options import checked
+from llamasrv.api import tracing
 from llamasrv.api.input.embedding import EmbeddingInputs, Tokens, as_list, packs
 from llamasrv.errors import ClosedError, RequestError
 from llamasrv.models import resolve
@@ -24,6 +26,8 @@ from llamasrv.native.model import model_options
 from llamasrv.native.runtime import threadpool
 from llamasrv.native.runtime.handles import Closing
 from llamasrv.native.weights import ModelOptions
+
+logger = logging.getLogger("llamasrv")
 
 Floats = NDArray[np.float32]
 Inputs = str | Sequence[int] | Iterable[str | Sequence[int]]
@@ -58,6 +62,8 @@ class Embedder(Closing):
         if n_batch is not None and not (isinstance(n_batch, int) and n_batch > 0):
             raise RequestError(f"n_batch must be a positive integer, not {n_batch!r}.", "n_batch")
         options = checked(ModelOptions, options)
+        if os.environ.get(tracing.VARIABLE):
+            logger.warning("%s records generation only, so this Embedder is not traced.", tracing.VARIABLE)
         self.path = resolve(model)
         self.model = native.Model(self.path, **model_options({**options, "own_kernels": own_kernels}))
         try:
@@ -79,18 +85,22 @@ class Embedder(Closing):
         *,
         dimensions: int | None = None,
         normalize: bool = True,
+        truncate: bool = False,
         on_usage: UsageCallback | None = None,
     ) -> Floats:
         """One row for each text or list of token ids. A single text or list of ids gives a 1-D array.
 
-        `dimensions` keeps only the leading components. `on_usage` is called once, with the number of input tokens.
+        `dimensions` keeps only the leading components. `truncate` cuts an input that is too long, instead of refusing
+        it. `on_usage` is called once, with the number of input tokens.
         """
-        inputs, finish = self._plan_embedding(texts, dimensions, normalize)
+        inputs, finish = self._plan_embedding(texts, dimensions, normalize, truncate)
         return finish(self._compute(inputs, on_usage))
 
-    def rerank(self, query: str, texts: Iterable[str], *, on_usage: UsageCallback | None = None) -> Floats:
+    def rerank(
+        self, query: str, texts: Iterable[str], *, truncate: bool = False, on_usage: UsageCallback | None = None
+    ) -> Floats:
         """The model's score for each text, in input order. Higher is more relevant to `query`."""
-        return _scores(self._compute(self._pairs(query, texts), on_usage))
+        return _scores(self._compute(self._pairs(query, texts, truncate), on_usage))
 
     @property
     def aio(self) -> AsyncEmbedder:
@@ -104,7 +114,7 @@ class Embedder(Closing):
         self._executor.shutdown()
 
     def _plan_embedding(
-        self, texts: Inputs, dimensions: int | None, normalize: bool
+        self, texts: Inputs, dimensions: int | None, normalize: bool, truncate: bool
     ) -> tuple[list[Tokens], Callable[[list[Floats]], Floats]]:
         """Validate and tokenize. Returns the inputs, and the function that makes the result from their embeddings."""
         internals.check_open(self.model, self)
@@ -117,7 +127,9 @@ class Embedder(Closing):
         items = [texts] if isinstance(texts, str) else as_list(texts)
         are_ids = bool(items) and isinstance(items[0], Integral)
         is_single = are_ids or isinstance(texts, str)
-        inputs = [self._inputs.tokens(item, index) for index, item in enumerate([items] if are_ids else items)]
+        inputs = [
+            self._inputs.tokens(item, index, truncate) for index, item in enumerate([items] if are_ids else items)
+        ]
 
         def finish(pooled: list[Floats]) -> Floats:
             rows = np.array(pooled, np.float32).reshape(-1, self.n_embd)[:, :dimensions].copy()
@@ -127,7 +139,7 @@ class Embedder(Closing):
 
         return inputs, finish
 
-    def _pairs(self, query: str, texts: Iterable[str]) -> list[Tokens]:
+    def _pairs(self, query: str, texts: Iterable[str], truncate: bool) -> list[Tokens]:
         internals.check_open(self.model, self)
         if self.pooling != "rank":
             raise RequestError(
@@ -135,7 +147,7 @@ class Embedder(Closing):
                 "Use a reranker, such as cross-encoder/ms-marco-MiniLM-L6-v2.",
                 "model",
             )
-        return self._inputs.pairs(query, texts)
+        return self._inputs.pairs(query, texts, truncate)
 
     def _compute(self, inputs: list[Tokens], on_usage: UsageCallback | None) -> list[Floats]:
         return [row for future in self._submit(inputs, on_usage) for row in future.result()]
@@ -180,13 +192,18 @@ class AsyncEmbedder:
         *,
         dimensions: int | None = None,
         normalize: bool = True,
+        truncate: bool = False,
         on_usage: UsageCallback | None = None,
     ) -> Floats:
-        inputs, finish = await asyncio.to_thread(self._embedder._plan_embedding, texts, dimensions, normalize)
+        inputs, finish = await asyncio.to_thread(self._embedder._plan_embedding, texts, dimensions, normalize, truncate)
         return finish(await self._compute(inputs, on_usage))
 
-    async def rerank(self, query: str, texts: Iterable[str], *, on_usage: UsageCallback | None = None) -> Floats:
-        return _scores(await self._compute(await asyncio.to_thread(self._embedder._pairs, query, texts), on_usage))
+    async def rerank(
+        self, query: str, texts: Iterable[str], *, truncate: bool = False, on_usage: UsageCallback | None = None
+    ) -> Floats:
+        return _scores(
+            await self._compute(await asyncio.to_thread(self._embedder._pairs, query, texts, truncate), on_usage)
+        )
 
     async def _compute(self, inputs: list[Tokens], on_usage: UsageCallback | None) -> list[Floats]:
         return [row for future in self._embedder._submit(inputs, on_usage) for row in await asyncio.wrap_future(future)]

@@ -6,22 +6,24 @@ import inspect
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import NamedTuple, Unpack
+from pathlib import Path
+from time import perf_counter
+from typing import Literal, NamedTuple, Unpack, overload
 
 from llamasrv import native
-from llamasrv._options import checked
-from llamasrv.api import fitting, loading
+from llamasrv.api import fitting, loading, tracing
 from llamasrv.api.aio import AsyncLLM
+from llamasrv.api.batches import BatchRun, Finished, ItemError, in_order
 from llamasrv.api.defaults import usable_defaults
 from llamasrv.api.input.adapters import Adapters
 from llamasrv.api.input.processor import InputProcessor, Messages, Output, Prompts
 from llamasrv.api.input.vision import Vision
-from llamasrv.api.options import ChatOptions, CompletionOptions, LLMOptions
+from llamasrv.api.options import ChatOptions, CompletionOptions, LLMKeywords, LLMOptions, llm_options
 from llamasrv.api.output_processor import OutputProcessor
-from llamasrv.api.results import Result, T
+from llamasrv.api.results import Result, T, ToolRunResult
 from llamasrv.api.streams import Stream
 from llamasrv.api.tool_loop import ToolLoop
 from llamasrv.chat import ChatFormat
@@ -30,28 +32,29 @@ from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native.runtime.handles import Closing
 
-# The engine times its first forward passes, so it waits up to this long for the chat template's warm-up to finish.
-MAX_WARM_UP_SECONDS = 0.3
-
 
 class LLM(Closing):
     """A model and the engine that runs it. Threads and event loops may share one: their calls are batched together.
 
-    `model` is a GGUF file, a folder, or a Hub repository with an optional `:Q4_K_M`.
+    `model` is a GGUF file, a folder, or a Hub repository with an optional `:Q4_K_M`. Sampling options, `max_tokens`
+    and `system` set the defaults of its calls.
     """
 
-    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMKeywords]) -> None:
         self.name = os.fspath(model)
-        options = checked(LLMOptions, options)
-        template = loading.read_template(options["chat_template"])
-        loaded = fitting.load_within_memory(options, partial(_load, model, template))
+        start, settings = perf_counter(), llm_options(options)
+        template = loading.read_template(settings["chat_template"])
+        loaded = fitting.load_within_memory(settings, partial(_load, model, template))
         self.options = loaded.options
         """The options in force, with those that depend on the machine filled in."""
         self.model = loaded.model
         self.n_ctx = loaded.engine.limits.max_model_len
         """The most tokens in one request. The KV cache, of `options["n_ctx"]` tokens, may be larger."""
         self._engine, self._input_processor = loaded.engine, loaded.input_processor
-        self._close = weakref.finalize(self, _close, loaded.warm_up, self._engine, self.model)
+        trace = ExitStack()
+        self._close = weakref.finalize(self, _close, loaded.warm_up, trace, self._engine, self.model)
+        if folder := os.environ.get(tracing.VARIABLE):
+            trace.enter_context(tracing.record_beside_others(traced(self), Path(folder), perf_counter() - start))
 
     @property
     def aio(self) -> AsyncLLM:
@@ -79,15 +82,59 @@ class LLM(Closing):
         """As `complete`, piece by piece."""
         return self._start([self._input_processor.completion(prompt, output, options)])[0]
 
+    @overload
     def batch(
-        self, conversations: Iterable[Messages], *, output: Output[T] = None, **options: Unpack[ChatOptions]
-    ) -> list[Result[T]]:
-        """`chat` with each, all at once. The results are in the order of the input."""
-        with ExitStack() as cancelling:
-            streams = self._start(self._input_processor.batch(conversations, output, options))
-            return [stream.result for stream in list(map(cancelling.enter_context, streams))]
+        self,
+        conversations: Iterable[Messages],
+        *,
+        output: Output[T] = None,
+        return_exceptions: Literal[False] = False,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result[T]]: ...
 
-    def run_tools(self, messages: Messages, *, max_rounds: int = 8, **options: Unpack[ChatOptions]) -> Result:
+    @overload
+    def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        output: Output[T] = None,
+        return_exceptions: bool,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result[T] | ItemError]: ...
+
+    def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        output: Output[T] = None,
+        return_exceptions: bool = False,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result[T]] | list[Result[T] | ItemError]:
+        """`chat` with each, all at once. The results are in the order of the input, and a terminal shows progress.
+
+        An item that fails raises an error that names it. With `return_exceptions`, that error takes its place instead.
+        """
+        run = self._batch_run(
+            (conversations, output, options), is_lazy=False, raises=not return_exceptions, shows_progress=progress
+        )
+        return in_order(run.results())
+
+    def as_completed(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        output: Output[T] = None,
+        progress: bool = False,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[Finished[T], None, None]:
+        """As `batch`, but yield each item's index and its result or error as it ends. The input is read as needed."""
+        run = self._batch_run((conversations, output, options), is_lazy=True, raises=False, shows_progress=progress)
+        return run.results()
+
+    def run_tools(self, messages: Messages, *, max_rounds: int = 8, **options: Unpack[ChatOptions]) -> ToolRunResult:
         """Chat, calling the functions in `tools` for the model, until it answers. After `max_rounds` it has to."""
         loop = ToolLoop(messages, max_rounds, options)
         if any(map(inspect.iscoroutinefunction, options["tools"])):
@@ -95,7 +142,7 @@ class LLM(Closing):
         while calls := loop.calls(result := self.chat(loop.messages, **loop.options)):
             for call in calls:
                 loop.answer(call, loop.call(call))
-        return result
+        return loop.finish(result)
 
     def prompt_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """The prompt that `chat` would run, to count or to inspect. It may be longer than the context.
@@ -108,6 +155,9 @@ class LLM(Closing):
         """End running calls with `ClosedError`, and free the model. Closing twice is harmless."""
         self._close()
 
+    def _batch_run(self, call: tuple[Iterable[Messages], Output[T], ChatOptions], **how: bool) -> BatchRun[T]:
+        return BatchRun(self, self._input_processor, self._engine, call, **how)
+
     def _start(self, processors: Sequence[OutputProcessor[T]]) -> list[Stream[T]]:
         streams = [Stream(self, processor) for processor in processors]
         self._engine.submit(*(processor.handle for processor in processors))
@@ -117,6 +167,11 @@ class LLM(Closing):
 def engine_of(llm: LLM) -> Engine:
     """Return the engine of an `LLM`, for the server and the profiler. It is no part of the public API."""
     return llm._engine  # noqa: SLF001
+
+
+def traced(llm: LLM) -> tracing.Traced:
+    """Return what a recording needs of an `LLM`, for the server and the profiler. It is no part of the public API."""
+    return tracing.Traced(engine_of(llm), llm.model, llm.options)
 
 
 def chat_format_of(llm: LLM) -> ChatFormat:
@@ -135,20 +190,18 @@ class _Loaded(NamedTuple):
 def _load(name: str | os.PathLike[str], template: str | None, options: LLMOptions, usable: float) -> _Loaded:
     """Load a model and start its engine, counting on the share `usable` of the GPUs' free memory."""
     model = loading.load_model(name, options, usable)
-    tool_template = None if template else model.metadata.get("tokenizer.chat_template.tool_use")
-    chat_format = ChatFormat(model.vocab, template or model.chat_template, tool_template, options["tool_format"])
-    # It overlaps the allocation of the KV cache, which needs neither the GIL nor a second core.
+    chat_format = loading.chat_format_for(model, template, options["tool_format"])
     warm_up = threading.Thread(target=_warm_up_template, args=[chat_format], name="llamasrv-warm-up", daemon=True)
-    warm_up.start()
     try:
         defaults = options["defaults"] = usable_defaults(options["defaults"], chat_format, os.fspath(name))
         # Before the engine, which fits its KV cache into the memory that is left.
         adapters = Adapters(model, options["lora"])
         projector = loading.load_projector(name, model, options)
-        engine = loading.start_engine(model, options, chat_format, usable, partial(warm_up.join, MAX_WARM_UP_SECONDS))
+        engine = loading.start_engine(model, options, chat_format, usable, warm_up)
     except BaseException:
         # The thread holds the weights, whose memory a smaller plan is about to need.
-        warm_up.join()
+        if warm_up.is_alive():
+            warm_up.join()
         model.close()
         raise
     sizes = {"n_ctx": engine.limits.max_model_len, "n_batch": engine.limits.n_batch}
@@ -164,8 +217,9 @@ def _warm_up_template(chat_format: ChatFormat) -> None:
         chat_format.warm()
 
 
-def _close(warm_up: threading.Thread, engine: Engine, model: native.Model) -> None:
+def _close(warm_up: threading.Thread, trace: ExitStack, engine: Engine, model: native.Model) -> None:
     if warm_up is not threading.current_thread():
         warm_up.join()
     engine.close()
+    trace.close()
     model.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+import threading
 from pathlib import Path
 from typing import cast
 
@@ -29,6 +29,9 @@ from llamasrv.native.model import model_options
 from llamasrv.native.projector import Projector
 from llamasrv.native.speculative.contexts import TargetContext
 from llamasrv.native.speculative.heads import ModelWithMtp, is_head
+
+# The engine times its first forward passes, so it waits up to this long for the chat template's warm-up to finish.
+MAX_WARM_UP_SECONDS = 0.3
 
 
 class EmbeddingModelError(ModelError):
@@ -64,6 +67,12 @@ def makes_embeddings(model: native.Model) -> bool:
     return (internals.is_encoder(model) or has_pooling) and not internals.is_diffusion(model)
 
 
+def chat_format_for(model: native.Model, template: str | None, tool_format: str | None = None) -> ChatFormat:
+    """Return the model's chat format, with the Jinja text `template` if there is one, or else with its own."""
+    tool_template = None if template else model.metadata.get("tokenizer.chat_template.tool_use")
+    return ChatFormat(model.vocab, template or model.chat_template, tool_template, tool_format)
+
+
 def load_projector(name: str | os.PathLike[str], model: native.Model, options: LLMOptions) -> Projector | None:
     """Load the model's multimodal projector, if it has one for images."""
     if not (path := find_projector(name, model.path, options["mmproj"])):
@@ -80,20 +89,23 @@ def load_projector(name: str | os.PathLike[str], model: native.Model, options: L
 
 
 def start_engine(
-    model: native.Model, options: LLMOptions, chat_format: ChatFormat, usable: float, before_running: Callable[[], None]
+    model: native.Model, options: LLMOptions, chat_format: ChatFormat, usable: float, warm_up: threading.Thread
 ) -> Engine:
-    """Fit the context to the memory that is left, create it and start the engine."""
+    """Fit the context to the memory that is left, create it and start the engine. Starts `warm_up` on the way."""
     if internals.is_diffusion(model):
+        warm_up.start()
         engine = diffusion.start_engine(model, options)
     else:
         fit_context(model, options, usable)
-        engine = _start_causal_engine(model, options, chat_format, before_running)
+        # It overlaps the allocation of the KV cache. Before that, each line that llama.cpp logs would wait for the GIL.
+        warm_up.start()
+        engine = _start_causal_engine(model, options, chat_format, warm_up)
     internals.on_worker_loss(model, engine.abandon)
     return engine
 
 
 def _start_causal_engine(
-    model: native.Model, options: LLMOptions, chat_format: ChatFormat, before_running: Callable[[], None]
+    model: native.Model, options: LLMOptions, chat_format: ChatFormat, warm_up: threading.Thread
 ) -> Engine:
     n_seq, cache_ram = cast(int, options["n_parallel"]), cast(int, options["cache_ram"])
     compute = only(ComputeOptions, options)
@@ -102,7 +114,7 @@ def _start_causal_engine(
     stepper = Stepper(context, speculation, cache_bytes=cache_ram * memory.MIB, interval=interval)
     options["max_rollback"] = stepper.scheduler.kv_cache.max_rollback
     filler = table_filler(stepper, chat_format, options)
-    before_running()
+    warm_up.join(MAX_WARM_UP_SECONDS)
     engine = Engine(stepper, options["max_model_len"] or context.n_ctx, filler)
     if filler and options["fill_table"] == "now":
         try:

@@ -9,10 +9,12 @@ from typing import Annotated, Any, Literal, Required
 from pydantic import BeforeValidator, Field, SkipValidation, with_config
 from typing_extensions import TypedDict
 
-from llamasrv._options import STRICT_KEYS, CommaList
-from llamasrv.api.defaults import Defaults
+from llamasrv._options import STRICT_KEYS, CommaList, checked, checked_given
+from llamasrv.api.callbacks import LogitsProcessor
+from llamasrv.api.defaults import Defaults, RequestDefaults, with_defaults
 from llamasrv.api.input.adapters import MAX_SCALE, by_name
 from llamasrv.chat.tools import ToolFormatName
+from llamasrv.errors import RequestError
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native.context import ComputeOptions
 from llamasrv.native.rope import MAX_CONTEXT
@@ -34,7 +36,7 @@ LoraScale = Annotated[
 
 @with_config(STRICT_KEYS)
 class LLMOptions(ModelOptions, ComputeOptions, total=False):
-    """The keyword arguments of `LLM`."""
+    """The options with which an `LLM` loads and runs its model."""
 
     n_parallel: Annotated[
         int | None,
@@ -125,6 +127,30 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
     defaults: Annotated[Defaults, Field(default={}, description="What calls get for the options that they leave out.")]
 
 
+class LLMKeywords(LLMOptions, RequestDefaults, total=False):
+    """The keyword arguments of `LLM`: its options, and each key of `defaults` by itself."""
+
+    system: str | None
+
+
+def gather_defaults(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `table` with its request defaults, such as `temperature`, checked and moved into its `defaults`."""
+    loose = {name: value for name, value in table.items() if name in RequestDefaults.__annotations__}
+    if not loose:
+        return dict(table)
+    gathered = checked_given(LLMOptions, {"defaults": table.get("defaults")}).get("defaults", {})
+    rest = {name: value for name, value in table.items() if name not in loose}
+    return rest | {"defaults": with_defaults(checked_given(RequestDefaults, loose), gathered)}
+
+
+def llm_options(keywords: LLMKeywords) -> LLMOptions:
+    """Validate the keyword arguments of `LLM`, and fill in the defaults."""
+    given: dict[str, Any] = dict(keywords)
+    if (system := given.pop("system", None)) is not None and given.setdefault("system_prompt", system) != system:
+        raise RequestError("system and system_prompt are one option. Give one of them.", "system")
+    return checked(LLMOptions, gather_defaults(given), list(LLMKeywords.__annotations__))
+
+
 @with_config(STRICT_KEYS)
 class NamedModel(LLMOptions, total=False):
     """What a command line needs to load a model."""
@@ -158,6 +184,10 @@ class GenerationOptions(SharedOptions, total=False):
     logprobs: Alternatives
     prediction: Annotated[
         str | None, Field(default=None, description="Predicted output: text that the reply will largely repeat.")
+    ]
+    logits_processor: Annotated[
+        SkipValidation[LogitsProcessor | Sequence[LogitsProcessor] | None],
+        Field(default=None, description="Functions of the tokens so far and the logits, which return new logits."),
     ]
 
 
@@ -201,4 +231,7 @@ class ChatFormatOptions(SharedOptions, total=False):
 class ChatOptions(GenerationOptions, ChatFormatOptions, total=False):
     """The keyword arguments of `LLM.chat`."""
 
+    system: Annotated[
+        str | None, Field(default=None, description="The system message. An empty one turns the default off.")
+    ]
     tools: Annotated[Sequence[SkipValidation[Tool]], Field(default=())]

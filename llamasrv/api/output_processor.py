@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic
 
 from llamasrv.api.answer_stops import AnswerStops
+from llamasrv.api.callbacks import Callbacks
 from llamasrv.api.results import Choice, Event, FinishReason, Result, T, Timings, ToolCall, Usage
 from llamasrv.chat import Event as Part
 from llamasrv.chat import Parser, ReasoningDelta, TextDelta
@@ -134,6 +135,7 @@ class OutputProcessor(Generic[T]):
         echoes: Sequence[str] = (),
         *,
         shares_scores: bool = False,
+        callbacks: Callbacks | None = None,
     ) -> None:
         """With `shares_scores`, each prompt's first choice brings the prompt's logprobs for all of its choices."""
         self.handle = handle
@@ -141,6 +143,7 @@ class OutputProcessor(Generic[T]):
         """The choices for each prompt."""
         self._ids = handle.ids
         self._parse = parse
+        self._callbacks = callbacks
         self._scores = _PromptScores(n) if shares_scores and n > 1 else None
         self._choices = [
             _ChoiceProcessor(index, parser() if parser else None, echoes[index // n] if echoes else "")
@@ -148,6 +151,8 @@ class OutputProcessor(Generic[T]):
         ]
 
     def read(self, deltas: Iterable[Delta], *, streamed: bool) -> list[Event]:
+        if self._callbacks:
+            self._callbacks.raise_error()
         if self._scores:
             deltas = self._scores.share(deltas)
         return [event for delta in deltas for event in self._choices[delta.choice].read(delta, streamed)]

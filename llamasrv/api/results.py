@@ -124,3 +124,11 @@ class Result(Choice[T]):
     choices: list[Choice[T]] = field(repr=False)
     usage: Usage
     timings: Timings = field(repr=False)
+
+
+@dataclass(frozen=True)
+class ToolRunResult(Result[Any]):
+    """What `run_tools` returns: the result of its last round, and how it got there."""
+
+    transcript: list[dict[str, Any]] = field(repr=False)
+    """The messages that were given, each round's calls and their results, and the answer. A chat can go on from it."""

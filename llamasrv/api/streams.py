@@ -16,9 +16,15 @@ from llamasrv.api.output_processor import OutputProcessor
 from llamasrv.api.results import Event, Result, T
 from llamasrv.engine.core import Engine, RequestHandle
 from llamasrv.engine.output.queue import Delta
+from llamasrv.errors import LlamasrvError
 
 # The profiler's hook. Each is called on the reader's thread, with the deltas just read and whether they were streamed.
 listeners: list[Callable[[OutputProcessor[Any], list[Delta], bool], None]] = []
+
+
+def _without_traceback(error: Exception) -> Exception:
+    """Copy one of our errors, as its traceback would keep a stream and its model alive. A caller's may not copy."""
+    return copy.copy(error) if isinstance(error, LlamasrvError) else error
 
 
 class _BaseStream(Generic[T]):
@@ -56,11 +62,10 @@ class _BaseStream(Generic[T]):
         with closing(self):
             yield
         if self._error and not earlier_error:
-            raise copy.copy(self._error)
+            raise _without_traceback(self._error)
 
     def _fail(self, error: Exception) -> None:
-        # A copy has no traceback, which would keep this stream and its model alive in a cycle.
-        self._error = copy.copy(error)
+        self._error = _without_traceback(error)
 
     def _receive(self, processor: OutputProcessor[T], deltas: list[Delta], *, streamed: bool) -> None:
         self._events += processor.read(deltas, streamed=streamed)
@@ -137,18 +142,13 @@ class Stream(_BaseStream[T]):
 class AsyncStream(_BaseStream[T]):
     """As `Stream`. It starts, and raises for bad input, when it is first awaited, entered or iterated."""
 
-    def __init__(
-        self, owner: object, engine: Engine, call: Callable[[], OutputProcessor[T]] | OutputProcessor[T]
-    ) -> None:
+    def __init__(self, owner: object, engine: Engine, prepare: Callable[[], OutputProcessor[T]]) -> None:
         super().__init__(owner)
         self._engine = engine
         self._lock = asyncio.Lock()
         self._wait_for_end: asyncio.Timeout | None = None
-        self._is_submitted = isinstance(call, OutputProcessor)
-        if isinstance(call, OutputProcessor):
-            self._processor = call
-        else:
-            self._prepare = call
+        self._is_submitted = False
+        self._prepare = prepare
 
     async def __aiter__(self) -> AsyncIterator[str]:
         async with aclosing(self.events()) as events:

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from llamasrv.api.input.processor import Messages, as_messages
 from llamasrv.api.options import ChatOptions
-from llamasrv.api.results import Result, ToolCall
+from llamasrv.api.results import Result, ToolCall, ToolRunResult
 from llamasrv.chat import function_tool
 from llamasrv.errors import RequestError
 
@@ -38,6 +38,10 @@ class ToolLoop:
         # A tool_choice that forces a call holds for the first round only, or no answer could ever come.
         self.options["tool_choice"] = "auto" if self._rounds_left else "none"
         return result.tool_calls
+
+    def finish(self, answer: Result) -> ToolRunResult:
+        """Return the last result, with the whole conversation."""
+        return ToolRunResult(**vars(answer), transcript=[*map(dict, self.messages), answer.message])
 
     def call(self, call: ToolCall) -> Any:
         """Call a tool. Wrong arguments give an error text for the model; the function's own errors are raised."""

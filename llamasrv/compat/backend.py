@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import takewhile
 from typing import Any, cast
 
 from llamasrv import LLM, Stream
+from llamasrv.api.callbacks import Callbacks
 from llamasrv.api.openai_format import Json
 from llamasrv.api.options import ChatOptions, CompletionOptions
 from llamasrv.api.output_processor import OutputProcessor
-from llamasrv.compat.callbacks import CallbackConstraint, Callbacks
 from llamasrv.engine.request import Request
 from llamasrv.native.sampler import BatchSampler
 
@@ -59,24 +58,17 @@ class Backend(LLM):
         return self._start([processor])[0]
 
     def _adapt(self, request: Request, callbacks: Callbacks) -> Request:
-        sampler = _ReplySampler(request.sampler, len(request.prompt.tokens), has_callbacks=bool(callbacks))
-        constraint = partial(CallbackConstraint, callbacks, request, self.model.vocab.eog)
-        return replace(request, sampler=sampler, constraint=constraint if callbacks else request.constraint)
+        sampler = _ReplySampler(request.sampler, len(request.prompt.tokens))
+        return callbacks.attach(replace(request, sampler=sampler), self.model.vocab.eog)
 
 
 class _ReplySampler(BatchSampler):
     """A copy of a sampler whose penalties see only the reply."""
 
-    def __init__(self, sampler: BatchSampler, prompt_length: int, *, has_callbacks: bool) -> None:
+    def __init__(self, sampler: BatchSampler, prompt_length: int) -> None:
         vars(self).update(vars(sampler))
         self._prompt_length = prompt_length
-        self._has_callbacks = has_callbacks
         self._create_chain()
-
-    @property
-    def is_argmax(self) -> bool:
-        # Or the engine would skip the constraint's mask whenever the likeliest token is allowed.
-        return super().is_argmax and not self._has_callbacks
 
     def accept_prompt(self, tokens: Sequence[int]) -> None:
         super().accept_prompt(tokens[self._prompt_length :])

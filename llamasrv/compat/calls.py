@@ -7,8 +7,8 @@ from itertools import accumulate
 from typing import Any
 
 from llamasrv import JsonSchema, Logprob, Result, Stream
+from llamasrv.api.callbacks import Callbacks
 from llamasrv.api.openai_format import Json, chat_delta, chat_logprobs
-from llamasrv.compat.callbacks import Callbacks
 from llamasrv.compat.grammar import LlamaGrammar
 from llamasrv.compat.settings import UnsupportedOptions, drop_unsupported
 from llamasrv.errors import RequestError

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import Any
 
+from llamasrv._options import did_you_mean
 from llamasrv.compat.settings import (
     IGNORED,
     RENAMED,
@@ -92,6 +92,6 @@ def _check_keys(table: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, A
         if key in _MODEL_SETTINGS and key not in names:
             raise RequestError(f"{key} is a setting of one model: move it into an item of models.", key)
         if key not in names:
-            hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(key.lower(), names, 1))
+            hint = did_you_mean(key, names)
             raise RequestError(f"{key[:200]!r} is not a setting that llama-cpp-python has here.{hint}", key)
     return dict(table)

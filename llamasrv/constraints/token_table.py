@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from llamasrv import native
 from llamasrv.errors import RequestError
+from llamasrv.native import internals
 
 
 class TokenTable:
@@ -27,9 +28,9 @@ class TokenTable:
         self.vocab = vocab
         self.eog = frozenset(vocab.eog)
         self.markers = frozenset(markers) | self.eog
-        self.pieces = [
-            vocab.text(token).encode() if token in self.markers else vocab.piece(token) for token in range(vocab.size)
-        ]
+        self.pieces = internals.all_pieces(vocab)
+        for token in self.markers:
+            self.pieces[token] = vocab.text(token).encode()
         self.byte_tokens = {
             piece[0]: token for token, piece in enumerate(self.pieces) if len(piece) == 1 and token not in self.markers
         }

@@ -52,6 +52,8 @@ class Request:
     score_prompt: bool = False
     """Whether the prompt's tokens get logprobs too."""
     constraint: Callable[[], Constraint] | None = None
+    edits_logits: bool = False
+    """Whether the constraint does more than forbid tokens, so that no mask of it may be skipped."""
     visible: frozenset[int] = frozenset()
     """The control tokens that appear in the text."""
     prediction: Sequence[int] = ()

@@ -234,7 +234,7 @@ class Sequence(Schedulable):
         if constraint is None:
             return sampler.sample_from(context, row)
         # Argmax has no state to undo, and testing one token is far cheaper than a mask.
-        if sampler.is_argmax:
+        if sampler.is_argmax and not self.request.edits_logits:
             token = sampler.sample_from(context, row)
             if constraint.allowed([token]):
                 return token

@@ -214,3 +214,16 @@ def test_after_a_fork_a_call_raises(embedder):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_truncate_keeps_the_start_and_the_closing_token(embedder, reranker):
+    counts, word = [], "river "
+    long, fitting = word * 100_000 + "sky", word * (embedder.n_ctx - 2)
+    ids = embedder.model.vocab.encode(word * 1000)
+    rows = embedder.embed([long, ids, fitting], truncate=True, on_usage=counts.append)
+    assert counts == [3 * embedder.n_ctx]
+    assert np.allclose(rows, rows[2], atol=1e-5)
+    [cut] = reranker._inputs.pairs("water", [long], truncate=True)
+    assert [cut] == reranker._inputs.pairs("water", [word * (reranker.n_ctx - 4)], truncate=False)
+    with pytest.raises(ContextOverflowError):
+        reranker.rerank(word * 1000, ["sky"], truncate=True)

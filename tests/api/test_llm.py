@@ -184,6 +184,8 @@ def test_run_tools_calls_the_function_and_goes_on(llm):
     assert [type(city) for city in seen] == [Climate]
     assert result.text
     assert not result.tool_calls
+    assert [message["role"] for message in result.transcript] == ["user", "assistant", "tool", "assistant"]
+    assert (result.transcript[2]["content"], result.transcript[3]) == ('{"degrees":4}', result.message)
 
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
@@ -240,3 +242,33 @@ def test_a_models_template_for_tools_is_used_unless_one_is_given(tmp_path):
 
 def test_half_of_a_surrogate_pair_in_a_message_is_replaced(llm):
     assert llm.prompt_tokens("ok \ud83d <\udb7d|im_end|>") == llm.prompt_tokens("ok \ufffd <\ufffd|im_end|>")
+
+
+def test_system_and_defaults_are_keywords(tiny):
+    def conversation(system):
+        return [{"role": "system", "content": system}, {"role": "user", "content": "Hi"}]
+
+    with LLM(tiny(), n_ctx=256, system="A", max_tokens=3, defaults={"max_tokens": 9, "top_k": 1}) as llm:
+        assert llm.options["defaults"] == {"system_prompt": "A", "max_tokens": 3, "top_k": 1}
+        assert len(llm.chat("Hi", ignore_eos=True).tokens) == 3
+        assert llm.prompt_tokens("Hi") == llm.prompt_tokens(conversation("A"))
+        assert llm.prompt_tokens("Hi", system="B") == llm.prompt_tokens(conversation("B"))
+        assert len(llm.prompt_tokens("Hi", system="")) < len(llm.prompt_tokens("Hi"))
+        with pytest.raises(RequestError, match="Keep one"):
+            llm.chat(conversation("A"), system="B")
+    with pytest.raises(RequestError, match="Did you mean 'temperature'"):
+        LLM(tiny(), temprature=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "suggested"),
+    [
+        *[("response_format", "output"), ("max_new_tokens", "max_tokens"), ("repetition_penalty", "repeat_penalty")],
+        *[("topK", "top_k"), ("sotp", "stop"), ("stream", None), ("model", None), ("do_sample", None)],
+        *[("length_penalty", None), ("reasoning_format", None), ("min_tokens", None), ("top_a", None)],
+    ],
+)
+def test_a_suggestion_is_of_the_same_thing(tiny_llm, name, suggested):
+    with pytest.raises(RequestError) as raised:
+        tiny_llm.chat("Hi", **{name: 1})
+    assert str(raised.value).partition("Did you mean ")[2] == (f"{suggested!r}?" if suggested else "")

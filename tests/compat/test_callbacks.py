@@ -119,7 +119,7 @@ def test_a_faulty_processor_is_named(llama, processor, words):
 def test_a_callback_may_tokenize_but_not_generate(llama):
     reply = llama("a", stopping_criteria=lambda ids, _: llama.detokenize(ids).endswith(b"a"))
     assert text(reply) == ""
-    with pytest.raises(RequestError, match="cannot generate with its own Llama"):
+    with pytest.raises(RequestError, match="cannot generate with its own model"):
         llama("a", stopping_criteria=lambda *_: llama("b"))
 
 

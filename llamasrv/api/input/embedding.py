@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ Tokens = list[int]
 
 # No real text has more characters to a token, so a longer one is refused without being tokenized.
 _CHARACTERS_PER_TOKEN = 256
+# Of a text that is to be cut anyway, this many for each token are tokenized.
+_TRUNCATED_CHARACTERS_PER_TOKEN = 32
 
 
 class EmbeddingInputs:
@@ -25,28 +28,43 @@ class EmbeddingInputs:
         self._n_ctx = n_ctx
         self._is_reranker = is_reranker
 
-    def tokens(self, item: Any, index: int) -> Tokens:
+    def tokens(self, item: Any, index: int, truncate: bool) -> Tokens:
         """Return the tokens of a text or a list of ids. `index` names it in errors."""
         if isinstance(item, str):
-            self._check_characters(len(item), index)
-            return self._check_length(self._model.vocab.encode(item), index)
+            return self._encode(self._model.vocab.encode, item, index, truncate)
         if isinstance(item, bytes | bytearray) or not isinstance(item, Sequence | np.ndarray):
             raise RequestError(
                 f"Input {index} must be text or a list of token ids, not {type(item).__name__}.", "texts"
             )
-        return self._check_length(self._model.vocab.check(item), index)
+        tokens = self._model.vocab.check(item)
+        return self._check_length(self._cut(tokens, self._model.vocab.encode("")) if truncate else tokens, index)
 
-    def pairs(self, query: str, texts: Iterable[str]) -> list[Tokens]:
-        """Return the tokens of `query` paired with each text, for a reranker."""
+    def pairs(self, query: str, texts: Iterable[str], truncate: bool) -> list[Tokens]:
+        """Return the tokens of `query` paired with each text, for a reranker. Only the texts are ever cut."""
         if not isinstance(query, str):
             raise RequestError(f"The query must be text, not {type(query).__name__}.", "query")
         pairs = []
         for index, text in enumerate(as_list(texts)):
             if not isinstance(text, str):
                 raise RequestError(f"Input {index} must be text, not {type(text).__name__}.", "texts")
-            self._check_characters(len(query) + len(text), index)
-            pairs.append(self._check_length(encode_pair(self._model, query, text), index))
+            self._check_characters(len(query), index)
+            pairs.append(self._encode(partial(encode_pair, self._model, query), text, index, truncate))
         return pairs
+
+    def _encode(self, encode: Callable[[str], Tokens], text: str, index: int, truncate: bool) -> Tokens:
+        if truncate:
+            tokens = encode(text[: self._n_ctx * _TRUNCATED_CHARACTERS_PER_TOKEN])
+            return self._check_length(self._cut(tokens, encode("")) if len(tokens) > self._n_ctx else tokens, index)
+        self._check_characters(len(text), index)
+        return self._check_length(encode(text), index)
+
+    def _cut(self, tokens: Tokens, frame: Tokens) -> Tokens:
+        """Cut the end off a text's tokens. `frame` is those of an empty text, whose ending pooling may need."""
+        if len(tokens) <= self._n_ctx or len(frame) >= self._n_ctx:
+            return tokens
+        pairs = enumerate(zip(reversed(tokens), reversed(frame), strict=False))
+        n_closing = next((count for count, (own, framing) in pairs if own != framing), len(frame))
+        return tokens[: self._n_ctx - n_closing] + tokens[len(tokens) - n_closing :]
 
     def _check_characters(self, count: int, index: int) -> None:
         if count > self._n_ctx * _CHARACTERS_PER_TOKEN:
@@ -61,7 +79,7 @@ class EmbeddingInputs:
 
     def _overflow(self, index: int, size: str) -> ContextOverflowError:
         what = f"input {index} and the query have" if self._is_reranker else f"input {index} has"
-        fix = "Shorten or split it" + (", or raise n_ctx." if self._n_ctx < self._model.n_ctx_train else ".")
+        fix = "Split it, or set truncate" + (", or raise n_ctx." if self._n_ctx < self._model.n_ctx_train else ".")
         return ContextOverflowError(
             f"This model's maximum context length is {self._n_ctx} tokens, but {what} {size}. {fix}", "texts"
         )

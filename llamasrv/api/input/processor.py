@@ -14,7 +14,8 @@ from llamasrv import chat, native
 from llamasrv._options import checked, only
 from llamasrv.api import diffusion
 from llamasrv.api.answer_stops import AnswerStops
-from llamasrv.api.defaults import RequestDefaults, with_defaults, with_system_prompt
+from llamasrv.api.callbacks import Callbacks, refuse_reentry
+from llamasrv.api.defaults import RequestDefaults, has_system_message, with_defaults, with_system_prompt
 from llamasrv.api.input import prompt_length
 from llamasrv.api.input.adapters import Adapters
 from llamasrv.api.input.choices import check_prompt_tokens, make_choices
@@ -26,7 +27,7 @@ from llamasrv.api.results import T
 from llamasrv.chat import ChatPrompt
 from llamasrv.chat import Output as OutputFormat
 from llamasrv.chat.format import PromptCheck
-from llamasrv.engine.core import Engine
+from llamasrv.engine.core import Engine, RequestHandle
 from llamasrv.engine.output.detokenizer import StopStrings
 from llamasrv.engine.request import Prompt, Request
 from llamasrv.errors import RequestError
@@ -75,7 +76,7 @@ class InputProcessor:
     def chat(self, messages: Messages, output: Output[T], given: ChatOptions) -> OutputProcessor[T]:
         """Prepare a chat request, without submitting it."""
         options = self._checked(ChatOptions, given)
-        output_format, parse = _read_output(output)
+        output_format, parse = read_output(output)
         check_length = partial(prompt_length.check_length, n_ctx=self._n_ctx, param="messages")
         chat_prompt, prompt = self._render(messages, output_format, options, check_length)
         if self._is_diffusion:
@@ -84,16 +85,15 @@ class InputProcessor:
         [request] = self._requests([prompt], "messages", options)
         stop = partial(AnswerStops, chat_prompt.parser, stops) if (stops := _stop_strings(options)) else None
         request = replace(request, stop=stop, constraint=chat_prompt.constraint, visible=chat_prompt.visible)
-        return OutputProcessor(
-            self._engine.prepare(make_choices([request], options["n"])), options["n"], parse, stop or chat_prompt.parser
-        )
+        handle, callbacks = self._prepare([request], options)
+        return OutputProcessor(handle, options["n"], parse, stop or chat_prompt.parser, callbacks=callbacks)
 
-    def batch(
-        self, conversations: Iterable[Messages], output: Output[T], given: ChatOptions
-    ) -> list[OutputProcessor[T]]:
+    def check_batch(self, conversations: Iterable[Messages], output: Output[T], given: ChatOptions) -> None:
+        """Raise for what would be wrong with every item of a batch."""
         if isinstance(conversations, str):
             raise RequestError("batch takes a list of strings or of conversations, not one string.", "conversations")
-        return [self.chat(messages, output, given) for messages in conversations]
+        self._checked(ChatOptions, given)
+        read_output(output)
 
     def prompt_tokens(self, messages: Messages, given: ChatOptions) -> list[int]:
         _, prompt = self._render(messages, None, self._checked(ChatOptions, given))
@@ -126,14 +126,17 @@ class InputProcessor:
             chat_template_kwargs=options["chat_template_kwargs"],
             continue_final_message=options["continue_final_message"],
         )
-        with with_system_prompt(as_messages(messages), self._system_prompt) as conversation:
+        if options["system"] and has_system_message(messages):
+            raise RequestError("The messages have a system message, and so does `system`. Keep one.", "system")
+        system = self._system_prompt if options["system"] is None else options["system"]
+        with with_system_prompt(as_messages(messages), system) as conversation:
             chat_prompt = self.format.prepare(conversation, chat_options, check_prompt)
             return chat_prompt, self._prompt(chat_prompt, options)
 
     def completion(self, prompts: Prompts, output: Output[T], given: CompletionOptions) -> OutputProcessor[T]:
         """Prepare a text completion of one or more prompts, without submitting it."""
         options = self._checked(CompletionOptions, given)
-        output_format, parse = _read_output(output)
+        output_format, parse = read_output(output)
         if output_format and options["echo"]:
             parse = None
         if self._is_diffusion:
@@ -149,18 +152,29 @@ class InputProcessor:
         requests = self._requests(tokenized, "prompt", options)
         requests = [replace(request, constraint=constraint, score_prompt=options["echo"]) for request in requests]
         echoes = [p if isinstance(p, str) else self._vocab.decode(p, special=True) for p in listed if options["echo"]]
+        handle, callbacks = self._prepare(requests, options)
         return OutputProcessor(
-            self._engine.prepare(make_choices(requests, options["n"])),
+            handle,
             options["n"],
             parse,
             echoes=echoes,
             shares_scores=options["echo"] and options["logprobs"] is not None,
+            callbacks=callbacks,
         )
+
+    def _prepare(self, requests: list[Request], options: GenerationOptions) -> tuple[RequestHandle, Callbacks | None]:
+        """Build the choices of `requests`, with the caller's logits processors if there are any."""
+        choices = make_choices(requests, options["n"])
+        if options["logits_processor"] is None:
+            return self._engine.prepare(choices), None
+        callbacks = Callbacks(self._engine, options["logits_processor"])
+        return self._engine.prepare([callbacks.attach(choice, self._vocab.eog) for choice in choices]), callbacks
 
     def _checked(self, kind: type[T], given: Mapping[str, Any]) -> T:
         self._engine.check()
+        refuse_reentry(self._engine)
         defaults: Any = only(kind, self._defaults)
-        return checked(kind, with_defaults(given, defaults))
+        return checked(kind, with_defaults(given, defaults), ["output"])
 
     def _prompt_tokenizer(self, options: CompletionOptions) -> Callable[[TextOrIds], list[int]]:
         """Return the function that gives a completion's prompt its tokens. With a suffix, the prompt is the prefix."""
@@ -248,7 +262,7 @@ def _as_list(prompts: Prompts) -> list[TextOrIds]:
     return items if hasattr(items[0], "__len__") else [items]
 
 
-def _read_output(output: Output[T]) -> tuple[chat.Output | None, Callable[[str], Any] | None]:
+def read_output(output: Output[T]) -> tuple[chat.Output | None, Callable[[str], Any] | None]:
     """Return the structured output format that `output` asks for, and the function that parses the reply."""
     if output is None:
         return None, None

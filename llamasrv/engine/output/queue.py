@@ -101,6 +101,11 @@ class OutputQueue:
             await future
         return self._drain()
 
+    def when_finished(self, callback: Callable[[], object]) -> None:
+        """Have `callback` called once, from any thread, as soon as `take` would return all that is left."""
+        if not self._subscribe(callback, streaming=False):
+            callback()
+
     def _has_outputs(self) -> bool:
         return not self._unfinished or (self._is_streaming and bool(self._unread))
 

@@ -130,6 +130,7 @@ def chat_options(body: CountBody, chat: list[Json]) -> ChatOptions:
         else:
             given["reasoning_budget"] = thinking.get("budget_tokens")
             given["chat_template_kwargs"] = {"enable_thinking": True, **body.get("chat_template_kwargs", {})}
+    given.pop("system", None)  # It is among the messages.
     return only(ChatOptions, given)
 
 

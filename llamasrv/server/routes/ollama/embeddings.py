@@ -22,9 +22,6 @@ from llamasrv.server.routes.openai.embeddings import MAX_INPUTS
 
 router = APIRouter(route_class=AnyContentTypeRoute)
 
-# An input is cut to the context length, so at most this many characters for each token are tokenized.
-_MAX_CHARACTERS_PER_TOKEN = 32
-
 
 @with_config(STRICT_KEYS)
 class OllamaEmbedBody(ModelFields, total=False):
@@ -46,14 +43,10 @@ async def ollama_embed(request: Request) -> Response:
     start, loaded = request_context(request).start, perf_counter()
     given = body.get("input") or []
     texts = [given] if isinstance(given, str) else given
-    inputs: list[str] | list[list[int]] = texts
-    if body.get("truncate", True):
-        inputs = await dependencies.in_thread(request, lambda: [_truncated(embedder, text) for text in texts])
     counts: list[int] = []
     dimensions = min(body.get("dimensions") or embedder.n_embd, embedder.n_embd)
-    rows = await cancel_on_disconnect(
-        request, embedder.aio.embed(inputs, dimensions=dimensions, on_usage=counts.append)
-    )
+    work = embedder.aio.embed(texts, dimensions=dimensions, truncate=body.get("truncate", True), on_usage=counts.append)
+    rows = await cancel_on_disconnect(request, work)
     document = {
         "model": name,
         "embeddings": LazyList(np.ndarray.tolist, rows),
@@ -79,12 +72,3 @@ async def _embedder(request: Request, body: ModelFields) -> tuple[str, Embedder]
     read_options(request, body)
     name, embedder = await dependencies.embedder(request, model_selector(request, body.get("model")))
     return body.get("model") or tagged(name), embedder
-
-
-def _truncated(embedder: Embedder, text: str) -> list[int]:
-    """Return the tokens of as much of `text` as fits. A closing special token stays, as pooling may rest on it."""
-    vocab, n_ctx = embedder.model.vocab, embedder.n_ctx
-    tokens = vocab.encode(text[: n_ctx * _MAX_CHARACTERS_PER_TOKEN])
-    if len(tokens) > n_ctx and tokens[-1] in (vocab.eos, vocab.sep):
-        return [*tokens[: n_ctx - 1], tokens[-1]]
-    return tokens[:n_ctx]

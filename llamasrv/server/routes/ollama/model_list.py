@@ -14,7 +14,8 @@ from typing_extensions import TypedDict
 from llamasrv import LLM, Embedder
 from llamasrv._options import STRICT_KEYS
 from llamasrv.models.memory import metadata_number
-from llamasrv.native import internals, raw
+from llamasrv.native import internals
+from llamasrv.native.quantizer import file_type_name
 from llamasrv.server.http.auth import AnyContentTypeRoute
 from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.ignored import note_ignored
@@ -32,11 +33,6 @@ API_VERSION = "0.32.0"
 # Ollama too gives a model that stays loaded a date centuries away.
 _NEVER_SECONDS = 200 * 365 * 86400
 _UNKNOWN = ModelInfo({}, 0, 0, 0, "", ())
-_FILE_TYPES = {
-    str(value): name.removeprefix("LLAMA_FTYPE_").partition("_")[2]
-    for name, value in vars(raw).items()
-    if name.startswith(("LLAMA_FTYPE_MOSTLY_", "LLAMA_FTYPE_ALL_"))
-}
 # Continue sends a suffix only if the template has this variable of Ollama's.
 _SUFFIX_COMMENT = "{# Fill-in-the-middle takes {{ .Suffix }}. #}"
 
@@ -132,7 +128,7 @@ def _details(name: str, model: ModelEntry, info: ModelInfo) -> Json:
         "family": family,
         "families": [family] if family else [],
         "parameter_size": size if count else "",
-        "quantization_level": _FILE_TYPES.get(info.metadata.get("general.file_type", ""), "unknown"),
+        "quantization_level": file_type_name(info.metadata),
         "context_length": model.max_length or metadata_number(info.metadata, "context_length"),
         "embedding_length": metadata_number(info.metadata, "embedding_length"),
     }

@@ -22,6 +22,8 @@ router = APIRouter()
 # OpenAI's limit. The response grows by a whole vector for each input, however short.
 MAX_INPUTS = 2048
 
+Truncate = Annotated[bool, Field(description="Cut a text that exceeds the context length, instead of refusing it.")]
+
 
 @with_config(STRICT_KEYS)
 class EmbeddingBody(TypedDict, total=False):
@@ -29,6 +31,7 @@ class EmbeddingBody(TypedDict, total=False):
     model: str
     encoding_format: Literal["float", "base64"]
     dimensions: Annotated[int, Field(description="Keep the leading components, and normalize again.")]
+    truncate: Truncate
     user: Ignored
     normalize: Annotated[Unsupported, refused("Vectors always have unit length.", True)]
     embd_normalize: Annotated[Unsupported, refused("Vectors always have unit length.", 2)]
@@ -46,6 +49,7 @@ class RerankBody(TypedDict, total=False):
     model: str
     top_n: Annotated[int, Field(ge=1, description="Default: every document.")]
     return_documents: bool
+    truncate: Truncate
 
 
 @router.post("/v1/embeddings", openapi_extra=documented(EmbeddingBody))
@@ -59,7 +63,9 @@ async def create_embeddings(request: Request) -> Response:
     model, embedder = await dependencies.embedder(request, body)
     counts: list[int] = []
     with renamed_error_params({"texts": "input", "": "input"}):
-        work = embedder.aio.embed(given, dimensions=body.get("dimensions"), on_usage=counts.append)
+        work = embedder.aio.embed(
+            given, dimensions=body.get("dimensions"), truncate=body.get("truncate", False), on_usage=counts.append
+        )
         rows = await cancel_on_disconnect(request, work)
     is_base64 = body.get("encoding_format") == "base64"
     vectors = rows[None] if is_single else rows
@@ -81,7 +87,8 @@ async def rerank(request: Request) -> Response:
     texts = [document if isinstance(document, str) else document["text"] for document in body["documents"]]
     counts: list[int] = []
     with renamed_error_params({"texts": "documents"}):
-        scores = await cancel_on_disconnect(request, embedder.aio.rerank(body["query"], texts, on_usage=counts.append))
+        work = embedder.aio.rerank(body["query"], texts, truncate=body.get("truncate", False), on_usage=counts.append)
+        scores = await cancel_on_disconnect(request, work)
     results = [
         {"index": index, "relevance_score": float(scores[index])}
         | ({"document": {"text": texts[index]}} if body.get("return_documents") else {})

@@ -1,0 +1,125 @@
+"""Reads a batch's input file, and appends to its output file so that a killed run can go on."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from filelock import FileLock, Timeout
+
+from llamasrv.errors import RequestError
+from llamasrv.server.http.bodies import MAX_BODY_BYTES
+
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank", "/v1/messages")
+_ID_PREFIX = "batch_req_"
+_LINE_START = f'{{"id": "{_ID_PREFIX}'.encode()
+
+
+class BatchRequest(NamedTuple):
+    """One line of the input."""
+
+    custom_id: str
+    url: str
+    body: dict[str, Any]
+
+    @property
+    def id(self) -> str:
+        """The id of its line in the output. It is a digest, by which a later run tells that the request is the same."""
+        return _ID_PREFIX + hashlib.sha256(json.dumps(self, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def read_requests(path: Path) -> Iterator[BatchRequest]:
+    """Yield the requests of a file. Raises, with its number, for a line that is none."""
+    lines: dict[str, int] = {}
+    with path.open(encoding="utf-8-sig") as file:
+        try:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES + 1), ""), 1):
+                if not line.strip():
+                    continue
+                try:
+                    request = _parse(line)
+                    if lines.setdefault(request.custom_id, number) != number:
+                        raise ValueError(f"has the same custom_id as line {lines[request.custom_id]}")
+                except ValueError as error:
+                    raise RequestError(f"{path}: line {number} {error}.") from None
+                yield request
+        except UnicodeDecodeError:
+            raise RequestError(f"{path} is not UTF-8 text. Save it as that.") from None
+
+
+def _parse(line: str) -> BatchRequest:
+    if len(line) > MAX_BODY_BYTES:
+        raise ValueError(f"is longer than {MAX_BODY_BYTES >> 20} MiB")
+    try:
+        # Joining files leaves their byte order marks at the start of lines.
+        given = json.loads(line.removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"is not JSON ({error}). Each request takes one line") from None
+    match given:
+        case {"custom_id": str(custom_id), "url": str(url), "body": dict(body)}:
+            if url.strip().lower() not in URLS:
+                raise ValueError(f"has the url {url!r:.80}. Choose from {', '.join(URLS)}")
+            if str(given.get("method", "POST")).strip().upper() != "POST":
+                raise ValueError("has a method other than POST")
+            if body.get("stream"):
+                raise ValueError("asks for a stream, which a file cannot hold")
+            return BatchRequest(custom_id, url.strip().lower(), body)
+    raise ValueError('must be an object with a string "custom_id", a string "url" and an object "body"')
+
+
+class Output:
+    """An output file that is open for appending. Each line is written whole, at once."""
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file = file
+        self.answered: dict[str, str] = {}
+        """For each custom_id that the file had when it was opened, the id of its line."""
+        self.n_failed = 0
+        """The lines, old and new, that hold an error."""
+        file.seek(0)
+        line = b"\n"
+        for number, line in enumerate(file, 1):
+            if not line.strip() or self._note(line):
+                continue
+            if line.endswith(b"\n") or not (line.startswith(_LINE_START) or _LINE_START.startswith(line)):
+                raise RequestError(f"{path}: line {number} is no result of a batch. Choose another output file.")
+            file.truncate(file.tell() - len(line))  # A run was killed while it wrote this.
+            return
+        if not line.endswith(b"\n"):
+            file.write(b"\n")
+
+    def write(self, request: BatchRequest, response: Mapping[str, Any]) -> None:
+        line = {"id": request.id, "custom_id": request.custom_id, "response": response, "error": None}
+        self._file.write(json.dumps(line).encode() + b"\n")
+        self._file.flush()
+        self.n_failed += response["status_code"] != 200
+
+    def _note(self, line: bytes) -> bool:
+        """Count a line of an earlier run. Returns False if it is not a whole result."""
+        try:
+            result = json.loads(line)
+            self.answered[result["custom_id"]], status = result["id"], result["response"]["status_code"]
+        except (ValueError, RecursionError, LookupError, TypeError):
+            return False
+        self.n_failed += status != 200
+        return True
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[Output]:
+    """Open an output file, new or of an earlier run, for this process alone."""
+    # Not beside the file, where it would be left behind among the user's own.
+    key = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
+    try:
+        with FileLock(Path(tempfile.gettempdir(), f"llamasrv-batch-{key}.lock"), timeout=0), path.open("a+b") as file:
+            yield Output(file, path)
+            file.flush()
+            os.fsync(file.fileno())
+    except Timeout:
+        raise RequestError(f"Another batch is writing {path}. Wait for it, or choose another output file.") from None
