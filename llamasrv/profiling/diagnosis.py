@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import platform
 import sys
 import time
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from llamasrv import native
 from llamasrv._options import INT32_MAX, STRICT_KEYS, checked, only
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import LibraryError, LlamasrvError, ModelError, RequestError
+from llamasrv.install.backends import unused_gpu
 from llamasrv.models import memory, resolve
 from llamasrv.native import internals, raw
 from llamasrv.native.context import ComputeOptions
@@ -27,20 +27,16 @@ from llamasrv.native.dry_run import ModelFile
 from llamasrv.native.kernels import build, timing
 from llamasrv.native.model import model_options
 from llamasrv.native.runtime.gguf_header import file_bytes
-from llamasrv.native.runtime.library import PACKAGE
 from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
-from llamasrv.profiling.provenance import provenance
 from llamasrv.profiling.tracing.timeline import NATIVE
 from llamasrv.profiling.tracing.trace import trace
+from llamasrv.recording.provenance import provenance
 
 # Linux's name for each instruction set that ggml has kernels for, and ggml's own.
 ESSENTIAL = {"avx": "AVX", "avx2": "AVX2", "fma": "FMA", "f16c": "F16C", "asimd": "NEON", "asimddp": "DOTPROD"}
 HELPFUL = {"avx512f": "AVX512", "avx512_vnni": "AVX512_VNNI", "avx_vnni": "AVX_VNNI", "i8mm": "MATMUL_INT8"}
-DEVICES = Path("/dev")
-# What each driver creates there, and the CMake option that builds for it.
-GPU_DRIVERS = {"nvidia[0-9]*": ("An NVIDIA GPU", "GGML_CUDA"), "kfd": ("An AMD GPU", "GGML_HIP")}
 WATCH_SECONDS = 1.0
 MAX_FAULTS_PER_SECOND = 50
 MAX_SWAPPED_BYTES = 2**24
@@ -110,12 +106,10 @@ def doctor(
     return document
 
 
-def _rebuild_advice(option: str) -> str:
-    package = f"{PACKAGE}=={raw.library.package_version}"
+def _rebuild_advice() -> str:
     if os.environ.get("LLAMASRV_LIB_PATH"):
-        return f"Build the library of LLAMASRV_LIB_PATH again, with -D{option}=ON."
-    flags = f"--force-reinstall --no-cache-dir --no-deps --no-binary {PACKAGE}"
-    return f'Build llama.cpp here: CMAKE_ARGS="-D{option}=ON" pip install {flags} {package}'
+        return "Build the library of LLAMASRV_LIB_PATH again, with -DGGML_NATIVE=ON."
+    return "Compile llama.cpp for this machine: llamasrv install-backend --from-source"
 
 
 def _problem(check: str, error: LlamasrvError) -> Finding:
@@ -155,11 +149,11 @@ def _check_instructions() -> Finding:
     lacking = [name for flag, name in (ESSENTIAL | HELPFUL).items() if flag in flags and name not in built]
     if not lacking:
         return Finding("instructions", "ok", f"The build has {' '.join(built)}.")
-    detail, fix = f"This CPU has {', '.join(lacking)}, but the build does not.", _rebuild_advice("GGML_NATIVE")
+    detail, fix = f"This CPU has {', '.join(lacking)}, but the build does not.", _rebuild_advice()
     if set(lacking).isdisjoint(ESSENTIAL.values()):
         return Finding("instructions", "note", f"{detail} Prompts may be faster with them.", fix)
     cause = "Whatever runs on the CPU is much slower without them. Prebuilt CUDA wheels are made this way."
-    return Finding("instructions", "problem", f"{detail} {cause}", f"{fix} (keep a GPU's option, as -DGGML_CUDA=ON)")
+    return Finding("instructions", "problem", f"{detail} {cause}", fix)
 
 
 def _check_kernels(wanted: bool) -> Finding:
@@ -233,14 +227,9 @@ def _check_gpu(n_gpu_layers: int | None) -> Finding:
             return Finding("gpu", "ok", f"{names}.")
         fix = "Set neither --n-gpu-layers nor LLAMASRV_N_GPU_LAYERS, and all the layers that fit go there."
         return Finding("gpu", "problem", f"n_gpu_layers is 0, which leaves {names} unused.", fix)
-    present = [driver for pattern, driver in GPU_DRIVERS.items() if any(DEVICES.glob(pattern))]
-    present += [("Apple's GPU", "GGML_METAL")] if (sys.platform, platform.machine()) == ("darwin", "arm64") else []
-    if not present:
-        return Finding("gpu", "ok", "None found, so models run on the CPU.")
-    name, option = present[0]
-    detail = f"{name} is present, but llama.cpp sees none: it was built without {option}, or the GPU is hidden from it."
-    fix = f"Check the driver, and CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES. {_rebuild_advice(option)}"
-    return Finding("gpu", "problem", detail, _rebuild_advice(option) if option == "GGML_METAL" else fix)
+    if message := unused_gpu():
+        return _problem("gpu", LibraryError(message))
+    return Finding("gpu", "ok", "None found, so models run on the CPU.")
 
 
 def _check_memory(path: Path | None, options: DoctorOptions, gpus: list[machine.Gpu]) -> Finding:

@@ -7,14 +7,12 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -131,18 +129,3 @@ def print_table(columns: Sequence[str], rows: Rows) -> None:
     console = Console()
     # A pipe or a log has no width to fold at.
     (console if console.is_terminal else Console(width=1000)).print(table)
-
-
-@contextmanager
-def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Show a progress bar on stderr, if that is a terminal. Yields a function to call with the amount done so far.
-
-    It draws only when called: a thread that refreshed it would disturb what is being timed.
-    """
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    with Progress(
-        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task(description, total=total)
-        yield lambda done: bar.update(task, completed=done, refresh=True)

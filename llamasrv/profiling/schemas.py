@@ -59,6 +59,37 @@ class Device(TypedDict):
 
 
 @with_config(ALLOW_EXTRA)
+class Finding(TypedDict):
+    """One cause of a trace's time."""
+
+    ms: float
+    text: str
+    advice: str
+
+
+@with_config(ALLOW_EXTRA)
+class SlowRequest(TypedDict):
+    """One of a trace's slowest requests."""
+
+    request: int
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    queue_ms: float
+    first_token_ms: float | None
+    total_ms: float
+
+
+@with_config(ALLOW_EXTRA)
+class Spread(TypedDict):
+    """The distribution of a latency, in milliseconds."""
+
+    median: float
+    p99: float
+    max: float
+
+
+@with_config(ALLOW_EXTRA)
 class Trace(TypedDict):
     """trace.json."""
 
@@ -75,6 +106,10 @@ class Trace(TypedDict):
     growth: Growth
     device: NotRequired[Device | None]
     reply: str | None
+    findings: NotRequired[list[Finding]]
+    slowest: NotRequired[list[SlowRequest]]
+    latency_ms: NotRequired[dict[str, Spread | None]]
+    notes: NotRequired[list[str]]
 
 
 @with_config(ALLOW_EXTRA)

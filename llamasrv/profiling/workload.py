@@ -19,7 +19,7 @@ from llamasrv.api.options import LLMOptions
 from llamasrv.api.streams import handle_of
 from llamasrv.errors import LlamasrvError
 from llamasrv.profiling.options import refuse
-from llamasrv.profiling.provenance import provenance
+from llamasrv.recording.provenance import provenance
 
 
 @with_config(STRICT_KEYS)

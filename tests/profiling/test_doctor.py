@@ -10,7 +10,7 @@ import pytest
 
 from llamasrv.cli import main
 from llamasrv.native import raw
-from llamasrv.native.devices import machine
+from llamasrv.native.devices import hardware, machine
 from llamasrv.native.kernels import build
 from llamasrv.profiling import diagnosis, doctor
 
@@ -136,10 +136,13 @@ def test_the_other_checks_run_when_the_library_will_not_load(tmp_path):
 
 def test_a_gpu_that_the_build_cannot_use(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "gpus", list)
-    monkeypatch.setattr(diagnosis, "DEVICES", tmp_path)
+    monkeypatch.setattr(hardware, "ROOT", tmp_path)
     assert finding(doctor(), "gpu")["status"] == "ok"
-    (tmp_path / "nvidia0").touch()
-    assert "-DGGML_CUDA=ON" in finding(doctor(), "gpu")["fix"]
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/nvidia0").touch()
+    found = finding(doctor(), "gpu")
+    assert "built without CUDA" in found["detail"]
+    assert found["fix"].endswith("llamasrv install-backend")
 
 
 def test_a_gpu_that_is_switched_off_or_too_small(model_path, monkeypatch):

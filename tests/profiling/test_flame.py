@@ -11,12 +11,14 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from playwright.sync_api import expect
 
 from llamasrv.cli import main
 from llamasrv.errors import ContextOverflowError, RequestError
 from llamasrv.profiling import documents, flame
 from llamasrv.profiling.flamegraph import stacks
 from llamasrv.profiling.flamegraph.flame import _is_generating
+from llamasrv.profiling.flamegraph.viewer import viewer_page
 from llamasrv.profiling.report import charts
 from tests.servers import server_process
 
@@ -162,3 +164,36 @@ def test_our_kernels_count_as_the_forward_pass_even_where_the_stack_breaks_off(l
 )
 def test_only_the_workloads_own_generate_counts_as_generation(frame, is_kept):
     assert _is_generating({"thread": "other", "frames": [frame], "samples": 1}) == is_kept
+
+
+@pytest.mark.slow
+def test_a_program_is_sampled_without_its_idle_threads_and_the_graph_zooms_and_searches(page, tmp_path):
+    (tmp_path / "app.py").write_text(
+        "import threading, time\n"
+        "def spin(end):\n    while time.monotonic() < end: pass\n"
+        "def first(): spin(time.monotonic() + 0.7)\n"
+        "def second(): spin(time.monotonic() + 0.7)\n"
+        "threading.Thread(target=threading.Event().wait, name='parked', daemon=True).start()\n"
+        "first(); second()\n"
+    )
+    assert main(["profile", "flame", "--out", str(tmp_path), "--", sys.executable, str(tmp_path / "app.py")]) == 0
+    page.goto((tmp_path / "report.html").as_uri())
+    page.get_by_role("link", name="Zoom and search").click()
+    first, second = (page.locator(f'g[name^="{name} ("] rect') for name in ("first", "second"))
+    assert page.locator('g[name="parked"]').count() == 0
+    page.get_by_label("Search").fill("second (")
+    expect(second).to_have_attribute("fill", "#e06cd8")
+    expect(first).not_to_have_attribute("fill", "#e06cd8")
+    first.locator("..").click()
+    expect(second).to_be_hidden()
+    assert all(address.startswith("file:") for address in page.requests)
+
+
+@pytest.mark.slow
+def test_the_viewer_shows_a_frames_name_as_text(page, tmp_path):
+    name = "</script><img src=x onerror=document.title=1>"
+    (tmp_path / "page.html").write_text(viewer_page([{"thread": "t", "frames": [name], "samples": 1}]))
+    page.goto((tmp_path / "page.html").as_uri())
+    page.locator("g.frame").last.hover()
+    expect(page.get_by_role("status")).to_contain_text(name)
+    assert page.locator("img").count() == 0

@@ -6,6 +6,9 @@ Each subcommand is a module here, with `configure(parser)` for its own flags and
 from __future__ import annotations
 
 import argparse
+import shutil
+import sys
+import tempfile
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +17,7 @@ from typing import Any
 
 from llamasrv._options import only
 from llamasrv.api.options import LLMOptions, NamedModel
-from llamasrv.cli.flags import add_flags, given_options
+from llamasrv.cli.flags import add_flags, add_words, given_options, take_model
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
@@ -30,6 +33,8 @@ TOOLS = {
     "sweep": "Search a grid of settings for the fastest.",
     "speculative": "Measure what each drafter gains on each task.",
 }
+# These write report.html. Without --out or --json, it goes into a new temporary folder.
+_WITH_REPORT = ("trace", "compare", "quality", "flame")
 
 
 def _without(tool: ModuleType) -> set[str]:
@@ -45,6 +50,8 @@ class _ToolParser(argparse.ArgumentParser):
 
     def parse_known_args(self, *arguments: Any, **keywords: Any) -> Any:
         tool = import_module(f"{__name__}.{self.prog.rpartition(' ')[2]}")
+        self.set_defaults(parser=self)
+        add_words(self)
         tool.configure(self)
         self.add_argument("--json", action="store_true", help="Print one JSON document instead of tables.")
         self.add_argument("--out", type=Path, metavar="DIR", help="Write the result's files into this folder.")
@@ -59,15 +66,40 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return int(import_module(f"{__name__}.{arguments.tool}").run(arguments) or 0)
+    take_model(arguments)
+    tool = import_module(f"{__name__}.{arguments.tool}")
+    is_own_folder = arguments.out is None and arguments.tool in _WITH_REPORT and not arguments.json
+    if is_own_folder:
+        arguments.out = Path(tempfile.mkdtemp(prefix=f"llamasrv-{arguments.tool}-"))
+    try:
+        status = int(tool.run(arguments) or 0)
+    except BaseException:
+        if is_own_folder:
+            shutil.rmtree(arguments.out)
+        raise
+    if arguments.out:
+        _print_where(arguments.out.absolute(), arguments.tool)
+    return status
 
 
-def model_and_options(arguments: argparse.Namespace) -> tuple[str, LLMOptions]:
+def _print_where(folder: Path, tool: str) -> None:
+    print(f"\nReport: {folder / 'report.html'}" if tool in _WITH_REPORT else f"\nResults: {folder}", file=sys.stderr)
+    if tool == "flame" and (folder / "flame.html").exists():
+        print(f"To zoom and search: {folder / 'flame.html'}", file=sys.stderr)
+
+
+def add_program(parser: argparse.ArgumentParser) -> None:
+    """Let a tool take a program to run, after `--`, as `program`."""
+    parser.usage = "%(prog)s [MODEL] [options]\n       %(prog)s [options] -- python app.py"
+    parser.set_defaults(program=[])
+
+
+def model_and_options(arguments: argparse.Namespace, default: str = DEFAULT_MODEL) -> tuple[str, LLMOptions]:
     """Return the model, and those options of `LLM` that a flag or an environment variable sets."""
     given = given_options(arguments, NamedModel)
     without = _without(import_module(f"{__name__}.{arguments.tool}"))
     options = only(LLMOptions, {name: value for name, value in given.items() if name not in without})
-    return given.get("model", DEFAULT_MODEL), options
+    return given.get("model", default), options
 
 
 def present(arguments: argparse.Namespace, document: Document, show: Callable[[Document], None]) -> None:

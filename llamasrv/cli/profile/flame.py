@@ -7,18 +7,19 @@ from pathlib import Path
 
 from llamasrv._options import only
 from llamasrv.cli.flags import add_flags
-from llamasrv.cli.profile import present
+from llamasrv.cli.profile import add_program, present
 from llamasrv.cli.profile.trace import workload
 from llamasrv.profiling.documents import Document, cell_text, print_table
 from llamasrv.profiling.flamegraph.flame import PySpyOptions, flame
 from llamasrv.profiling.flamegraph.stacks import KINDS
-from llamasrv.profiling.provenance import describe
 from llamasrv.profiling.workload import Workload
+from llamasrv.recording.provenance import describe
 
 MAX_NAME = 70
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add_program(parser)
     add_flags(parser, PySpyOptions)
     parser.add_argument("--recording", type=Path, metavar="DIR", help="Read an earlier --out instead of sampling.")
     parser.add_argument("--against", type=Path, metavar="DIR", help="Show the difference from this earlier --out.")
@@ -26,9 +27,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = workload(arguments, is_run=not (arguments.recording or "pid" in arguments))
+    options = workload(arguments, is_run=not (arguments.recording or arguments.program or "pid" in arguments))
     options.update(only(PySpyOptions, vars(arguments)))
-    document = flame(recording=arguments.recording, against=arguments.against, out=arguments.out, **options)
+    document = flame(
+        command=arguments.program or None,
+        recording=arguments.recording,
+        against=arguments.against,
+        out=arguments.out,
+        **options,
+    )
     present(arguments, document, show)
 
 

@@ -11,7 +11,7 @@ from llamasrv.cli.flags import add_flags
 from llamasrv.cli.profile import model_and_options, present
 from llamasrv.profiling.bench.ops import OpsOptions, PassOptions, ops
 from llamasrv.profiling.documents import Document, cell_text, print_table
-from llamasrv.profiling.provenance import describe
+from llamasrv.recording.provenance import describe
 
 WITHOUT = LLMOptions.__annotations__.keys() - OpsOptions.__annotations__.keys()
 MAX_ROWS = 10

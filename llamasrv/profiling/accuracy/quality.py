@@ -12,6 +12,7 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.models import DEFAULT_MODEL, resolve
 from llamasrv.native.context import DEFAULT_BATCH
@@ -22,10 +23,10 @@ from llamasrv.profiling.accuracy.tasks import GENERATORS, MAX_TASKS, Kind, gener
 from llamasrv.profiling.accuracy.verdicts import judge
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import COMMAS, refuse, split
-from llamasrv.profiling.provenance import provenance
 from llamasrv.profiling.report import write_report
 from llamasrv.profiling.servers import MeasurementError
 from llamasrv.profiling.stats import CONFIDENCE
+from llamasrv.recording.provenance import provenance
 
 # The tasks are short, and a model's whole context could take gigabytes.
 DEFAULT_N_CTX = 4096
@@ -93,12 +94,12 @@ def _score(llamasrv: sides.Side, reference: sides.Side, own: QualityOptions) -> 
     """Run the tasks on each side in turn, so that each has all of the machine's memory, and judge the answers."""
     kinds = list(dict.fromkeys(own["tasks"]))
     rounds = generate_rounds(kinds, own["n_tasks"], own["seed"])
-    with documents.progress(f"Asking {reference.name}", len(kinds) * own["n_tasks"]) as report:
+    with progress(f"Asking {reference.name}", len(kinds) * own["n_tasks"]) as report:
         theirs = sides.run(reference, rounds, report, (own["time_limit"] or math.inf) / 2)
     if all(answer.error for answer in theirs.answers):
         raise MeasurementError(f"The reference answered no task. {theirs.answers[0].error}")
     finished = rounds[: theirs.n_rounds]
-    with documents.progress(f"Asking {llamasrv.name}", len(theirs.answers)) as report:
+    with progress(f"Asking {llamasrv.name}", len(theirs.answers)) as report:
         ours = sides.run(llamasrv, finished, report)
     result = judge([task for of_round in finished for task in of_round], ours.answers, theirs.answers, reference.name)
     if len(finished) < len(rounds):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from llamasrv.profiling import documents
 from llamasrv.profiling.accuracy.sides import PLAIN
 from llamasrv.profiling.documents import Document
-from llamasrv.profiling.provenance import describe
+from llamasrv.recording.provenance import describe
 
 EXIT_CODES = {"pass": 0, "worse": 1}
 LEGEND = (

@@ -15,6 +15,7 @@ from typing_extensions import TypedDict
 
 from llamasrv import native
 from llamasrv._options import STRICT_KEYS, checked, only
+from llamasrv._progress import progress
 from llamasrv.api import loading
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import DecodeError, RequestError
@@ -24,7 +25,7 @@ from llamasrv.native.context import DEFAULT_BATCH, ComputeOptions
 from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
-from llamasrv.profiling.provenance import provenance
+from llamasrv.recording.provenance import provenance
 
 COLUMNS = (
     *("framework", "version", "device", "op_name", "kernel_source", "m", "n", "k", "quant_type", "latency_ms"),
@@ -63,7 +64,7 @@ def ops(
     settings = checked(LLMOptions, only(LLMOptions, options))
     compute: Any = only(ComputeOptions, options)
     shapes = {"prefill": (0, options["prompt_tokens"]), "decode": (options["depth"], 1)}
-    with loading.load_model(model, settings) as loaded, documents.progress("Timing operations", 2) as done:
+    with loading.load_model(model, settings) as loaded, progress("Timing operations", 2) as done:
         plain, observed = loaded.context(**compute, n_seq=1), ObservedContext(loaded, **compute, n_seq=1)
         options["n_threads"], options["n_gpu_layers"] = plain.n_threads, settings["n_gpu_layers"]
         options["n_cpu_moe"] = settings["n_cpu_moe"]

@@ -17,6 +17,7 @@ from typing_extensions import TypedDict
 
 from llamasrv import LLM
 from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._progress import progress
 from llamasrv.api.llm import engine_of
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
@@ -26,8 +27,8 @@ from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.bench.tasks import Outcome, Task
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import COMMAS, SEMICOLONS, flags, split
-from llamasrv.profiling.provenance import describe, provenance
 from llamasrv.profiling.stats import format_interval, paired
+from llamasrv.recording.provenance import describe, provenance
 
 PREDICTION = "prediction"
 COLUMNS = (
@@ -87,7 +88,7 @@ def speculative(
         for name in models
     }
     n_rows = sum(len(suitable) for plan in plans.values() for suitable in plan.values())
-    with documents.progress("Measuring drafters", n_rows) as report:
+    with progress("Measuring drafters", n_rows) as report:
         for name, plan in plans.items():
             for drafter, suitable in plan.items():
                 settings: Any = {**base, "draft": ",".join(_parts(drafter, PREDICTION)) or "ngram"}

@@ -17,6 +17,7 @@ from typing_extensions import TypedDict
 
 from llamasrv import native
 from llamasrv._options import STRICT_KEYS, checked, only
+from llamasrv._progress import progress
 from llamasrv.api import loading
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import DecodeError, RequestError
@@ -28,7 +29,7 @@ from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import COMMAS, refuse, split
-from llamasrv.profiling.provenance import describe, provenance
+from llamasrv.recording.provenance import describe, provenance
 
 # These belong to the engine, which takes no part, or follow from the depths and batch sizes.
 UNUSED = (
@@ -91,7 +92,7 @@ def step(
     if max(grid["batch"]) * max(grid["tokens"]) > n_batch:
         raise RequestError(f"batch times tokens must not exceed n_batch, which is {n_batch}.", "batch")
     points, rows = list(product(grid["depth"], grid["batch"], grid["tokens"])), []
-    with loading.load_model(model, settings) as loaded, documents.progress("Timing steps", len(points)) as report:
+    with loading.load_model(model, settings) as loaded, progress("Timing steps", len(points)) as report:
         origin = provenance(loaded.path, {**only(ModelOptions, settings), **only(ComputeOptions, settings)})
         bandwidth = memory_bandwidth(cast(int, settings["n_threads"])) if origin["backend"] == "CPU" else None
         for done, point in enumerate(points, 1):

@@ -18,6 +18,7 @@ from typing_extensions import TypedDict
 
 from llamasrv import LLM
 from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import DEFAULT_MODEL, resolve
@@ -28,9 +29,9 @@ from llamasrv.profiling import documents
 from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import COMMAS, SEMICOLONS, flags, split
-from llamasrv.profiling.provenance import describe, provenance
 from llamasrv.profiling.schemas import ALLOW_EXTRA
 from llamasrv.profiling.stats import format_interval, paired
+from llamasrv.recording.provenance import describe, provenance
 
 Point = dict[str, Any]
 
@@ -162,7 +163,7 @@ def _measure_grid(
     logged = read_rows(log) if log and log.exists() else []
     earlier = [row for row in logged if row["key"] == key and (row["error"] or row["tokens_per_second"])]
     rows = []
-    with documents.progress("Sweeping", len(points)) as report:
+    with progress("Sweeping", len(points)) as report:
         for done, point in enumerate(points, 1):
             row = next((row for row in earlier if row["settings"] == point), None)
             if row is None:
@@ -212,7 +213,7 @@ def _confirm(changes: list[Point], measure: Callable[[Point], tasks.Outcome], ro
     """
     pairs: list[list[tuple[float, float]]] = [[] for _ in changes]
     undecided = list(range(len(changes)))
-    with documents.progress("Confirming", rounds) as report:
+    with progress("Confirming", rounds) as report:
         for done in range(1, rounds + 1):
             if not undecided:
                 break

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
@@ -21,23 +22,26 @@ from typing_extensions import TypedDict
 
 from llamasrv import errors
 from llamasrv._options import INT32_MAX, STRICT_KEYS, checked, only
+from llamasrv._progress import progress
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import DEFAULT_MODEL, resolve
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.flamegraph import stacks
+from llamasrv.profiling.flamegraph.viewer import viewer_page
 from llamasrv.profiling.options import refuse_never_used
-from llamasrv.profiling.provenance import provenance
+from llamasrv.profiling.program import run_program
 from llamasrv.profiling.report import charts, write_report
 from llamasrv.profiling.schemas import Flame, Stack
 from llamasrv.profiling.workload import Workload, WorkloadOptions, refuse_unused
+from llamasrv.recording.provenance import provenance
 
 MAX_FUNCTIONS = 12
 DENIED = re.compile(r"permission denied|operation not permitted|requires root|access is denied", re.IGNORECASE)
 PTRACE_FIX = (
     "py-spy may not read the process, because ptrace is denied. Run this command with sudo, or allow it with "
     "`sudo sysctl kernel.yama.ptrace_scope=0`. In Docker, add `--cap-add SYS_PTRACE`; in Kubernetes, add SYS_PTRACE "
-    "to securityContext.capabilities. `llamasrv serve --trace DIR` and `llamasrv profile trace` need no ptrace."
+    "to securityContext.capabilities. `llamasrv profile trace` needs no ptrace."
 )
 
 
@@ -60,20 +64,21 @@ class FlameOptions(PySpyOptions, WorkloadOptions, total=False):
 def flame(
     model: str | os.PathLike[str] | None = None,
     *,
+    command: Sequence[str] | None = None,
     recording: str | os.PathLike[str] | None = None,
     against: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     **options: Unpack[FlameOptions],
 ) -> Document:
-    """Sample a workload on `model` or the process `pid`, or read a `recording`: an earlier flame.json or its folder.
+    """Sample a workload on `model`, the Python program `command` or the process `pid`, or read a `recording`.
 
-    `against` is another such recording to show the difference from.
-    `out` gets flame.json, flame.svg, flame.speedscope.json, report.html and, with `against`, flame.difference.svg.
+    That is an earlier flame.json or its folder, and `against` is another to show the difference from. `out` gets
+    flame.json, flame.html, flame.svg, flame.speedscope.json, report.html and, with `against`, flame.difference.svg.
     """
     before = None if against is None else stacks.without_idle_threads(_read(against)["stacks"])
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)
-    found = _load_or_sample(model, recording, options)
+    found = _load_or_sample(model, command, recording, options)
     kept = stacks.without_idle_threads(found["stacks"])
     document = documents.new("flame", **_summary(kept, found["stacks"]), difference=None, **found)
     if before:
@@ -84,17 +89,23 @@ def flame(
     if out is not None:
         folder = Path(out)
         documents.write(folder / "flame.json", document)
-        documents.write(folder / "flame.speedscope.json", stacks.speedscope(found["stacks"], found["rate"]))
+        documents.write(folder / "flame.speedscope.json", stacks.speedscope(kept, found["rate"]))
         documents.write_text(folder / "flame.svg", charts.flamegraph(kept))
+        if page := viewer_page(kept):
+            documents.write_text(folder / "flame.html", page)
         if before:
             documents.write_text(folder / "flame.difference.svg", charts.flamegraph(kept, before))
         write_report(folder)
     return document
 
 
-def _load_or_sample(model: Any, recording: Any, given: FlameOptions) -> Document:
+def _load_or_sample(model: Any, command: Sequence[str] | None, recording: Any, given: FlameOptions) -> Document:
     refuse_never_used(given)
     options = checked(FlameOptions, given)
+    if command is not None:
+        unused = {name: value for name, value in given.items() if name != "rate"}
+        refuse_unused({"model": model, "recording": recording, **unused}, "a command")
+        return _sample_command(command, options["rate"])
     if recording is not None:
         refuse_unused({"model": model, **given}, "a recording")
         return _read(recording)
@@ -164,17 +175,36 @@ def _sample_process(pid: int, seconds: int, rate: int) -> Document:
     return {"provenance": origin, "workload": None, "rate": rate, "stacks": sampled}
 
 
-def _run_py_spy(rate: int, target: list[str], seconds: int | None = None) -> list[Stack]:
-    """Run py-spy on `target`, which is the end of its command line, and return the stacks."""
+def _sample_command(command: Sequence[str], rate: int) -> Document:
+    if isinstance(command, str) or not (command and shutil.which(command[0])):
+        raise RequestError(f"Cannot run {command!r}. Give a Python program, such as: python app.py", "command")
+    with tempfile.TemporaryDirectory() as folder:
+        folded = Path(folder, "stacks.txt")
+        run_program([*_py_spy_command(rate, folded), "--", *command])
+        if not (sampled := _read_folded(folded)):
+            raise LlamasrvError("There are no samples; py-spy's message is above. The command must be Python itself.")
+    return {"provenance": None, "workload": None, "rate": rate, "stacks": sampled}
+
+
+def _py_spy_command(rate: int, output: Path) -> list[str]:
     program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
     if program is None:
         raise LlamasrvError("py-spy is not installed. Run: pip install py-spy")
+    flags = ["--native", "--idle", "--threads", "--nolineno", "--format", "raw", "--rate", str(rate)]
+    return [program, "record", *flags, "--output", str(output)]
+
+
+def _read_folded(path: Path) -> list[Stack]:
+    return stacks.parse(path.read_text(encoding="utf-8", errors="replace")) if path.exists() else []
+
+
+def _run_py_spy(rate: int, target: list[str], seconds: int | None = None) -> list[Stack]:
+    """Run py-spy on `target`, which is the end of its command line, and return the stacks."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
         folded = Path(folder, "stacks.txt")
-        flags = ["--native", "--idle", "--threads", "--nolineno", "--format", "raw", "--rate", str(rate)]
-        command = [program, "record", *flags, "--output", str(folded), *target]
+        command = [*_py_spy_command(rate, folded), *target]
         with (
-            documents.progress("Sampling stacks", seconds or 1) as done,
+            progress("Sampling stacks", seconds or 1) as done,
             subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as spy,
         ):
             start = monotonic()
@@ -184,8 +214,8 @@ def _run_py_spy(rate: int, target: list[str], seconds: int | None = None) -> lis
                 done(elapsed if seconds else elapsed / (elapsed + 5))
                 with suppress(subprocess.TimeoutExpired):
                     spy.wait(0.5)
-        if folded.exists() and folded.stat().st_size:
-            return stacks.parse(folded.read_text(encoding="utf-8", errors="replace"))
+        if sampled := _read_folded(folded):
+            return sampled
         log.seek(0)
         output = " ".join(log.read().decode(errors="replace").split())
     if DENIED.search(output):

@@ -63,10 +63,16 @@ def kind(frames: Sequence[str]) -> str:
 
 
 def without_idle_threads(stacks: Sequence[Stack]) -> list[Stack]:
-    """Drop the waiting of every thread but the engine's: parked threads would outweigh all the work."""
-    if not any(stack["thread"] == ENGINE for stack in stacks):
-        return list(stacks)
-    return [stack for stack in stacks if stack["thread"] == ENGINE or kind(stack["frames"]) != "waiting"]
+    """Drop all waiting but that of an engine with work to do: parked threads would outweigh all the work.
+
+    Of a process that only waited, all is kept.
+    """
+    return [stack for stack in stacks if not _is_idle(stack)] or list(stacks)
+
+
+def _is_idle(stack: Stack) -> bool:
+    has_work = stack["thread"] == ENGINE and not any("_wait_for_command (" in frame for frame in stack["frames"])
+    return not has_work and kind(stack["frames"]) == "waiting"
 
 
 def total(stacks: Iterable[Stack]) -> int:

@@ -12,9 +12,10 @@ from typing_extensions import TypedDict
 
 from llamasrv import native
 from llamasrv._options import STRICT_KEYS
+from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
-from llamasrv.models import DEFAULT_MODEL, resolve
+from llamasrv.models import resolve
 from llamasrv.native.bench import reference_loop
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
@@ -24,13 +25,16 @@ from llamasrv.profiling.gate.blocks import UNTIMED_TOKENS, BlockRunner
 from llamasrv.profiling.gate.layers import LayerSet, check_external_servers
 from llamasrv.profiling.gate.verdicts import GATED, KERNELS, Judge
 from llamasrv.profiling.options import COMMAS, refuse, split
-from llamasrv.profiling.provenance import provenance
 from llamasrv.profiling.report import write_report
 from llamasrv.profiling.stats import CONFIDENCE
+from llamasrv.recording.provenance import provenance
 
 WARM_UP_ROUNDS = 1
 # Every layer has a KV cache of its own, so it is kept small.
 DEFAULT_N_CTX = 2048
+
+# Not the default model, which may change: a stored baseline holds only for the model that it was measured on.
+GATE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @with_config(STRICT_KEYS)
@@ -64,7 +68,7 @@ class GateOptions(TypedDict, total=False):
 
 
 def compare(
-    model: str | os.PathLike[str] = DEFAULT_MODEL, *, out: str | os.PathLike[str] | None = None, **options: Any
+    model: str | os.PathLike[str] = GATE_MODEL, *, out: str | os.PathLike[str] | None = None, **options: Any
 ) -> Document:
     """Measure until `verdict` is `pass` or `regression`, or else time is up and it is `undecided`.
 
@@ -148,7 +152,7 @@ def _run_rounds(layer_set: LayerSet, blocks: BlockRunner, judge: Judge, gate: Ga
             measure(list(layer_set.layers.values()))
     limit = gate["time_limit"]
     min_time = limit if gate["save_baseline"] else gate["min_time"]
-    with documents.progress("Comparing with native", limit) as report:
+    with progress("Comparing with native", limit) as report:
         while True:
             for measure, phases in kinds.items():
                 wanted = gated if monotonic() - start < min_time else judge.undecided_layers(phases)

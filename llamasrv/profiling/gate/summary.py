@@ -6,8 +6,8 @@ from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.gate.blocks import TYPICAL_OUTPUT_TOKENS
 from llamasrv.profiling.gate.verdicts import FORWARD, WALL_ALLOWANCE
-from llamasrv.profiling.provenance import describe
 from llamasrv.profiling.stats import CONFIDENCE, format_interval
+from llamasrv.recording.provenance import describe
 
 EXIT_CODES = {"pass": 0, "regression": 1, "undecided": 3}
 COLUMNS = ("phase", "layer", "ms", "over native", "ratio", f"{CONFIDENCE:.0%} interval", "limit", "rounds", "verdict")

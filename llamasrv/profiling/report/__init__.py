@@ -12,8 +12,8 @@ from llamasrv.errors import RequestError
 from llamasrv.profiling import documents, schemas
 from llamasrv.profiling.accuracy import summary as scores
 from llamasrv.profiling.flamegraph import stacks
-from llamasrv.profiling.provenance import describe
 from llamasrv.profiling.report import charts
+from llamasrv.recording.provenance import describe
 
 SHAPES = {"trace": schemas.Trace, "compare": schemas.Comparison, "flame": schemas.Flame, "quality": schemas.Quality}
 
@@ -34,4 +34,5 @@ def write_report(folder: str | os.PathLike[str]) -> Path:
     template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
     helpers = {"charts": charts, "stacks": stacks, "headline": headline, "scores": scores}
     origins = [document["provenance"] for document in found.values() if document and document["provenance"]]
-    return documents.write_text(folder / "report.html", template.render(**found, **helpers, origins=origins))
+    page = template.render(**found, **helpers, origins=origins, has_viewer=(folder / "flame.html").exists())
+    return documents.write_text(folder / "report.html", page)

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from llamasrv.engine.stats import Step, Work
-from llamasrv.profiling.tracing.recording import Read, Recording
+from llamasrv.profiling.tracing.recording import Recording
+from llamasrv.recording.recorder import Read
 
 PHASES = {
     "preparing": "validating and tokenizing the first request",

@@ -6,6 +6,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Unpack
@@ -14,14 +15,19 @@ import numpy as np
 
 from llamasrv import LLM
 from llamasrv._options import checked, only
+from llamasrv._progress import progress
+from llamasrv.api import tracing
+from llamasrv.api.llm import traced
 from llamasrv.api.options import LLMOptions
+from llamasrv.errors import RequestError
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import refuse_never_used
+from llamasrv.profiling.program import run_program
 from llamasrv.profiling.report import write_report
-from llamasrv.profiling.tracing import device, growth, timeline
-from llamasrv.profiling.tracing.recording import Recording, load, record
+from llamasrv.profiling.tracing import device, findings, growth, timeline
+from llamasrv.profiling.tracing.recording import Recording, load, recordings_in
 from llamasrv.profiling.tracing.timeline import Slice, Token
 from llamasrv.profiling.workload import Workload, WorkloadOptions, generate, refuse_unused, warm_up
 
@@ -37,11 +43,12 @@ COLUMNS = (
 def trace(
     model: str | os.PathLike[str] | None = None,
     *,
+    command: Sequence[str] | None = None,
     recording: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     **options: Unpack[WorkloadOptions],
 ) -> Document:
-    """Run a workload on `model`, or read the `recording` that `llamasrv serve --trace DIR` makes.
+    """Run a workload on `model`, run the program `command`, or read a `recording` that `LLAMASRV_TRACE` led to.
 
     `out` gets trace.json, tokens.csv, trace.perfetto.json and report.html.
     """
@@ -49,16 +56,22 @@ def trace(
         Path(out).mkdir(parents=True, exist_ok=True)
     pieces: Pieces = {}
     source: Document = {"workload": None, "reply": None}
-    if recording is None:
+    notes: list[str] = []
+    program_seconds = None
+    if command is not None:
+        refuse_unused({"model": model, "recording": recording, **options}, "a command")
+        recorded, program_seconds, notes = _run_command(command, out)
+    elif recording is None:
         refuse_never_used(options)
         options = checked(WorkloadOptions, options)
         recorded, pieces, reply = _run(model or DEFAULT_MODEL, options)
         source = {"workload": only(Workload, options), "reply": reply}
     else:
         refuse_unused({"model": model, **options}, "a recording")
-        recorded = load(Path(recording))
+        recorded, notes = _load_largest(Path(recording))
     slices, tokens = list(timeline.slices(recorded)), list(timeline.tokens(recorded))
-    document = documents.new("trace", provenance=recorded.provenance, **source, **summary(recorded, slices, tokens))
+    totals = summary(recorded, slices, tokens, program_seconds)
+    document = documents.new("trace", provenance=recorded.provenance, **source, **totals, notes=notes)
     if out is not None:
         folder, origin_time = Path(out), slices[0].start
         documents.write(folder / "trace.json", document)
@@ -69,11 +82,41 @@ def trace(
     return document
 
 
+def _load_largest(folder: Path) -> tuple[Recording, list[str]]:
+    """Load a folder's recording, or the largest in its subfolders. Returns it with a note for each other one."""
+    largest, *others = recordings_in(folder)
+    return load(largest), [f"Another model was recorded too. Give --recording {other}" for other in others]
+
+
+def _run_command(command: Sequence[str], out: str | os.PathLike[str] | None) -> tuple[Recording, float, list[str]]:
+    """Record a program. Return the recording, how long the program ran, and notes."""
+    with recordings_folder(out) as folder:
+        start = perf_counter()
+        status = run_program(command, {tracing.VARIABLE: str(folder), tracing.SUBFOLDERS_VARIABLE: "1"})
+        seconds, ending = perf_counter() - start, f"The program exited with status {status}."
+        if not any(folder.iterdir()):
+            raise RequestError(
+                f"{ending} It made no llamasrv.LLM, so nothing was recorded. For a program that calls a server, trace "
+                "the server with --url. For embeddings or the low-level API, use `llamasrv profile flame`."
+            )
+        recorded, notes = _load_largest(folder)
+    return recorded, seconds, [ending] * bool(status) + notes
+
+
+@contextmanager
+def recordings_folder(out: str | os.PathLike[str] | None) -> Iterator[Path]:
+    """Yield a new folder for recordings. Under `out` it stays, and otherwise it is deleted."""
+    if out is not None:
+        Path(out).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch if out is None else tempfile.mkdtemp(prefix="recordings-", dir=out)).absolute()
+
+
 def _run(model: str | os.PathLike[str], options: WorkloadOptions) -> tuple[Recording, Pieces, str]:
     """Record a workload. Return the recording, the text of each token, and the first choice's text."""
     with LLM(model, **only(LLMOptions, options)) as llm, tempfile.TemporaryDirectory() as folder:
         warm_up(llm)
-        with documents.progress("Tracing", 1) as done, record(llm, Path(folder)) as recorder:
+        with progress("Tracing", 1) as done, tracing.record(traced(llm), Path(folder)) as recorder:
             done(0)
             recorder.called = perf_counter()
             choices, result = generate(llm, options, done)
@@ -85,7 +128,9 @@ def _run(model: str | os.PathLike[str], options: WorkloadOptions) -> tuple[Recor
         return load(Path(folder)), pieces, result.text
 
 
-def summary(recording: Recording, slices: Sequence[Slice], tokens: Sequence[Token]) -> Document:
+def summary(
+    recording: Recording, slices: Sequence[Slice], tokens: Sequence[Token], program_seconds: float | None = None
+) -> Document:
     """Return the totals, shares and latencies of a recording.
 
     Shares are of the time that was not idle, or a quiet server would make any remainder look small.
@@ -99,7 +144,10 @@ def summary(recording: Recording, slices: Sequence[Slice], tokens: Sequence[Toke
     passes = growth.decode_passes(recording)
     mean = growth.per_token(passes) if passes else {}
     first_tokens = {token.request: token for token in reversed(tokens)}
+    requests = findings.requests_of(recording)
     return {
+        "findings": findings.findings(recording, requests, seconds, program_seconds),
+        "slowest": findings.slowest(requests),
         "requests": len({work.job for step in recording.steps for work in step.work}),
         "tokens": len(tokens),
         "passes": len(recording.steps),
@@ -117,6 +165,7 @@ def summary(recording: Recording, slices: Sequence[Slice], tokens: Sequence[Toke
             "first token": _percentiles([sum(token.parts) * token.tokens_from_pass for token in first_tokens.values()]),
             "later tokens": _percentiles([sum(t.parts) for t in tokens if t.time != first_tokens[t.request].time]),
             "delivery": _percentiles([token.delivery for token in tokens if token.delivery is not None]),
+            "whole request": _percentiles([request.ended - request.arrived for request in requests]),
         },
         "by_position": growth.by_position(passes),
         "growth": growth.growth(passes),

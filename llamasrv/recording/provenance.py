@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from llamasrv import __version__
+from llamasrv._version import __version__
 from llamasrv.native import raw
 from llamasrv.native.devices import machine
 from llamasrv.native.devices.placement import Placement

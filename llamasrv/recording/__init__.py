@@ -1,0 +1,1 @@
+"""What measurements write down: a trace's records, and what they were measured with."""
