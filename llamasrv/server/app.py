@@ -25,14 +25,26 @@ from llamasrv.server.http.responses import error_response
 from llamasrv.server.http.validation import validate
 from llamasrv.server.metrics import Metrics
 from llamasrv.server.registry.model_registry import ModelRegistry
-from llamasrv.server.routes import anthropic, api_docs, chat_page, extras, health, llamacpp, metrics, ollama
+from llamasrv.server.routes import (
+    anthropic,
+    api_docs,
+    chat_page,
+    extras,
+    health,
+    llamacpp,
+    loading,
+    metrics,
+    ollama,
+    page_data,
+    tracing,
+)
 from llamasrv.server.routes.openai import chat_completions, completions, embeddings, model_list, responses
 from llamasrv.server.routes.openai.responses.store import ResponseStore
 from llamasrv.server.settings import ServerOptions
 
 AUTHENTICATED_ROUTES = (
     *(chat_completions, completions, responses, embeddings, model_list),
-    *(anthropic, ollama, llamacpp, extras, metrics),
+    *(anthropic, ollama, llamacpp, extras, loading, metrics, page_data, tracing),
 )
 
 
@@ -78,6 +90,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with app.state.registry.watchdog():
         with app.state.registry.observed(app.state.metrics.counting_steps):
             yield
+            await asyncio.to_thread(app.state.live_trace.stop)
 
 
 def create_app(registry: ModelRegistry, options: ServerOptions) -> FastAPI:
@@ -87,7 +100,7 @@ def create_app(registry: ModelRegistry, options: ServerOptions) -> FastAPI:
     app.state.admission_limits = AdmissionLimits(options["max_queue"], registry.slots)
     app.state.metrics = Metrics(registry.models)
     app.state.executors, app.state.encoding_lock = create_executors(), asyncio.Lock()
-    app.state.responses = ResponseStore()
+    app.state.responses, app.state.live_trace = ResponseStore(), tracing.LiveTrace(registry)
     for kind in (LlamasrvError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     app.include_router(health.router)

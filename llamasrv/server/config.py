@@ -11,10 +11,11 @@ from typing import Any
 
 from llamasrv._options import checked, split_commas
 from llamasrv.api.defaults import RequestDefaults, with_defaults
+from llamasrv.api.options import gather_defaults
 from llamasrv.api.speculation import DRAFT_KEYWORDS
 from llamasrv.errors import RequestError
 from llamasrv.models.names import is_repository
-from llamasrv.server.settings import ModelConfig, ServerFlags, ServerOptions, checked_subset, gather_defaults
+from llamasrv.server.settings import ModelConfig, ServerFlags, ServerOptions, checked_subset
 
 Table = dict[str, Any]
 

@@ -16,6 +16,7 @@ from llamasrv import LLM, Embedder
 from llamasrv._options import split_commas
 from llamasrv.api.llm import chat_format_of, engine_of
 from llamasrv.errors import RequestError
+from llamasrv.install.backends import unused_gpu
 from llamasrv.native import internals, raw
 from llamasrv.native.devices import machine
 from llamasrv.server.http.auth import is_loopback
@@ -135,9 +136,12 @@ def serve(
 
 
 def _announce(registry: ModelRegistry, listener: socket.socket, options: ServerOptions) -> None:
-    """Print the banner, and warn if the server is open to the network without a key."""
+    """Print the banner, and warn of a GPU that is not used, and of a server that is open without a key."""
     if not options["api_key"] and not is_loopback(listener.getsockname()[0]):
         logger.warning("Anyone who can reach %s can use this server. Set --api-key.", options["host"])
+    wants_gpu = any(model.spec.settings["n_gpu_layers"] != 0 for model in registry.models)
+    if wants_gpu and (message := unused_gpu()):
+        logger.warning("%s", message)
     if options["log_format"] == "json":
         logger.info("%s", banner(registry, listener, options))
     else:

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Required
 
 from pydantic import AfterValidator, BeforeValidator, Field, with_config
 
-from llamasrv._options import STRICT_KEYS, CommaList, as_text, checked, request_error
-from llamasrv.api.defaults import RequestDefaults, with_defaults
-from llamasrv.api.options import LLMOptions
+from llamasrv._options import STRICT_KEYS, CommaList, as_text, checked_given, request_error
+from llamasrv.api.defaults import RequestDefaults
+from llamasrv.api.options import LLMOptions, gather_defaults
 from llamasrv.errors import RequestError
 from llamasrv.models import DEFAULT_MODEL
 
@@ -159,16 +159,6 @@ class ServerOptions(ServerFlags, total=False):
     ]
 
 
-def gather_defaults(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `table` with its request defaults, such as `temperature`, checked and moved into its `defaults`."""
-    loose = {name: value for name, value in table.items() if name in RequestDefaults.__annotations__}
-    if not loose:
-        return dict(table)
-    gathered = _given(LLMOptions, {"defaults": table.get("defaults")}).get("defaults", {})
-    rest = {name: value for name, value in table.items() if name not in loose}
-    return rest | {"defaults": with_defaults(_given(RequestDefaults, loose), gathered)}
-
-
 def checked_subset(kind: type, table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Validate `table` as `kind` without filling in defaults, which would hide what is set elsewhere.
 
@@ -179,12 +169,7 @@ def checked_subset(kind: type, table: Mapping[str, Any], prefix: str = "") -> di
         # A mistyped key is the likelier cause of a missing one, so it is named first.
         if unknown := [name for name, value in table.items() if name not in known and value is not None]:
             raise request_error([{"type": "extra_forbidden", "loc": unknown[:1]}], known)
-        return _given(kind, gather_defaults(table))
+        return checked_given(kind, gather_defaults(table))
     except RequestError as error:
         name = error.param or ""
         raise RequestError(str(error).replace(name, prefix + name, 1), name) from None
-
-
-def _given(kind: type, table: Mapping[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = checked(kind, table)
-    return {name: options[name] for name, value in table.items() if value is not None}

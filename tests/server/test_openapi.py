@@ -76,3 +76,13 @@ def test_schemathesis_finds_nothing_in_front_of_a_generating_model(tiny, tmp_pat
 def test_schemathesis_finds_nothing_in_front_of_an_embedding_model(tmp_path):
     with Embedder("sentence-transformers/all-MiniLM-L6-v2") as embedder:
         schemathesis(embedder, tmp_path, 20)
+
+
+def test_every_example_is_valid(tiny):
+    # These ask for what another kind of model does, or for a recording that is under way.
+    unsuited = ("cannot embed", "fill", "cannot be unloaded", "Nothing is being recorded")
+    with serving(tiny) as url, httpx.Client(base_url=url) as http:
+        for path, operations in http.get("/openapi.json").json()["paths"].items():
+            if body := operations.get("post", {}).get("requestBody"):
+                response = http.post(path, json=body["content"]["application/json"]["example"])
+                assert response.status_code == 200 or any(text in response.text for text in unsuited), response.text

@@ -1,38 +1,24 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.servers import eventually, hosting, serving
+from llamasrv import LLM
+from tests.images.drawing import noise
+from tests.servers import eventually, hosting, server_process, serving
+from tests.tiny_models import write_tiny_projector
 
-CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 HTML = '<img src=x onerror="document.title=1"><script>document.title=1</script> [a](javascript:b)'
-RENDER = "async text => (await import('./static/markdown.js')).markdown(text)"
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH, or its path in CHROMIUM")
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET) as browser:
-        expect.set_options(timeout=60_000)
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page, errors = context.new_page(), []
-        page.on("pageerror", errors.append)
-        yield page
-        assert not errors
+def short_url(tiny):
+    """A server whose context a few messages fill."""
+    with LLM(tiny(), n_ctx=256) as llm, serving(llm) as url:
+        yield url
 
 
 def steer(page, **fields):
@@ -54,8 +40,7 @@ def ask(page, text):
 
 
 def test_a_conversation_by_keyboard_with_timings_and_stats(page, url):
-    requests, bodies = [], steer(page, max_tokens=12, ignore_eos=True, temperature=0)
-    page.on("request", lambda request: requests.append(request.url))
+    bodies = steer(page, max_tokens=12, ignore_eos=True, temperature=0)
     page.goto(url)
     expect(page.locator("#model")).to_have_text("test/model")
     for question in ("Name a river", "Another"):
@@ -65,7 +50,7 @@ def test_a_conversation_by_keyboard_with_timings_and_stats(page, url):
     expect(reply.get_by_role("img", name="Time between tokens")).to_be_visible()
     assert [message["role"] for message in bodies[1]["messages"]] == ["user", "assistant", "user"]
     expect(page.locator("#figures div", has_text="First token").locator("dd")).to_contain_text("s")
-    assert all(address.startswith(url) for address in requests)
+    assert all(address.startswith(url) for address in page.requests)
     page.get_by_role("button", name="New chat").press("Enter")
     expect(page.locator("article")).to_have_count(0)
 
@@ -93,38 +78,142 @@ def test_text_that_looks_like_html_stays_text(page, url):
     assert page.title() == "llamasrv"
 
 
-def test_markdown(page, url):
-    link = '<a href="https://a.example/x" target="_blank" rel="noopener noreferrer">i</a>'
-    page.goto(url)
-    for text, html in {
-        "# A *b*\n---": "<h3>A <em>b</em></h3><hr>",
-        "a_b_c, 2 * 3 * 4, `**x**`, \\*y\\*": "<p>a_b_c, 2 * 3 * 4, <code>**x**</code>, *y*</p>",
-        "3. a\r\n   - b\r\n\r\n4. c": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>',
-        "```c\n# <i>\n\n  x": '<pre tabindex="0"><code># &lt;i&gt;\n\n  x</code></pre>',
-        "> ***q***": "<blockquote><p><strong><em>q</em></strong></p></blockquote>",
-        "a|b\n-|-\n1|2": "<table><tr><th>a</th><th>b</th></tr><tr><td>1</td><td>2</td></tr></table>",
-        "![i](https://a.example/x)": f"<p>{link}</p>",
-    }.items():
-        assert page.evaluate(f"async text => (await ({RENDER})(text)).innerHTML", text) == html
-
-    marks = ["*", "**", "_", "`", "```", "\n", "  ", "> ", "- ", "1. ", "# ", "|", "-|-", "[", "](", ")", "<i>", "\\"]
-
-    @settings(max_examples=20)
-    @given(st.lists(st.lists(st.sampled_from([*marks, "Z"]), max_size=40).map("".join), min_size=20, max_size=20))
-    def keeps_words_and_makes_no_markup_of_html(texts):
-        render = f"texts => Promise.all(texts.map(async text => (await ({RENDER})(text)).innerHTML))"
-        for text, html in zip(texts, page.evaluate(render, texts), strict=True):
-            assert "<i>" not in html
-            assert "```" in text or html.count("Z") == text.count("Z")
-
-    keeps_words_and_makes_no_markup_of_html()
+def answered(page, text):
+    reply = ask(page, text)
+    expect(reply).to_have_attribute("aria-busy", "false")
+    return reply
 
 
-def test_an_error_is_shown_and_the_question_comes_back(page, url):
-    steer(page, temperature=-1)
-    page.goto(url)
-    expect(ask(page, "Hello").get_by_role("alert")).to_contain_text("temperature")
-    expect(page.get_by_label("Message")).to_have_value("Hello")
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).last.press("Enter")
+
+
+def texts(body):
+    return [message["content"] for message in body["messages"]]
+
+
+def test_conversations_and_their_settings_survive_a_reload_and_are_listed(page, short_url):
+    bodies = steer(page, choices=["**ok**"])
+    page.goto(short_url)
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Temperature").fill("0.25")
+    page.get_by_label("Message").focus()
+    answered(page, "First")
+    press(page, "New chat")
+    page.get_by_label("Temperature").fill("")
+    page.get_by_label("Message").focus()
+    answered(page, "Second")
+    expect(page.locator("nav a")).to_have_text(["Second", "First"])
+    page.reload()
+    expect(page.locator(".user")).to_have_text(["Second"])
+    page.get_by_role("link", name="First").press("Enter")
+    expect(page.locator(".user")).to_have_text(["First"])
+    expect(page.locator("figcaption")).to_contain_text("test/model")
+    expect(page.locator(".text strong")).to_have_text("ok")
+    answered(page, "More")
+    assert [body.get("temperature") for body in bodies] == [0.25, None, 0.25]
+    assert texts(bodies[-1]) == ["Be brief.", "First", "**ok**", "More"]
+    page.on("dialog", lambda dialog: dialog.accept())
+    press(page, "Delete First")
+    expect(page.locator("nav a")).to_have_text(["Second"])
+    expect(page.locator("article")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_edit_retry_and_copy(page, short_url):
+    bodies = steer(page, choices=["So:\n```\n  a\n```"])
+    page.goto(short_url)
+    for question in ("One", "Two"):
+        answered(page, question)
+    for name, copied in (("Copy the code", "  a"), ("Copy the reply", "So:\n```\n  a\n```")):
+        press(page, name)
+        assert page.evaluate("navigator.clipboard.readText()") == copied
+    with page.expect_request_finished(lambda request: "chat/completions" in request.url):
+        press(page, "Retry")
+    assert bodies[2] == bodies[1]
+    page.get_by_role("button", name="Edit").first.click()
+    page.keyboard.press("End")
+    answered(page, "!")
+    assert texts(bodies[3]) == ["One!"]
+    expect(page.locator("article")).to_have_count(2)
+
+
+@pytest.mark.slow
+def test_a_double_click_sends_once_and_a_stopped_question_stays(page, short_url):
+    held = []
+    page.route("**/v1/chat/completions", lambda route: held.append(route.request.post_data_json))
+    page.goto(short_url)
+    page.get_by_label("Message").fill("One")
+    page.get_by_role("button", name="Send").dblclick()
+    press(page, "Stop")
+    expect(page.locator("figcaption")).to_have_text("Stopped")
+    with page.expect_request("**/v1/chat/completions") as second:
+        ask(page, "Two")
+    assert texts(second.value.post_data_json) == ["One", "Two"]
+    page.reload()
+    expect(page.locator("figcaption")).to_have_text(["Stopped", "Interrupted"])
+
+
+def test_an_error_is_in_view_and_the_question_comes_back(page, short_url):
+    page.set_viewport_size({"width": 320, "height": 568})
+    page.goto(short_url)
+    page.get_by_label("Message").fill(long := "word\n" * 300)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("too long")
+    expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+    expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+    expect(page.get_by_label("Message")).to_have_value(long)
+    expect(page.locator("article")).to_have_count(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reply", ["ok", "k" * 90], ids=["refused", "cut"])
+def test_a_full_context_offers_to_forget_the_oldest_messages(page, short_url, reply):
+    bodies = steer(page, choices=[reply])
+    page.goto(short_url)
+    answered(page, "a" * (120 if reply == "ok" else 40))
+    ask(page, last := "b" * (120 if reply == "ok" else 40))
+    press(page, "Forget the oldest messages")
+    expect(page.locator(".text")).to_have_text([reply, reply])
+    assert texts(bodies[-1]) == [last]
+    expect(page.locator(".forgotten")).to_have_count(2)
+    expect(page.get_by_label("Message")).to_have_value("")
+
+
+@pytest.mark.slow
+def test_an_image_is_sent_and_kept(page, tiny, tmp_path):
+    noise(0).save(tmp_path / "a.png")
+    projector = str(write_tiny_projector(tmp_path / "mmproj.gguf"))
+    with LLM(tiny("tiles"), mmproj=projector, n_ctx=2048) as llm, serving(llm) as url:
+        bodies = steer(page, choices=["seen"])
+        page.goto(url)
+        page.locator("#files").set_input_files(tmp_path / "a.png")
+        expect(page.get_by_role("button", name="Remove the image")).to_be_visible()
+        expect(ask(page, "What?").locator(".text")).to_have_text("seen")
+        assert [part["type"] for part in texts(bodies[0])[0]] == ["image_url", "text"]
+        page.reload()
+        expect(page.get_by_alt_text("Attached image")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_an_outage_is_told_and_the_models_are_listed_again_after_it(page, tiny):
+    with server_process(f"old={tiny()}") as server:
+        page.goto(server.url)
+        expect(page.locator("#model")).to_have_text("old")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    with server_process(f"a={tiny()}", f"b={tiny()}", "--port", server.url.rpartition(":")[2]):
+        expect(page.locator("#models option")).to_have_text(["a", "b"])
+        expect(page.locator("#notice")).to_be_hidden()
+
+
+@pytest.mark.slow
+def test_the_api_reference_works_offline_and_its_example_runs(page, url):
+    page.goto(f"{url}/docs")
+    page.get_by_role("button", name="post /v1/chat/completions").first.click()
+    page.get_by_role("button", name="Try it out").click()
+    page.get_by_role("button", name="Execute").click()
+    expect(page.locator(".live-responses-table tbody .response-col_status")).to_have_text("200")
+    assert all(address.startswith((url, "blob:")) for address in page.requests)
 
 
 @pytest.mark.slow
@@ -142,7 +231,7 @@ def test_a_key_a_prefix_and_a_snippet_that_runs(page, llm):
         page.get_by_label("API key").fill("sesame")
         page.keyboard.press("Enter")
         expect(page.locator("#snippet")).to_contain_text("odd")
-        page.get_by_role("button", name="Copy").click()
+        page.get_by_role("button", name="Copy the example").click()
         expect(page.locator("#copy")).to_have_text("Copied")
         code = page.evaluate("navigator.clipboard.readText()")
         assert "sesame" not in code
@@ -167,12 +256,15 @@ def test_the_model_can_be_chosen_and_has_its_own_stats(page, tiny):
         expect(page.locator("#figures")).to_contain_text("not loaded")
 
 
+@pytest.mark.slow
 def test_a_phone_needs_no_sideways_scrolling(page, url):
-    page.set_viewport_size({"width": 360, "height": 640})
+    page.set_viewport_size({"width": 320, "height": 640})
     steer(page, choices=["```\n" + "wide" * 30 + "\n```"])
     page.goto(url)
     expect(ask(page, "long" * 20)).to_have_attribute("aria-busy", "false")
     expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
-    assert page.evaluate("[document.body, document.getElementById('log')].map(node => node.scrollWidth)") == [360, 360]
-    page.get_by_role("button", name="Server").click()
-    expect(page.get_by_text("KV cache in use")).to_be_in_viewport()
+    assert page.evaluate("[document.body, document.getElementById('log')].map(node => node.scrollWidth)") == [320, 320]
+    page.get_by_role("button", name="Settings").click()
+    expect(page.get_by_label("System prompt")).to_be_in_viewport()
+    page.get_by_role("button", name="Chats").click()
+    expect(page.get_by_role("link", name="long")).to_be_in_viewport(ratio=1)

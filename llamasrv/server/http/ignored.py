@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from difflib import get_close_matches
 from threading import Lock
 from urllib.parse import quote
 
 from fastapi import Request
+
+from llamasrv._options import nearest
 
 logger = logging.getLogger("llamasrv.server")
 
@@ -40,8 +41,8 @@ class IgnoredLog:
                 return
             self._logged.add(name)
             is_full = len(self._logged) == MAX_LOGGED_NAMES
-        near = get_close_matches(name.rpartition(".")[2].lower(), known, 1, cutoff=0.8)
-        logger.warning("Ignoring the field %s.%s", name, f" Did you mean {near[0]}?" if near else "")
+        near = nearest(name.rpartition(".")[2], known)
+        logger.warning("Ignoring the field %s.%s", name, f" Did you mean {near}?" if near else "")
         if is_full:
             logger.warning("No more ignored fields will be logged. The header %s still lists them.", HEADER)
 

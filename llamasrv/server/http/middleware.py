@@ -17,7 +17,7 @@ from llamasrv.server.metrics import Metrics
 
 logger = logging.getLogger("llamasrv.requests")
 
-_POLLED_ROUTES = ("/health", "/metrics")
+_POLLED_ROUTES = ("/health", "/metrics", "/page/models", "/page/markdown")
 
 
 class RequestMiddleware:

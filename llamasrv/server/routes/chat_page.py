@@ -9,8 +9,8 @@ from fastapi import APIRouter, HTTPException, Response
 
 router = APIRouter(include_in_schema=False)
 
-_SCRIPT = "text/javascript"
-_FILES = {"page.css": "text/css", "page.js": _SCRIPT, "markdown.js": _SCRIPT, "panels.js": _SCRIPT}
+_SCRIPTS = ("page", "dom", "panels", "server", "status", "store", "transcript")
+_FILES = {"page.css": "text/css"} | {f"{name}.js": "text/javascript" for name in _SCRIPTS}
 _HEADERS = {
     # Should a model's text ever become markup, it could still run nothing and send nothing anywhere.
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "

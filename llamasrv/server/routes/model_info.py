@@ -11,12 +11,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from llamasrv import LLM, native
+from llamasrv.api.capabilities import capabilities
 from llamasrv.api.loading import read_template
-from llamasrv.chat import ChatFormat, ChatOptions
-from llamasrv.errors import LlamasrvError, RequestError
+from llamasrv.errors import LlamasrvError
 from llamasrv.models.names import local_path
 from llamasrv.models.projectors import find_projector
-from llamasrv.native import internals
 from llamasrv.native.runtime.gguf_header import file_bytes
 from llamasrv.server.registry.entry import ModelEntry
 
@@ -62,35 +61,13 @@ def _read(path: Path, settings: Mapping[str, Any], *, embeds: bool) -> ModelInfo
     try:
         with native.Model(path, vocab_only=True) as model:
             template = "" if embeds else read_template(settings["chat_template"]) or model.chat_template or ""
-            capabilities = ("embedding",) if embeds else _capabilities(model, template, settings)
-            return ModelInfo(
-                model.metadata, model.n_params, file_bytes(path), path.stat().st_mtime, template, capabilities
-            )
+            can_see = not embeds and takes_images(settings["model"], path, settings["mmproj"])
+            able = ("embedding",) if embeds else capabilities(model, template, can_see)
+            return ModelInfo(model.metadata, model.n_params, file_bytes(path), path.stat().st_mtime, template, able)
     except (LlamasrvError, OSError):
         return None
-
-
-def _capabilities(model: native.Model, template: str, settings: Mapping[str, Any]) -> tuple[str, ...]:
-    markers = internals.infill_tokens(model.vocab)
-    found = {
-        "completion": True,
-        # A template that has no syntax for tools gets the generic one.
-        "tools": bool(template),
-        "insert": None not in (markers.prefix, markers.suffix, markers.middle),
-        "vision": takes_images(settings["model"], model.path, settings["mmproj"]),
-        "thinking": bool(template) and _thinks(model.vocab, template),
-    }
-    return tuple(name for name, is_able in found.items() if is_able)
 
 
 def takes_images(name: str, path: Path, mmproj: str | Path | None) -> bool:
     """Return whether the model `name`, whose file is `path`, has a projector. One that is named is not downloaded."""
     return str(mmproj).lower() != "none" if mmproj else find_projector(name, path, None) is not None
-
-
-def _thinks(vocab: native.Vocab, template: str) -> bool:
-    try:
-        ChatFormat(vocab, template).prepare([{"role": "user", "content": "Hi"}], ChatOptions(reasoning_effort="high"))
-    except RequestError as error:
-        return error.param != "reasoning_effort"
-    return True

@@ -1,209 +1,248 @@
-// The conversation and the controls. URLs are relative, so the page also works under a proxy's prefix.
+// The open conversation: sending, editing and retrying its messages, its settings, and the list of the others.
 
-import { element, markdown } from "./markdown.js";
-import { readMetrics, serverStats, snippet, timingFigure } from "./panels.js";
+import { $, button, element } from "./dom.js";
+import { chatChunks } from "./server.js";
+import { contextLength, model, watchServer } from "./status.js";
+import * as store from "./store.js";
+import { notify, showConversation, submitOnEnter } from "./transcript.js";
 
-const $ = (id) => document.getElementById(id);
-const POLL_MS = 1000;
-const PAINT_MS = 50;
+const SAVE_MS = 1000;
+const TITLE_LENGTH = 80;
+const CONTEXT_FULL = "The conversation has filled the model's context.";
 
-let key = sessionStorage.getItem("llamasrv-key") ?? "";
-let cards = [];
-let model = "";
-let messages = [];
+let conversation = newConversation({});
+let attached = [];
 let running = null;
-let metrics;
 
-async function call(path, options = {}) {
-  const used = key;
-  // Send the key's UTF-8 bytes, which is what the server compares.
-  const bytes = String.fromCharCode(...new TextEncoder().encode(used));
-  const headers = { "Content-Type": "application/json", ...(used && { Authorization: `Bearer ${bytes}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401 && used === key) askForKey();
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+// `forgotten` counts the first messages, which are shown but no longer sent.
+function newConversation(settings) {
+  const id = crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+  return { id, title: "", updated: 0, settings: { ...settings }, messages: [], forgotten: 0 };
 }
 
-function askForKey() {
-  if (key) $("key-note").textContent = "The server refused that key.";
-  $("unlock").hidden = false;
-  $("key").select();
-  $("key").focus();
+function show() {
+  showConversation(conversation, {
+    edit: (question, content) => answer(before(question), { ...question, content }),
+    retry: (reply) => answer(before(reply)),
+  });
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  for (let read; !(read = await reader.read()).done; ) {
-    const lines = (unfinished + read.value).split("\n");
-    unfinished = lines.pop();
-    for (const line of lines) {
-      if (line === "data: [DONE]") return;
-      if (line.startsWith("data: ")) yield JSON.parse(line.slice("data: ".length));
-    }
+function before(message) {
+  return conversation.messages.slice(0, conversation.messages.indexOf(message));
+}
+
+async function save(changed) {
+  const [first] = changed.messages;
+  Object.assign(changed, { title: first?.content.trim().slice(0, TITLE_LENGTH) || "Image", updated: Date.now() });
+  if (changed === conversation) history.replaceState(null, "", first ? `#${changed.id}` : location.pathname);
+  try {
+    await (first && !changed.isDeleted ? store.save(changed) : store.remove(changed.id));
+    await showList();
+  } catch (error) {
+    notify(`This browser could not save the chat: ${error.message}`);
   }
-  throw new Error("The connection closed before the reply was complete.");
 }
 
-function paint(node, reply) {
-  const log = $("log");
-  const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-  node.replaceChildren(
-    element("div", [reply.reasoning.trim()], { className: "reasoning", hidden: !reply.reasoning }),
-    markdown(reply.content),
-    element("p", [reply.error], { className: "error", role: "alert", hidden: !reply.error }),
-    timingFigure(reply),
-  );
-  if (follows) log.scrollTop = log.scrollHeight;
+function request({ messages, forgotten, settings: { system, ...sampling } }) {
+  const parts = ({ content, images }) => [
+    ...images.map((url) => ({ type: "image_url", image_url: { url } })),
+    { type: "text", text: content },
+  ];
+  const sent = messages
+    .slice(forgotten)
+    .filter((message) => message.role === "user" || message.content)
+    .map((message) => ({ role: message.role, content: message.images?.length ? parts(message) : message.content }));
+  return { model, ...sampling, messages: [...(system ? [{ role: "system", content: system }] : []), ...sent] };
 }
 
-async function receive(history, reply, signal, changed) {
-  const body = JSON.stringify({ model, messages: history, stream: true });
-  for await (const event of events(await call("v1/chat/completions", { method: "POST", body, signal }))) {
-    if (event.error) throw new Error(event.error.message);
-    const { delta, finish_reason } = event.choices[0];
-    if (delta.content || delta.reasoning_content) reply.arrivals.push(performance.now());
+// Streams a reply into `reply`, and returns whether it ended because the context is full.
+async function receive(asked, reply, signal) {
+  const [body, start] = [request(asked), performance.now()];
+  let [finishReason, saved] = [null, start];
+  for await (const chunk of chatChunks(body, signal)) {
+    const { delta, finish_reason } = chunk.choices[0];
+    if (delta.content || delta.reasoning_content) reply.arrivals.push(Math.round(performance.now() - start));
     reply.content += delta.content ?? "";
     reply.reasoning += delta.reasoning_content ?? "";
-    reply.timings = event.timings;
-    if (finish_reason === "length") reply.ending = "The context is full";
-    changed();
+    Object.assign(reply, { model: chunk.model, timings: chunk.timings });
+    finishReason = finish_reason;
+    if (performance.now() - saved > SAVE_MS) {
+      saved = performance.now();
+      save(asked);
+    }
   }
+  if (finishReason !== "length") return false;
+  const { cache_n, prompt_n, predicted_n } = reply.timings;
+  const isFull = cache_n + prompt_n + predicted_n >= contextLength();
+  reply.ending = isFull ? "The context is full" : "Cut at the token limit";
+  return isFull;
 }
 
-async function send(text) {
-  const conversation = messages;
-  const question = { role: "user", content: text };
-  const reply = { content: "", reasoning: "", error: "", arrivals: [], sent: performance.now() };
-  const node = element("article", [], { className: "assistant", ariaBusy: "true" });
-  $("log").append(element("article", [text], { className: "user" }), node);
-  $("log").scrollTop = $("log").scrollHeight;
-  running = new AbortController();
-  $("send").textContent = "Stop";
-  let due = null;
-  const repaint = () => {
-    clearTimeout(due);
-    due = null;
-    paint(node, reply);
+// Replaces the conversation with `earlier`, a new `question` if there is one, and the model's reply.
+async function answer(earlier, question) {
+  if (running) return;
+  const asked = conversation;
+  const original = { messages: asked.messages, forgotten: asked.forgotten };
+  const reply = { role: "assistant", content: "", reasoning: "", arrivals: [], isPending: true };
+  asked.messages = [...earlier, ...(question ? [question] : []), reply];
+  asked.forgotten = Math.min(asked.forgotten, asked.messages.length - 2);
+  const { signal } = setRunning(new AbortController());
+  notify();
+  show();
+  save(asked);
+  $("message").focus();
+  let [error, isFull] = [null, false];
+  try {
+    isFull = await receive(asked, reply, signal);
+  } catch (caught) {
+    reply.ending = signal.aborted ? "Stopped" : "Interrupted";
+    error = signal.aborted ? null : caught;
+  }
+  reply.isPending = false;
+  if (running?.signal === signal) setRunning(null);
+  // A request that was refused changes nothing, and its question goes back into the box.
+  const isRefused = error && !reply.arrivals.length;
+  if (isRefused) Object.assign(asked, original);
+  save(asked);
+  if (asked !== conversation) return;
+  if (isRefused) show();
+  if (isRefused && question) returnToBox(question);
+  if (isFull || error?.code === "context_length_exceeded") offerWayOn(earlier, question, error);
+  else if (error) notify(error.message, {}, error.code);
+}
+
+function offerWayOn(earlier, question, error) {
+  const asked = [...earlier, ...(question ? [question] : [])];
+  const starts = [...asked.keys()].filter((index) => asked[index].role === "user" && index > conversation.forgotten);
+  if (!starts.length) {
+    notify(error ? `That message is too long. ${error.message}` : CONTEXT_FULL, error ? {} : { "New chat": startNew });
+    return;
+  }
+  const forget = () => {
+    conversation.forgotten = starts[Math.floor(starts.length / 2)];
+    if (error && question?.content === $("message").value) clearBox();
+    answer(earlier, question);
   };
-  repaint();
-  try {
-    await receive([...conversation, question], reply, running.signal, () => (due ??= setTimeout(repaint, PAINT_MS)));
-  } catch (error) {
-    if (running.signal.aborted) reply.ending = "Stopped";
-    else reply.error = error.message;
+  notify(CONTEXT_FULL, { "Forget the oldest messages": forget, "New chat": startNew });
+}
+
+function setRunning(controller) {
+  $("stop").hidden = !controller;
+  $("send").ariaDisabled = String(Boolean(controller));
+  document.body.classList.toggle("running", Boolean(controller));
+  return (running = controller);
+}
+
+function attach(images) {
+  attached = images;
+  const preview = (src, index) => {
+    const remove = () => (attach(attached.toSpliced(index, 1)), $("message").focus());
+    return button(element("img", [], { src, alt: "" }), remove, { ariaLabel: "Remove the image", title: "Remove" });
+  };
+  $("attached").replaceChildren(...images.map(preview));
+  $("attached").hidden = !images.length;
+}
+
+function attachFiles(files) {
+  for (const file of files) {
+    const reader = Object.assign(new FileReader(), { onload: () => attach([...attached, reader.result]) });
+    if (file.type.startsWith("image/")) reader.readAsDataURL(file);
+    else notify(`${file.name} is not an image.`);
   }
-  // A question that got no answer stays out of the history, and goes back in the box if it failed.
-  if (reply.content) conversation.push(question, { role: "assistant", content: reply.content });
-  else if (reply.error) $("message").value ||= text;
-  repaint();
-  node.ariaBusy = "false";
-  running = null;
-  $("send").textContent = "Send";
 }
 
-async function listModels() {
-  cards = (await (await call("v1/models")).json()).data;
-  $("models").replaceChildren(...cards.map(({ id }) => new Option(id, id)));
-  $("models").hidden = cards.length === 1;
-  $("model").hidden = cards.length > 1;
-  choose(cards[0].id);
+function clearBox() {
+  $("message").value = "";
+  attach([]);
 }
 
-function choose(id) {
-  model = $("model").textContent = id;
-  metrics = undefined;
-  showSnippet();
+function returnToBox({ content, images }) {
+  $("message").value = [content, $("message").value].filter(Boolean).join("\n");
+  attach([...images, ...attached]);
 }
 
-async function refresh() {
-  let state = "live";
-  try {
-    if (!model) await listModels();
-    const text = await (await call("metrics")).text();
-    // A LoRA adapter's metrics are those of its base model.
-    const now = readMetrics(text, cards.find((card) => card.id === model).parent ?? model);
-    $("figures").replaceChildren(...serverStats(now, metrics));
-    metrics = now;
-  } catch {
-    state = $("unlock").hidden ? "unreachable" : "needs a key";
-  }
-  $("state").textContent = state;
-  $("state").classList.toggle("live", state === "live");
-}
-
-async function poll() {
-  if (!document.hidden && $("unlock").hidden) await refresh();
-  setTimeout(poll, POLL_MS);
-}
-
-function showSnippet() {
-  $("snippet").textContent = snippet($("language").value, model, Boolean(key));
-}
-
-$("compose").addEventListener("submit", (event) => {
-  event.preventDefault();
-  const text = $("message").value;
-  if (running) {
-    running.abort();
-  } else if (text.trim()) {
-    $("message").value = "";
-    send(text);
-  }
-});
-
-$("message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!running) $("compose").requestSubmit();
-});
-
-document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") running?.abort();
-});
-
-$("unlock").addEventListener("submit", (event) => {
-  event.preventDefault();
-  key = $("key").value.trim();
-  sessionStorage.setItem("llamasrv-key", key);
-  $("unlock").hidden = true;
-  $("message").focus();
-  showSnippet();
-  refresh();
-});
-
-$("clear").addEventListener("click", () => {
+function open(next) {
   running?.abort();
-  messages = [];
-  $("log").replaceChildren($("empty"));
-  $("toggle").ariaExpanded = "false";
-  $("message").focus();
-});
-
-$("toggle").addEventListener("click", () => {
-  $("toggle").ariaExpanded = String($("toggle").ariaExpanded !== "true");
-});
-
-$("models").addEventListener("change", () => {
-  choose($("models").value);
-  refresh();
-});
-
-$("language").addEventListener("change", showSnippet);
-
-$("copy").addEventListener("click", async () => {
-  try {
-    await navigator.clipboard.writeText($("snippet").textContent);
-    $("copy").textContent = "Copied";
-  } catch {
-    // Over plain HTTP, only a page from localhost has a clipboard.
-    getSelection().selectAllChildren($("snippet"));
-    $("copy").textContent = "Selected";
+  setRunning(null);
+  conversation = next;
+  // Its reply was under way when the page was closed.
+  for (const message of next.messages) {
+    if (message.isPending) Object.assign(message, { isPending: false, ending: "Interrupted" });
   }
-  setTimeout(() => ($("copy").textContent = "Copy"), 1500);
-});
+  for (const field of $("settings").elements) field.value = next.settings[field.name] ?? "";
+  notify();
+  show();
+  showList();
+}
 
-showSnippet();
-poll();
+async function openFromAddress() {
+  const saved = location.hash && (await store.load(location.hash.slice(1)).catch(() => null));
+  if (saved || conversation.messages.length) open(saved || newConversation(conversation.settings));
+  else showList();
+}
+
+function startNew() {
+  history.pushState(null, "", location.pathname);
+  open(newConversation(conversation.settings));
+  showView("chat");
+}
+
+async function showList() {
+  const item = ({ id, title }) => {
+    const remove = async () => {
+      if (!confirm(`Delete "${title}"?`)) return;
+      if (id === conversation.id) {
+        conversation.isDeleted = true; // A reply that is under way would save it again.
+        startNew();
+      }
+      await store.remove(id);
+      showList();
+    };
+    const link = element("a", [title], { href: `#${id}`, onclick: () => showView("chat") });
+    link.ariaCurrent = id === conversation.id ? "page" : null;
+    return element("li", [link, button("×", remove, { ariaLabel: `Delete ${title}` })]);
+  };
+  const chats = await store.list().catch(() => []);
+  // Rebuilding it would take the keyboard's focus away.
+  const state = JSON.stringify([chats, conversation.id]);
+  if (state !== $("chat-list").state) Object.assign($("chat-list"), { state }).replaceChildren(...chats.map(item));
+}
+
+// On a narrow screen, only one of the chat, the list and the settings is shown.
+function showView(name) {
+  document.body.dataset.view = name;
+  for (const other of ["chats", "panels"]) $(`show-${other}`).ariaExpanded = String(name === other);
+  if (name === "chat") $("message").focus();
+}
+
+$("compose").onsubmit = (event) => {
+  event.preventDefault();
+  const question = { role: "user", content: $("message").value, images: attached };
+  if (running || !(question.content.trim() || attached.length)) return;
+  clearBox();
+  answer(conversation.messages, question);
+};
+$("message").onkeydown = submitOnEnter;
+$("message").onpaste = (event) => attachFiles([...event.clipboardData.files].filter((file) => /^image/.test(file.type)));
+$("attach").onclick = () => $("files").click();
+$("files").onchange = () => (attachFiles($("files").files), ($("files").value = ""));
+$("stop").onclick = () => (running?.abort(), $("message").focus());
+$("new").onclick = startNew;
+$("settings").onsubmit = (event) => event.preventDefault();
+$("settings").oninput = () => {
+  const filled = [...$("settings").elements].filter((field) => field.value);
+  const value = (field) => (field.type === "number" ? field.valueAsNumber : field.value);
+  conversation.settings = Object.fromEntries(filled.map((field) => [field.name, value(field)]));
+  if (conversation.messages.length) save(conversation);
+};
+for (const name of ["chats", "panels"]) {
+  $(`show-${name}`).onclick = () => showView(document.body.dataset.view === name ? "chat" : name);
+}
+document.onkeydown = (event) => {
+  if (event.key === "Escape") running?.abort();
+};
+window.onhashchange = openFromAddress;
+store.otherTabs.onmessage = ({ data: id }) => (id === conversation.id && !running ? openFromAddress() : showList());
+
+watchServer(() => running || openFromAddress());
+openFromAddress();

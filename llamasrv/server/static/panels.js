@@ -1,6 +1,6 @@
 // What the page shows beside a model's text: a response's timings, the server's metrics, and a code snippet.
 
-import { element } from "./markdown.js";
+import { element } from "./dom.js";
 
 const SVG = "http://www.w3.org/2000/svg";
 const MAX_BARS = 240;
@@ -26,11 +26,13 @@ function plot(gaps) {
   return [label, svg];
 }
 
-export function timingFigure({ sent, arrivals, timings, ending }) {
+// `arrivals` are the times at which the tokens came, in milliseconds since the request.
+export function timingFigure({ model, arrivals, timings, ending }) {
   const gaps = arrivals.slice(1).map((time, index) => time - arrivals[index]);
   const facts = [
     ending,
-    arrivals.length && `first token after ${duration(arrivals[0] - sent)}`,
+    model,
+    arrivals.length && `first token after ${duration(arrivals[0])}`,
     timings && `${timings.predicted_n} tokens at ${number(timings.predicted_per_second)}/s`,
     timings && `${timings.cache_n} of ${timings.cache_n + timings.prompt_n} prompt tokens cached`,
     timings?.draft_n && `${timings.draft_n_accepted} of ${timings.draft_n} drafted tokens kept`,
