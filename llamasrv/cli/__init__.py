@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import argparse
 import codecs
+import gc
 import io
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
+from types import ModuleType
 
 from llamasrv import __version__
 from llamasrv.errors import LlamasrvError
@@ -16,10 +19,16 @@ from llamasrv.errors import LlamasrvError
 # Each is a module here, with `configure(parser)` and `run(arguments)`. Only the one in use is imported.
 COMMANDS = {
     "serve": "Serve a model over HTTP, as OpenAI's API does.",
-    "chat": "Chat with a model in the terminal.",
+    "chat": "Chat with a model in the terminal, or answer one prompt.",
     "pull": "Download or convert a model, and print the path of its GGUF.",
+    "list": "List the models on this machine, with their sizes and where they fit.",
+    "show": "Describe a model.",
+    "rm": "Delete a downloaded model.",
+    "ps": "List the models that a running server has loaded.",
+    "batch": "Answer a file of requests in OpenAI's batch format.",
     "profile": "Measure where time goes, and compare with native llama.cpp.",
     "doctor": "Find the usual causes of slowness, and give each one's fix.",
+    "install-backend": "Install the build of llama.cpp that suits this machine's GPU.",
 }
 EXIT_USAGE = 2
 EXIT_INTERRUPTED = 130
@@ -32,9 +41,46 @@ def build_parser(commands: Sequence[str] = tuple(COMMANDS)) -> argparse.Argument
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(parser=subparser)
         if name in commands:
-            import_module(f"llamasrv.cli.{name}").configure(subparser)
+            _module(name).configure(subparser)
     return parser
+
+
+def _module(command: str) -> ModuleType:
+    # A module named list would hide the built-in in this package.
+    name = "list_models" if command == "list" else command.replace("-", "_")
+    return import_module(f"llamasrv.cli.{name}")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line. Positional arguments may stand anywhere, and `profile` takes a program after `--`."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    # This imports the command. Collections would find no garbage there, and take an eighth of the time.
+    gc.disable()
+    try:
+        parser = build_parser(argv[:1])
+    finally:
+        gc.enable()
+    arguments, unknown = parser.parse_known_args(argv[:end])
+    rest = list(argv[end + 1 :])
+    if "program" in arguments:
+        arguments.program, rest = rest, []
+    flags = [word for word in unknown if re.fullmatch(r"--?[^\W\d][\w-]*(=.*)?", word)]
+    if flags or ((unknown or rest) and "words" not in arguments):
+        from llamasrv._options import nearest
+
+        name = [*flags, *unknown, *rest][0].partition("=")[0]
+        known = [flag.lstrip("-").replace("-", "_") for flag in _flags(arguments.parser)]
+        hint = f" Did you mean --{found.replace('_', '-')}?" if (found := nearest(name.lstrip("-"), known)) else ""
+        arguments.parser.error(f"unrecognized argument: {name}.{hint}")
+    if "words" in arguments:
+        arguments.words = [*arguments.words, *unknown, *rest]
+    return arguments
+
+
+def _flags(parser: argparse.ArgumentParser) -> list[str]:
+    return re.findall(r"(?m)^ +(--[\w-]+)", parser.format_help())
 
 
 def _configure_streams() -> None:
@@ -53,8 +99,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     _configure_streams()
     try:
-        arguments = build_parser(argv[:1]).parse_args(argv)
-        return int(import_module(f"llamasrv.cli.{arguments.command}").run(arguments) or 0)
+        arguments = parse(argv)
+        return int(_module(arguments.command).run(arguments) or 0)
     except (LlamasrvError, OSError) as error:
         print(f"llamasrv: {error}", file=sys.stderr)
         return EXIT_USAGE

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
+import re
 from collections.abc import Container
-from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from pydantic import create_model
 from pydantic.fields import FieldInfo
-from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from llamasrv._options import as_text, checked, only
 from llamasrv.errors import RequestError
@@ -17,10 +19,23 @@ T = TypeVar("T")
 
 # Each of its keys is a flag of its own, where a command takes them.
 _WITHOUT_FLAG = ("defaults",)
-
-
-class _Environment(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="LLAMASRV_", env_ignore_empty=True, protected_namespaces=())
+MODEL_HELP = "A GGUF file, a folder or a Hub repository, as org/repo or org/repo:Q4_K_M."
+# llama-server's flags for an option, and what its special values mean here. None is the default.
+_LLAMA_SERVER: dict[str, tuple[str, dict[str, str | None]]] = {
+    "model": ("-m -hf -hfr --hf-repo", {}),
+    "alias": ("-a", {}),
+    "n_ctx": ("-c --ctx-size", {"0": None}),
+    "n_gpu_layers": ("-ngl --gpu-layers", {"auto": None, "all": "-1", "-1": None}),
+    "n_threads": ("-t --threads", {"-1": None, "0": None}),
+    "n_parallel": ("-np --parallel", {"-1": None}),
+    "flash_attn": ("-fa", {"auto": None}),
+    "type_k": ("-ctk --cache-type-k", {}),
+    "type_v": ("-ctv --cache-type-v", {}),
+    "tensor_split": ("-ts", {}),
+    "draft": ("-md --model-draft", {}),
+    "temperature": ("--temp", {}),
+    "max_tokens": ("-n --n-predict", {"-1": None}),
+}
 
 
 class _JoinWithCommas(argparse.Action):
@@ -30,39 +45,83 @@ class _JoinWithCommas(argparse.Action):
         setattr(namespace, self.dest, f"{getattr(namespace, self.dest)},{values}" if self.dest in namespace else values)
 
 
+class _Switch(argparse.Action):
+    """Takes true or false, or nothing. A path or a prompt after it is a positional argument."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if "words" in namespace and re.search(r"[/\\.\s]", values):
+            namespace.words, values = [*namespace.words, values], self.const
+        setattr(namespace, self.dest, values)
+
+
+class _Value(argparse.Action):
+    """Stores a value. Under one of llama-server's flags, that program's special values are translated first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        flags, special_values = _LLAMA_SERVER.get(self.dest, ("", {}))
+        if option_string in flags.split():
+            values = special_values.get(values, values)
+        if values is not None:
+            setattr(namespace, self.dest, values)
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind, include_extras=True)
+
+
 def _action(annotation: Any) -> type[argparse.Action] | str:
     """Return the argparse action for an option's type. Flags for dicts and for lists of strings can be repeated."""
     if get_origin(annotation) is dict:
         return _JoinWithCommas
-    return "append" if {str, list[str]} <= set(get_args(annotation)) else "store"
+    return "append" if {str, list[str]} <= set(get_args(annotation)) else _Value
 
 
 def add_flags(parser: argparse._ActionsContainer, kind: type, *, without: Container[str] = ()) -> None:
-    """Add a flag for each option of `kind`, except those in `without`."""
-    for name, hint in get_type_hints(kind, include_extras=True).items():
+    """Add a flag for each option of `kind`, except those in `without`, with llama-server's flags for the same."""
+    for name, hint in _hints(kind).items():
         if name in without or name in _WITHOUT_FLAG:
             continue
         field = FieldInfo.from_annotation(hint)
         default = f" Default: {field.default}." if field.default not in (None, "", [], {}) else ""
+        aliases = _LLAMA_SERVER.get(name, ("", {}))[0].split()
+        also = f" Also {aliases[0]}." if aliases else ""
         is_switch = bool in (field.annotation, *get_args(field.annotation))
+        settings: dict[str, Any] = {"dest": name, "action": _action(field.annotation), "default": argparse.SUPPRESS}
+        switch: dict[str, Any] = {"action": _Switch, "nargs": "?", "const": "true"} if is_switch else {}
         parser.add_argument(
             f"--{name.replace('_', '-')}",
-            action=_action(field.annotation),
-            default=argparse.SUPPRESS,
-            help=((field.description or "") + default).replace("%", "%%"),
-            nargs="?" if is_switch else None,
-            const="true" if is_switch else None,
+            **settings | switch,
+            help=((field.description or "") + default + also).replace("%", "%%"),
             metavar="true|false" if is_switch else name.rpartition("_")[2].upper(),
         )
+        for alias in aliases:
+            with suppress(argparse.ArgumentError):  # The command has a flag of its own by that name.
+                parser.add_argument(alias, **settings, help=argparse.SUPPRESS)
+
+
+def add_words(parser: argparse.ArgumentParser, usage: str = "[MODEL]", about: str = MODEL_HELP) -> None:
+    """Let a command take positional arguments, as `words`. `main` adds those that come after a flag."""
+    parser.usage = f"%(prog)s {usage} [options]"
+    parser.add_argument("words", nargs="*", action="extend", default=[], metavar=usage, help=about)
+
+
+def take_model(arguments: argparse.Namespace) -> None:
+    """Treat the one positional argument, if there is one, as `--model`."""
+    given = [*arguments.words, *([arguments.model] if "model" in arguments else [])]
+    if len(given) > 1:
+        raise RequestError(f"Give one model, not {' and '.join(given)}.", "model")
+    if given:
+        arguments.model, arguments.words = given[0], []
 
 
 def given_options(arguments: argparse.Namespace, kind: type[T]) -> T:
     """Return the validated options that a flag, or else a variable, sets. All others are left out."""
-    text: Any = Annotated[str | None, FieldInfo(default=None)]
     names = [name for name in kind.__annotations__ if name not in _WITHOUT_FLAG]
-    variables = create_model("Variables", __base__=_Environment, **dict.fromkeys(names, text))
+    environment = {name.upper(): value for name, value in os.environ.items()}
+    variables = {name: value for name in names if (value := environment.get(f"LLAMASRV_{name.upper()}"))}
     flags: Any = only(kind, vars(arguments))
-    given = variables().model_dump(exclude_none=True) | flags
+    given = variables | flags
     if "{" in (given.get("chat_template") or ""):  # Otherwise it is a path, which must stay as the system gave it.
         given["chat_template"] = as_text(given["chat_template"])
     try:

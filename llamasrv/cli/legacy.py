@@ -14,7 +14,7 @@ _PREFIX = "legacy_"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add llama-cpp-python's flags, hidden from the help."""
-    parser.epilog = f"{parser.epilog} llama-cpp-python's flags (--n_ctx, --config_file, ...) work too."
+    parser.epilog = f"{parser.epilog}llama-cpp-python's flags (--n_ctx, --config_file, ...) work too."
     for name in (*NAMES, "config_file"):
         # A flag of one word may also be llamasrv's, whose meaning then applies.
         if "_" in name or name not in ServerFlags.__annotations__:

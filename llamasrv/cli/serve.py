@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import argparse
-import re
+import fnmatch
+import os
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import quote
 
 from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import LLM
 from llamasrv._options import STRICT_KEYS
+from llamasrv.api import tracing
 from llamasrv.api.defaults import RequestDefaults
+from llamasrv.api.llm import traced
 from llamasrv.cli import legacy
-from llamasrv.cli.flags import add_flags, given_options
+from llamasrv.cli.flags import add_flags, add_words, given_options
 from llamasrv.compat.server import config_file_options
 from llamasrv.errors import RequestError
 from llamasrv.server import config
@@ -26,6 +28,25 @@ from llamasrv.server.run import serve
 from llamasrv.server.settings import ServerFlags, ServerOptions
 
 _SYNTAXES = {".toml": "TOML", ".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}
+_EXAMPLES = """\
+examples:
+  llamasrv serve                                    the default model, on port 8000
+  llamasrv serve HuggingFaceTB/SmolLM3-3B:Q4_K_M    a model from the Hub
+  llamasrv serve model.gguf -c 16384 -ngl 99        a file, with llama-server's flags
+  llamasrv serve chat=a.gguf embed=b.gguf           several, each loaded on first use
+  llamasrv serve --host 0.0.0.0 --api-key SECRET    for other machines"""
+# The sections of the help, with patterns of their options' names. The last takes whatever is left.
+_GROUPS = {
+    "model": "model alias n_ctx max_model_len chat_template tool_format mmproj image_hosts pooling *lora config",
+    "network and access": "host port api_key isolate_keys cors_origins allowed_hosts root_path ssl_*",
+    "speed and memory": "n_threads n_parallel n_batch draft fill_table max_rollback flash_attn type_? cache_ram "
+    "own_kernels mmap mlock repack",
+    "GPUs": "n_gpu_layers device tensor_split split_mode main_gpu override_tensor n_cpu_moe rpc",
+    "several models": "max_loaded idle_timeout load_wait",
+    "requests": "max_queue strict_fields *_interval *_timeout",
+    "logs": "log_* trace",
+    "advanced model settings": "*",
+}
 
 
 @with_config(STRICT_KEYS)
@@ -44,11 +65,19 @@ class _TraceFlag(TypedDict, total=False):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.description = f"{parser.description}\n\n{_EXAMPLES}"
     parser.epilog = (
-        "Each flag is also a variable: --n-ctx is LLAMASRV_N_CTX. A flag beats its variable, and both beat --config."
+        "Each flag is also a variable: --n-ctx is LLAMASRV_N_CTX.\nA flag beats its variable, and both beat --config.\n"
     )
-    for kind in (_ConfigFlag, ServerFlags, _TraceFlag):
-        add_flags(parser, kind)
+    add_words(parser, "[MODEL ...]", "As --model.")
+    kinds = {name: kind for kind in (_ConfigFlag, ServerFlags, _TraceFlag) for name in kind.__annotations__}
+    for title, patterns in _GROUPS.items():
+        group = parser.add_argument_group(title)
+        for pattern in patterns.split():
+            for name in fnmatch.filter(list(kinds), pattern):
+                kind = kinds.pop(name)
+                add_flags(group, kind, without=kind.__annotations__.keys() - {name})
     description = "For requests that leave them out. A model's own, in --config, come first."
     add_flags(parser.add_argument_group("request defaults", description), RequestDefaults)
     legacy.configure(parser)
@@ -58,11 +87,14 @@ def run(arguments: argparse.Namespace) -> None:
     options = server_options(arguments)
     if folder := given_options(arguments, _TraceFlag).get("trace"):
         folder.mkdir(parents=True, exist_ok=True)
+        os.environ.pop(tracing.VARIABLE, None)  # Or each model would also start a recording of its own.
     serve(options, partial(_traced, folder) if folder else nullcontext)
 
 
 def server_options(arguments: argparse.Namespace) -> ServerOptions:
     """Return the options that the flags, the variables and the config file set together."""
+    if arguments.words:
+        arguments.model, arguments.words = [*arguments.words, *getattr(arguments, "model", [])], []
     is_legacy = legacy.translate(arguments)
     path = given_options(arguments, _ConfigFlag).get("config")
     from_file = _read(path, "JSON" if is_legacy else "TOML") if path else {}
@@ -87,11 +119,9 @@ def _read(path: Path, default_syntax: str) -> dict[str, Any]:
 
 def _traced(folder: Path, registry: ModelRegistry) -> AbstractContextManager[object]:
     """Record a trace of each generating model in `folder`, or in a subfolder each if there are several."""
-    from llamasrv.profiling.tracing.recording import record
 
     def recorded(name: str, llm: LLM) -> AbstractContextManager[object]:
-        own_folder = re.sub(r"^\.", "%2E", quote(name, safe=""))
-        return record(llm, folder / own_folder if registry.has_several else folder)
+        return tracing.record(traced(llm), folder / tracing.subfolder_name(name) if registry.has_several else folder)
 
     if all(model.embeds for model in registry.models):
         raise RequestError(f"--trace records generation, and {', '.join(registry.names)} generates no text.", "trace")

@@ -31,6 +31,7 @@ from llamasrv.server.http.executors import MAX_PLAIN_BYTES
 from llamasrv.server.settings import ServerOptions
 
 _CONVERSATION_ROUTES = ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/responses/input_tokens")
+_SINGLE_SERVER_ROUTES = ("/models/", "/extras/trace/")
 _STORED_RESPONSE_ROUTE = re.compile(r"/v1/responses/([^/]+)")
 # The rest of a scope belongs to this process.
 _PORTABLE_SCOPE_KEYS = (
@@ -95,6 +96,8 @@ class Ingress:
     async def _find_session(self, request: Request, body: bytes) -> tuple[str, SessionResponse | None]:
         """Return the request's session id, and the stored response that it names, if any."""
         route, fields = _route(request.scope), {}
+        if route.startswith(_SINGLE_SERVER_ROUTES):
+            raise HTTPException(409, f"{route} would reach only one replica, so it is for a single server.")
         if route in _CONVERSATION_ROUTES:
             with suppress(RequestError, HTTPException):
                 data = bytearray(body)

@@ -36,7 +36,7 @@ def parameters(function):
 def python_names():
     # Users get these from a call, and never construct them.
     returned = {"AsyncLLM", "AsyncStream", "Stream", "Slot", "Vocab", "Context", "Choice", "Result", "Event"}
-    returned |= {"Logprob", "Timings", "ToolCall", "ToolCallDelta", "Usage"}
+    returned |= {"Logprob", "Timings", "ToolCall", "ToolCallDelta", "ToolRunResult", "Usage"}
     for module in map(import_module, MODULES):
         for name in module.__all__:
             path, value = f"{module.__name__}.{name}", getattr(module, name)
