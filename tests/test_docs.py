@@ -49,6 +49,7 @@ def run_snippets(name, replacements, folder=None):
     [
         "README.md",
         "docs/getting-started/quickstart.md",
+        "docs/guides/batch-jobs.md",
         "docs/guides/low-level.md",
         "docs/guides/reproducibility.md",
         "docs/guides/structured-output.md",
