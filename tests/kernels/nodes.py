@@ -98,7 +98,7 @@ class InSubprocess:
         includes = ["-I", build.SOURCES, "-I", raw.library.include_folder()]
         source, program = Path(__file__).with_name("run_node.c"), folder / "run_node"
         flags = ["-O2", "-pthread", *WARNINGS, *build.program(name).flags, *includes]
-        subprocess.run([*compiler, *flags, source, "-o", program], check=True)
+        subprocess.run([*compiler, *flags, source, "-lm", "-o", program], check=True)
         self.build = name
         self.command = [*emulator, program]
 
