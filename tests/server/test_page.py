@@ -181,6 +181,20 @@ def test_a_full_context_offers_to_forget_the_oldest_messages(page, short_url, re
 
 
 @pytest.mark.slow
+def test_nothing_is_forgotten_for_a_message_that_is_too_long_by_itself(page, short_url):
+    bodies = steer(page, choices=["ok"])
+    page.goto(short_url)
+    answered(page, "First")
+    page.get_by_label("Message").fill("word " * 300)
+    page.keyboard.press("Enter")
+    press(page, "Forget the oldest messages")
+    expect(page.get_by_role("alert")).to_contain_text("too long")
+    page.get_by_label("Message").fill("")
+    answered(page, "Second")
+    assert texts(bodies[-1]) == ["First", "ok", "Second"]
+
+
+@pytest.mark.slow
 def test_an_image_is_sent_and_kept(page, tiny, tmp_path):
     noise(0).save(tmp_path / "a.png")
     projector = str(write_tiny_projector(tmp_path / "mmproj.gguf"))

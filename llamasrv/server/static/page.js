@@ -79,13 +79,13 @@ async function receive(asked, reply, signal) {
 }
 
 // Replaces the conversation with `earlier`, a new `question` if there is one, and the model's reply.
-async function answer(earlier, question) {
+async function answer(earlier, question, forgotten = conversation.forgotten) {
   if (running) return;
   const asked = conversation;
   const original = { messages: asked.messages, forgotten: asked.forgotten };
   const reply = { role: "assistant", content: "", reasoning: "", arrivals: [], isPending: true };
   asked.messages = [...earlier, ...(question ? [question] : []), reply];
-  asked.forgotten = Math.min(asked.forgotten, asked.messages.length - 2);
+  asked.forgotten = Math.min(forgotten, asked.messages.length - 2);
   const { signal } = setRunning(new AbortController());
   notify();
   show();
@@ -107,21 +107,20 @@ async function answer(earlier, question) {
   if (asked !== conversation) return;
   if (isRefused) show();
   if (isRefused && question) returnToBox(question);
-  if (isFull || error?.code === "context_length_exceeded") offerWayOn(earlier, question, error);
+  if (isFull || error?.code === "context_length_exceeded") offerWayOn(earlier, question, forgotten, error);
   else if (error) notify(error.message, {}, error.code);
 }
 
-function offerWayOn(earlier, question, error) {
+function offerWayOn(earlier, question, forgotten, error) {
   const asked = [...earlier, ...(question ? [question] : [])];
-  const starts = [...asked.keys()].filter((index) => asked[index].role === "user" && index > conversation.forgotten);
+  const starts = [...asked.keys()].filter((index) => asked[index].role === "user" && index > forgotten);
   if (!starts.length) {
     notify(error ? `That message is too long. ${error.message}` : CONTEXT_FULL, error ? {} : { "New chat": startNew });
     return;
   }
   const forget = () => {
-    conversation.forgotten = starts[Math.floor(starts.length / 2)];
     if (error && question?.content === $("message").value) clearBox();
-    answer(earlier, question);
+    answer(earlier, question, starts[Math.floor(starts.length / 2)]);
   };
   notify(CONTEXT_FULL, { "Forget the oldest messages": forget, "New chat": startNew });
 }
