@@ -60,7 +60,8 @@ def _parse(line: str) -> BatchRequest:
         # Joining files leaves their byte order marks at the start of lines.
         given = json.loads(line.removeprefix("\ufeff"))
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"is not JSON ({error}). Each request takes one line") from None
+        # The error's own text has a line number too, which would not be the file's.
+        raise ValueError(f"is not JSON ({getattr(error, 'msg', error)}). Each request takes one line") from None
     match given:
         case {"custom_id": str(custom_id), "url": str(url), "body": dict(body)}:
             if url.strip().lower() not in URLS:
