@@ -133,6 +133,7 @@ def run_script(path, body, **env):
     return done.stdout.split()
 
 
+@pytest.mark.slow
 def test_import_is_quiet_and_exit_without_close_is_silent_without_a_home_or_a_locale(tiny):
     script = """
         import logging

@@ -135,6 +135,7 @@ def test_the_grammar_accepts_rendered_calls_and_no_wrong_ones(harness):
         assert not is_accepted(("now", {}), ("now", {}), parallel_tool_calls=False)
 
 
+@pytest.mark.slow
 def test_whatever_the_grammar_allows_is_a_valid_call(harness):
     turn, ended = (
         harness.turn(tools=TOOLS[:1], tool_choice="required", reasoning_budget=2, parallel_tool_calls=False),

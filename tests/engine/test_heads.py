@@ -45,6 +45,7 @@ def test_the_text_is_that_without_drafts_alone_and_in_a_batch(files, caplog, opt
     assert not caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["trim", "copy", "eviction"])
 def test_the_heads_cache_follows_the_targets(files, route):
     prompt = words(1, 200)

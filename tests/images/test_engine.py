@@ -94,6 +94,7 @@ def test_a_prefix_ends_where_the_images_differ(pair):
     assert_as_helper(pair, [B, "and then this one", noise(9)], result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompts_that_fit", [1, 3])
 def test_images_and_text_at_once_in_a_kv_cache_that_is_too_small(pair, prompts_that_fit):
     chats = [["plain text"], [B, "one"], [B, "two"], ["three", C], [A, B], ["more text " * 9]]

@@ -63,6 +63,7 @@ def test_a_build_that_does_not_compile_gives_way_to_the_next(monkeypatch):
     assert build.default_library.__wrapped__().build == builds[0]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("our_kernels")
 def test_the_kernels_need_no_writable_cache_folder(monkeypatch):
     monkeypatch.setenv("LLAMASRV_CACHE_DIR", "/proc/none")

@@ -48,6 +48,7 @@ def kl_divergence(exact, other):
     return (np.exp(exact) * (exact - other)).sum(axis=1).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])
 def test_kl_divergence_on_a_real_model_is_close_to_that_of_ggml_kernels(model, cache):
     exact = logprobs(model, own_kernels=False, flash_attn=False, type_k="f32", type_v="f32")

@@ -100,6 +100,7 @@ def test_repacking_follows_most_of_the_weights():
     assert not selection.covers_most({Q4_K: 30, raw.GGML_TYPE_Q2_K: 60})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "is_repacked"),
     [({}, False), ({"own_kernels": False}, True), ({"repack": True}, True), ({"own_kernels": 0, "repack": 0}, False)],

@@ -88,6 +88,7 @@ def test_a_file_cut_anywhere_is_refused(intact, reader, tmp_path):
     refused()
 
 
+@pytest.mark.slow
 def test_odd_metadata_runs_or_is_refused(intact, reader, fields, tmp_path):
     every = fields | {f"llama.{key}": None for key in ABSENT_KEYS} | {"general.alignment": None, "split.count": None}
     outcomes = [

@@ -48,6 +48,7 @@ choices = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.fixed_dictionaries({}, optional={k: st.sampled_from(v) for k, v in choices.items()}), st.integers(0, 9))
 def test_the_shortcuts_sample_what_llama_cpp_samples_from_the_whole_vocabulary(model, options, seed):

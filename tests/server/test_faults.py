@@ -105,6 +105,7 @@ def test_the_process_exits_with_1_when_its_engine_dies_or_hangs(tiny, tmp_path, 
         assert f"Exiting. The engine {cause}" in server.log()
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize(("seconds", "tokens"), [(60, 40), pytest.param(0, 8000, marks=pytest.mark.slow)])
 def test_sigterm_lets_a_stream_finish_or_ends_it_with_an_event(model_path, seconds, tokens):

@@ -52,6 +52,7 @@ def test_every_route_pings_before_its_first_token(stalled):
         assert all(ending in "".join(lines) for ending, lines in zip(endings, streams, strict=True))
 
 
+@pytest.mark.slow
 def test_a_connection_that_is_reset_leaves_nothing_behind(stalled):
     http, _ = stalled
 

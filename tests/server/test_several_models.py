@@ -167,6 +167,7 @@ def test_a_failed_load_reports_its_cause_spares_other_models_and_is_retried(thre
         assert ask(registry, "b").status_code == 200
 
 
+@pytest.mark.slow
 def test_an_idle_model_is_freed_completely_but_never_during_a_request(three_models):
     models = {"a": three_models["a"] | {"idle_timeout": 0.2}, "b": three_models["b"] | {"idle_timeout": 0.3}}
     with hosting(models=models) as registry:
