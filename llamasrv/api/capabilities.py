@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from llamasrv import native
-from llamasrv.chat import ChatFormat, ChatOptions
-from llamasrv.errors import RequestError
+from llamasrv.chat import ChatFormat
 from llamasrv.native import internals
 
 
@@ -17,14 +16,6 @@ def capabilities(model: native.Model, template: str, has_projector: bool) -> tup
         "tools": bool(template),
         "insert": None not in (markers.prefix, markers.suffix, markers.middle),
         "vision": has_projector,
-        "thinking": bool(template) and _thinks(model.vocab, template),
+        "thinking": bool(template) and ChatFormat(model.vocab, template).thinks(),
     }
     return tuple(name for name, is_able in found.items() if is_able)
-
-
-def _thinks(vocab: native.Vocab, template: str) -> bool:
-    try:
-        ChatFormat(vocab, template).prepare([{"role": "user", "content": "Hi"}], ChatOptions(reasoning_effort="high"))
-    except RequestError as error:
-        return error.param != "reasoning_effort"
-    return True

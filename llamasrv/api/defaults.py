@@ -6,12 +6,13 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator, with_config
 
 from llamasrv import chat
 from llamasrv._options import STRICT_KEYS, as_text, from_json
+from llamasrv.chat.effort import Effort
 from llamasrv.errors import RequestError
 from llamasrv.native.sampling import SamplerChainOptions
 
@@ -36,9 +37,9 @@ class RequestDefaults(SamplerChainOptions, total=False):
         Field(default=None, description="The system message of each conversation that has none."),
     ]
     reasoning_effort: Annotated[
-        Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None,
+        Effort | None,
         BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
-        Field(default=None, description="none, minimal, low, medium, high or xhigh. Default: the template's."),
+        Field(default=None, description="none, minimal, low, medium, high, xhigh or max. Default: the template's."),
     ]
     reasoning_budget: Annotated[int | None, Field(default=None, ge=0, description="The most reasoning tokens.")]
     chat_template_kwargs: Annotated[

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import threading
 from pathlib import Path
 from typing import cast
@@ -147,7 +148,9 @@ def _template_in_json(text: str) -> str:
     """Return the default template of a chat_template.json or tokenizer_config.json, or `text` if it is no such file."""
     try:
         settings = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if re.match(r'\s*\{\s*["\']', text) and re.search(r"""["']chat_template["']\s*:""", text):
+            raise RequestError(f"chat_template is not valid JSON: {error}", "chat_template") from None
         return text
     if not isinstance(settings, dict):
         return text

@@ -11,18 +11,19 @@ from typing import Any
 
 from llamasrv import native
 from llamasrv.chat.constraints import ConstraintCompiler, ConstraintFactory
-from llamasrv.chat.images import ImagePart, ImagePlaceholders
+from llamasrv.chat.effort import EffortLevels
+from llamasrv.chat.images import ImageCheck, ImagePart, ImagePlaceholders
 from llamasrv.chat.layout import AnswerFormat, ReplyProbe
-from llamasrv.chat.messages import add_instructions, normalize_messages
+from llamasrv.chat.messages import normalize_messages
 from llamasrv.chat.options import ChatOptions, Output
 from llamasrv.chat.parser import Parser
 from llamasrv.chat.prefill import render_prompt
-from llamasrv.chat.reasoning import HARMONY, ReasoningFormat, find_reasoning_format, resolve_reasoning_options
+from llamasrv.chat.reasoning import HARMONY, ReasoningFormat, find_reasoning_format
+from llamasrv.chat.renderer import Renderer
 from llamasrv.chat.reply import ReplyFormat
-from llamasrv.chat.roles import RoleAdapter
-from llamasrv.chat.template import Message, Template
+from llamasrv.chat.template import Template
 from llamasrv.chat.tokenizer import PromptTokenizer
-from llamasrv.chat.tools import NAMED_FORMATS, ToolFormat, Toolset, find_tool_format, renders_tools
+from llamasrv.chat.tools import NAMED_FORMATS, ToolFormat, Toolset, find_tool_format
 from llamasrv.constraints.base import Constraint
 from llamasrv.errors import RequestError
 
@@ -67,7 +68,6 @@ class ChatFormat:
         self._vocab = vocab
         bos, eos = ("" if token is None else vocab.text(token) for token in (vocab.bos, vocab.eos))
         self._template = Template(template, bos, eos)
-        self._roles = RoleAdapter(self._template)
         self._compiler_lock = threading.Lock()
         self._built_compiler: ConstraintCompiler | None = None
 
@@ -75,6 +75,10 @@ class ChatFormat:
     def tool_format_name(self) -> str:
         """The name of the syntax in which the model calls tools."""
         return self._for_tools.tool_format_name if self._for_tools else self._tool_format.name
+
+    def thinks(self, *, with_tools: bool = False) -> bool:
+        """Return whether the template has reasoning."""
+        return self._for_tools.thinks() if with_tools and self._for_tools else self._reasoning is not None
 
     def describe_tools(self) -> str:
         """Return the name of the tool call format, and a call in it."""
@@ -93,25 +97,27 @@ class ChatFormat:
             self._for_tools.warm()
 
     def prepare(
-        self, messages: Sequence[Mapping[str, Any]], options: ChatOptions, check_prompt: PromptCheck | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: ChatOptions,
+        check_prompt: PromptCheck | None = None,
+        check_image: ImageCheck | None = None,
     ) -> ChatPrompt:
         """Validate, render and tokenize OpenAI-style `messages`, and compile the reply's constraint.
 
         `check_prompt` is called before the prompt is tokenized, and may raise to reject it.
         """
         if self._for_tools and options.tools:
-            return self._for_tools.prepare(messages, options, check_prompt)
+            return self._for_tools.prepare(messages, options, check_prompt, check_image)
         tools = Toolset.from_options(options)
-        variables, budget = resolve_reasoning_options(options, self._reasoning)
-        if not isinstance(extra := options.chat_template_kwargs or {}, Mapping):
-            raise RequestError("chat_template_kwargs must be an object", "chat_template_kwargs")
-        images = ImagePlaceholders()
+        variables, budget = self._efforts.resolve(options)
+        images = ImagePlaceholders(check_image)
         prompt, ends_in = render_prompt(
             normalize_messages(messages, images),
             options,
             self._reasoning,
             self._answer.header,
-            partial(self._render, tools=tools, variables={**variables, **extra}),
+            partial(self._renderer.render, tools=tools, variables=variables),
             partial(self._tokenizer.escape, param="messages"),
         )
         if check_prompt:
@@ -147,29 +153,6 @@ class ChatFormat:
     def constrain(self, output: Output) -> Callable[[], Constraint]:
         """Compile the constraint for a plain completion, which needs no template."""
         return self._compiler.output(output)
-
-    def _render(
-        self,
-        chat: list[Message],
-        tools: Toolset | None,
-        variables: Mapping[str, Any],
-        *,
-        add_generation_prompt: bool = True,
-    ) -> str:
-        """Render the prompt, with special tokens in the caller's text escaped."""
-        if self._reasoning and self._template.splits_at(self._reasoning.end):
-            chat = list(map(self._reasoning.split_content, chat))
-        definitions = [tool.definition for tool in tools.offered] if tools else []
-        escape = self._tokenizer.escape
-        chat, definitions = escape(chat, "messages"), escape(definitions, "tools")
-        # The text added from here on is our own, so its markers are not escaped.
-        if any(message["role"] == "tool" or "tool_calls" in message for message in chat):
-            chat = self._tool_format.format_history(chat)
-        if definitions and not self._renders_tools:
-            chat, definitions = add_instructions(chat, self._tool_format.instructions(definitions)), []
-        variables = escape(variables, "chat_template_kwargs")
-        chat = self._roles.adapt(chat)
-        return self._template.render(chat, definitions, variables, add_generation_prompt=add_generation_prompt)
 
     def _tokenize(self, prompt: str, images: ImagePlaceholders) -> tuple[list[int], list[tuple[int, ImagePart]]]:
         """Return the tokens of the prompt's text, and the position of each image among them."""
@@ -221,8 +204,12 @@ class ChatFormat:
         return find_tool_format(self._template, self._probe, self._chosen_tool_format)
 
     @cached_property
-    def _renders_tools(self) -> bool:
-        return renders_tools(self._template, self._tool_format)
+    def _renderer(self) -> Renderer:
+        return Renderer(self._template, self._tokenizer, self._reasoning, self._tool_format)
+
+    @cached_property
+    def _efforts(self) -> EffortLevels:
+        return EffortLevels(self._template, self._reasoning)
 
     @property
     def _compiler(self) -> ConstraintCompiler:

@@ -6,22 +6,27 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from llamasrv.chat.images import ImagePart, ImagePlaceholders
+from llamasrv.chat.images import ImagePart, ImagePlaceholders, Origin, left_out
 from llamasrv.chat.template import Message
 from llamasrv.errors import RequestError
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MEDIA = {"file": "A file", "input_audio": "A recording", "audio_url": "A recording", "video_url": "A video"}
 
 
 def normalize_messages(messages: Sequence[Mapping[str, Any]], images: ImagePlaceholders) -> list[Message]:
     """Return validated copies in which content is a string, arguments are decoded and no field is null.
 
-    Each image is added to `images` and replaced by its placeholder.
+    Each image is added to `images` and replaced by its placeholder. Other media are refused in the user's question.
+    Elsewhere a line of text takes their place, because a client cannot take them back out of its history.
     """
     if not isinstance(messages, list | tuple) or not messages:
         _refuse("messages", "must be a list of at least one message")
-    chat = [_read_message(message, f"messages[{index}]", images) for index, message in enumerate(messages)]
+    chat = [
+        _read_message(message, f"messages[{index}]", images, _origin(messages, index))
+        for index, message in enumerate(messages)
+    ]
     _link_tool_results(chat)
     return chat
 
@@ -34,13 +39,24 @@ def add_instructions(chat: list[Message], text: str) -> list[Message]:
     return [{**chat[0], "content": f"{chat[0]['content']}\n\n{text}"}, *chat[1:]]
 
 
-def _read_message(message: Any, param: str, images: ImagePlaceholders) -> Message:
+def _origin(messages: Sequence[Any], index: int) -> Origin:
+    def role(at: int) -> Any:
+        return messages[at].get("role") if 0 <= at < len(messages) and isinstance(messages[at], Mapping) else None
+
+    # OpenAI's results hold only text, so agents send a tool's media in a user's message right after them.
+    if role(index) == "tool" or (role(index) == "user" and role(index - 1) == "tool"):
+        return "tool"
+    is_last = index == len(messages) - 1 or (index == len(messages) - 2 and role(index + 1) != "user")
+    return "question" if is_last else "history"
+
+
+def _read_message(message: Any, param: str, images: ImagePlaceholders, origin: Origin) -> Message:
     if not isinstance(message, Mapping):
         _refuse(param, "must be an object with a role and content")
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         _refuse(f"{param}.role", f"must be one of {', '.join(_ROLES)}")
-    content = _read_content(message.get("content"), f"{param}.content", images)
+    content = _read_content(message.get("content"), f"{param}.content", images, origin)
     result: Message = {"role": _ROLES[role], "content": content}
     for field in ("name", "tool_call_id"):
         if message.get(field) is not None:
@@ -60,7 +76,7 @@ def _read_message(message: Any, param: str, images: ImagePlaceholders) -> Messag
     return result
 
 
-def _read_content(content: Any, param: str, images: ImagePlaceholders) -> str:
+def _read_content(content: Any, param: str, images: ImagePlaceholders, origin: Origin) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
@@ -70,7 +86,8 @@ def _read_content(content: Any, param: str, images: ImagePlaceholders) -> str:
         if not isinstance(part, Mapping):
             _refuse(f"{param}[{index}]", 'must be an object such as {"type": "text", "text": "..."}')
         is_text = part.get("type") not in ("image_url", "image")
-        piece = _read_text(part, f"{param}[{index}]") if is_text else _read_image(part, f"{param}[{index}]", images)
+        place = f"{param}[{index}]"
+        piece = _read_text(part, place, origin) if is_text else _read_image(part, place, images, origin)
         if was_text and is_text:
             pieces.append("\n")
         pieces.append(piece)
@@ -78,19 +95,22 @@ def _read_content(content: Any, param: str, images: ImagePlaceholders) -> str:
     return "".join(pieces)
 
 
-def _read_text(part: Mapping[str, Any], param: str) -> str:
+def _read_text(part: Mapping[str, Any], param: str, origin: Origin) -> str:
     kind = _check_string(part.get("type"), f"{param}.type")
+    if kind in _MEDIA and origin != "question":
+        return left_out(_MEDIA[kind], "the model cannot read it")
     if kind not in _TEXT_FIELDS:
-        _refuse(param, f"has the type {kind[:40]!r}, and only text and images are supported")
+        advice = ". Extract the text of a PDF, and send that" if kind == "file" else ""
+        _refuse(param, f"has the type {kind[:40]!r}, and only text and images are supported{advice}")
     return _check_string(part.get(_TEXT_FIELDS[kind]), f"{param}.{_TEXT_FIELDS[kind]}")
 
 
-def _read_image(part: Mapping[str, Any], param: str, images: ImagePlaceholders) -> str:
+def _read_image(part: Mapping[str, Any], param: str, images: ImagePlaceholders, origin: Origin) -> str:
     given = part.get(part["type"])
     fields = given if isinstance(given, Mapping) else {"url": given}
     if (detail := fields.get("detail")) not in (None, "auto", "low", "high", "original"):
         _refuse(f"{param}.image_url.detail", "must be auto, low, high or original")
-    return images.add(ImagePart(fields.get("url"), detail == "low", param))
+    return images.add(ImagePart(fields.get("url"), detail == "low", param, origin))
 
 
 def _read_call(call: Any, param: str) -> dict[str, Any]:

@@ -156,13 +156,14 @@ class Scanner:
             self._advance(len(self.unread), sink)
             yield from self._wait_for_text()
 
-    def read_raw_string(self, *ends: str) -> ParseCoroutine[None]:
-        """Emit the unescaped text before the first of `ends` as a JSON string in the arguments, and consume that."""
+    def read_raw_string(self, *ends: str) -> ParseCoroutine[str]:
+        """Emit the unescaped text before the first of `ends` as a JSON string, then consume and return that end."""
         self.emit_arguments('"')
-        yield from self.read_until(
+        found = yield from self.read_until(
             *ends, sink=lambda text: self.emit_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
         )
         self.emit_arguments('"')
+        return found
 
     def _advance(self, length: int, sink: Sink | None) -> None:
         if length and sink:

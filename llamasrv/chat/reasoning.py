@@ -4,20 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
 from llamasrv.chat.constraints import ConstraintCompiler, ConstraintFactory
 from llamasrv.chat.lark import LarkBuilder
 from llamasrv.chat.markup import common_start
-from llamasrv.chat.options import ChatOptions
 from llamasrv.chat.parser import ParseCoroutine, Scanner
 from llamasrv.chat.template import Message, Template
 from llamasrv.constraints.base import Constraint
 from llamasrv.constraints.combine import Concat, Unconstrained
-from llamasrv.errors import RequestError
-
-# OpenAI's values of reasoning_effort, mapped to the three that templates accept.
-_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium", "high": "high", "xhigh": "high"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +24,8 @@ class ReasoningFormat:
     """The text that follows `end`."""
     newline: str = ""
     """The line break between each marker and the reasoning, if the template writes one."""
+    is_default: bool = True
+    """Whether reasoning is on unless a request turns it off, as in llama-server."""
 
     def is_open(self, prompt: str) -> bool:
         """Whether the prompt ends with `start`, so that the reply begins inside the block."""
@@ -98,7 +94,7 @@ HARMONY = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>", "<|start|
 _IRREGULAR = {
     HARMONY.start: HARMONY,
     "<channel|>": ReasoningFormat("<|channel>thought\n", "<channel|>"),  # Gemma 4
-    "<|inner_suffix|>": ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+    "<|inner_suffix|>": ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>", is_default=False),  # Apertus
     "<|begin|>assistant<|think|>": ReasoningFormat("<|think|>", "<|end|>", "<|begin|>assistant"),  # Solar
     "<|content_thinking|>": ReasoningFormat("<|content_thinking|>", "<|end_message|>", "<|message_model|>"),  # Inkling
     " to=self": ReasoningFormat(" to=self<|message|>", "<|eom|>", "<|start|>assistant"),  # Muse
@@ -141,22 +137,3 @@ def _pair_of_tags(text: str) -> ReasoningFormat | None:
         return None
     end = found[0]
     return ReasoningFormat(end.replace("/", "").replace("END_", "START_"), end, "\n\n" if end == "</think>" else "")
-
-
-def resolve_reasoning_options(
-    options: ChatOptions, reasoning: ReasoningFormat | None
-) -> tuple[dict[str, Any], int | None]:
-    """Validate the reasoning options, and return the template variables and token budget they imply."""
-    effort, budget = options.reasoning_effort, options.reasoning_budget
-    if budget is not None and (not isinstance(budget, int) or isinstance(budget, bool) or budget < 0):
-        raise RequestError("reasoning_budget must be a number of tokens, 0 or more", "reasoning_budget")
-    if effort is None:
-        return {}, budget
-    if not isinstance(effort, str) or effort not in _EFFORTS:
-        raise RequestError(f"reasoning_effort must be one of {', '.join(_EFFORTS)}", "reasoning_effort")
-    if reasoning is None and effort != "none":
-        raise RequestError(
-            "This model's chat template has no reasoning. Leave out reasoning_effort", "reasoning_effort"
-        )
-    variables = {"reasoning_effort": _EFFORTS[effort], "enable_thinking": effort != "none"}
-    return variables, 0 if effort == "none" else budget

@@ -25,12 +25,29 @@ class RoleAdapter:
         """Return `chat` in a form that the template renders whole and in order. `chat` itself is not changed."""
         if any(message["role"] == "system" for message in chat[1:]) and not self._renders_later_system:
             chat = _fold_system_messages(chat)
-        if chat[0]["role"] == "system" and not self._template.supports_system:
+        if chat[0]["role"] == "system" and not self._renders_system(chat[-1]["role"]):
             chat = _system_as_user(chat)
         if any(_is_answer(message) and not message["content"] for message in chat) and not self._renders_empty_answer:
             chat = [message for message in chat if message["content"] or not _is_answer(message)] or chat
-        alternating = _alternate(chat)
-        return alternating if alternating != chat and self._demands_alternation else chat
+        if _alternate(chat) != chat and self._demands_alternation:
+            return _alternate(chat, joins_calls=self._renders_text_beside_calls)
+        return chat
+
+    def _renders_system(self, last_role: str) -> bool:
+        return self._template.supports_system and (last_role == "user" or self._always_renders_system)
+
+    @cached_property
+    def _always_renders_system(self) -> bool:
+        """Whether the system message stays when the last is not the user's. Mistral Nemo's template drops it."""
+        chat = [{"role": role, "content": f"the-{role}-text"} for role in ("system", "user", "assistant")]
+        prompt = self._template.probe(chat, add_generation_prompt=False)
+        return not prompt or chat[0]["content"] in prompt
+
+    @cached_property
+    def _renders_text_beside_calls(self) -> bool:
+        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": {}}}
+        message = {"role": "assistant", "content": "the-text", "tool_calls": [call]}
+        return "the-text" in self._template.probe([{"role": "user", "content": "a"}, message])
 
     @cached_property
     def _renders_later_system(self) -> bool:
@@ -52,6 +69,12 @@ class RoleAdapter:
         prompt = self._template.probe(chat)
         positions = [prompt.find(message["content"]) for message in chat]
         return -1 not in positions and positions == sorted(positions)
+
+
+def as_plain_turns(chat: list[Message]) -> list[Message]:
+    """Return a chat that has no calls or results as the user's and the assistant's texts by turns, the user's first."""
+    chat = _fold_system_messages([{"role": message["role"], "content": message["content"]} for message in chat])
+    return _alternate(_system_as_user(chat) if chat[0]["role"] == "system" else chat)
 
 
 def _fold_system_messages(chat: list[Message]) -> list[Message]:
@@ -76,20 +99,22 @@ def _fold_system_messages(chat: list[Message]) -> list[Message]:
 
 def _system_as_user(chat: list[Message]) -> list[Message]:
     if len(chat) > 1 and chat[1]["role"] == "user":
-        return [_merged(chat[:2], chat[1]), *chat[2:]]
+        return [_merged(chat[:2], chat[1], "\n"), *chat[2:]]
     return [{**chat[0], "role": "user"}, *chat[1:]]
 
 
-def _alternate(chat: list[Message]) -> list[Message]:
+def _alternate(chat: list[Message], *, joins_calls: bool = True) -> list[Message]:
     """Merge neighbours of one role, and fill in the turns that are still missing.
 
-    Calls and their results are not turns, as Mistral's templates count.
+    Calls and their results are not turns, as Mistral's templates count. With `joins_calls`, calls join the text
+    before them.
     """
     result: list[Message] = []
     awaits_answer = False
     for message in chat:
         role, previous = message["role"], result[-1] if result else {"role": None}
-        if role == previous["role"] == "user" or (role == "assistant" and _is_answer(previous)):
+        joins_answer = role == "assistant" and _is_answer(previous) and (joins_calls or _is_answer(message))
+        if role == previous["role"] == "user" or joins_answer:
             result[-1] = _merged([previous, message], previous | message)
             awaits_answer |= "tool_calls" in message
             continue
@@ -107,6 +132,6 @@ def _is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
 
 
-def _merged(messages: list[Message], fields: Message | None = None) -> Message:
+def _merged(messages: list[Message], fields: Message | None = None, gap: str = "\n\n") -> Message:
     """Return one message with the content of all, and otherwise `fields` or those of the first."""
-    return {**(fields or messages[0]), "content": "\n\n".join(filter(None, (item["content"] for item in messages)))}
+    return {**(fields or messages[0]), "content": gap.join(filter(None, (item["content"] for item in messages)))}

@@ -27,6 +27,14 @@ _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token"
 _ADVICE = "Give another as the chat template, or use completions, which need none."
 
 
+class RefusedError(RequestError):
+    """The template raised an error over its input, so that it may take the same in another form."""
+
+
+class _LimitError(jinja2.TemplateError):
+    """Rendering took too long, or gave too much text."""
+
+
 class Template:
     """A chat template, compiled on first use. Its capabilities are detected by rendering probe messages."""
 
@@ -108,6 +116,18 @@ class Template:
         return dict
 
     @cached_property
+    def _reasoning_adapter(self) -> Callable[[Message], Message]:
+        """The change that an assistant's message needs, if any, before the template will render its reasoning."""
+        message = {"role": "assistant", "content": "b", "reasoning_content": _PROBE}
+        for adapt in (dict, _with_thinking_field, _with_thinking_part):
+            with suppress(RequestError):
+                prompt = self._execute({"messages": [*_chat(user="a"), adapt(message)], "tools": self._empty_tools})
+                # A template that does not know of parts may print their list.
+                if _PROBE in prompt and "'thinking'" not in prompt and '"thinking"' not in prompt:
+                    return adapt
+        return dict
+
+    @cached_property
     def _empty_tools(self) -> list[Any] | None:
         """The value of `tools` when there are none: None as in transformers, or [] if the template fails on None."""
         try:
@@ -125,6 +145,7 @@ class Template:
         messages = [self._assistant_adapter(item) if item["role"] == "assistant" else item for item in messages]
         if self._needs_content_parts:
             messages = list(map(_with_content_parts, messages))
+        messages = [self._reasoning_adapter(item) if item.get("reasoning_content") else item for item in messages]
         return self._execute({**(variables or {}), "messages": messages, "tools": tools or self._empty_tools})
 
     def _execute(self, variables: Mapping[str, Any]) -> str:
@@ -132,11 +153,14 @@ class Template:
             raise RequestError(self._compiled, "messages")
         try:
             deadline = {_DEADLINE: time.thread_time() + MAX_RENDER_SECONDS}
-            defaults = {"documents": None, "add_generation_prompt": True}
+            # llama-server gives the date under two names. FireFunction's template fails without `functions`.
+            dates = {"date_string": _strftime_now("%d %b %Y"), "datetime": _strftime_now("%b %d %Y")}
+            defaults = {"documents": None, "functions": "", "add_generation_prompt": True, **dates}
             return _join_within_limit(self._compiled.generate({**defaults, **variables, **self._constants, **deadline}))
         except Exception as error:  # A template is a program, and can fail as any program can.
             reason = str(error).encode(errors="ignore").decode()
-            raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
+            kind = RequestError if isinstance(error, _LimitError) else RefusedError
+            raise kind(f"The chat template refused these messages: {reason}", "messages") from error
 
     @cached_property
     def _compiled(self) -> jinja2.Template | str:
@@ -144,7 +168,8 @@ class Template:
         if not self.source.strip():
             return f"This model has no chat template. {_ADVICE}"
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols])
-        environment.filters.update(tojson=_tojson, check_deadline=_check_deadline)
+        # Jinja's own `safe` makes the text that is added to its result escaped for HTML.
+        environment.filters.update(tojson=_tojson, safe=str, check_deadline=_check_deadline)
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
             tree = environment.parse(self.source)
@@ -182,7 +207,7 @@ def _check_deadline(context: runtime.Context, items: Any) -> Any:
     This filter is inserted at the start of every loop, because some templates are quadratic in the number of messages.
     """
     if time.thread_time() > context[_DEADLINE]:
-        raise jinja2.TemplateError(f"rendering them took more than {MAX_RENDER_SECONDS} s")
+        raise _LimitError(f"rendering them took more than {MAX_RENDER_SECONDS} s")
     # A copy, or a loop that appends to its own list would never end.
     return items.copy() if isinstance(items, list) else items
 
@@ -191,7 +216,7 @@ def _join_within_limit(pieces: Iterable[str]) -> str:
     kept, size = [], 0
     for piece in pieces:
         if (size := size + len(piece)) > MAX_PROMPT_CHARACTERS:
-            raise jinja2.TemplateError(f"they render to more than {MAX_PROMPT_CHARACTERS:,} characters")
+            raise _LimitError(f"they render to more than {MAX_PROMPT_CHARACTERS:,} characters")
         kept.append(piece)
     return "".join(kept)
 
@@ -202,6 +227,16 @@ def _chat(**contents: str) -> list[Message]:
 
 def _with_content_parts(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_thinking_field(message: Message) -> Message:
+    return {"thinking": message["reasoning_content"], **message}
+
+
+def _with_thinking_part(message: Message) -> Message:
+    content = message["content"]
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}] * bool(content)
+    return {**message, "content": [{"type": "thinking", "thinking": message["reasoning_content"]}, *parts]}
 
 
 def _with_reasoning(message: Message) -> Message:

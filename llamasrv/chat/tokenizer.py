@@ -30,6 +30,21 @@ _MARKERS_PER_CALL = 64
 _SENTINEL = "\x02"
 
 
+class _EscapedKey(str):
+    """A key that prints with its breaks, and that a template still finds under its own name."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and self.replace(_BREAK, "") == other.replace(_BREAK, "")
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.replace(_BREAK, ""))
+
+
 class PromptTokenizer:
     """Tokenizes rendered prompts. `markers` maps the text of each structural special token to its id."""
 
@@ -54,7 +69,7 @@ class PromptTokenizer:
         if depth > MAX_DEPTH:
             raise RequestError(f"{param} is nested more than {MAX_DEPTH} levels deep", param)
         if isinstance(value, Mapping):
-            return {self._escape_key(key, param): self.escape(item, param, depth + 1) for key, item in value.items()}
+            return {self._escape_key(key): self.escape(item, param, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.escape(item, param, depth + 1) for item in value]
         return value
@@ -143,12 +158,13 @@ class PromptTokenizer:
             text = text.replace(opener, opener + _BREAK)
         return text
 
-    def _escape_key(self, key: Any, param: str) -> Any:
+    def _escape_key(self, key: Any) -> Any:
         if not isinstance(key, str):
             return key
         key = self._escape_text(key)
         # Some templates turn keys into tags.
-        return key[:1] + _BREAK + key[1:] if self._marker_at(f"<{key}>", 0) else key
+        key = key[:1] + _BREAK + key[1:] if self._marker_at(f"<{key}>", 0) else key
+        return _EscapedKey(key) if _BREAK in key else key
 
     def _marker_at(self, text: str, start: int) -> str:
         """Return the longest unescaped marker that begins at `start`, or ""."""

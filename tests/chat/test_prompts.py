@@ -58,7 +58,7 @@ def test_ordinary_messages_tokenize_as_the_whole_prompt_does(
 ):
     vocab = vocabs(vocab_name)
     messages = [user(texts[0]), assistant(texts[1])] * turns + [user(texts[2])]
-    prompt = formats(template, vocab_name)._template.render(messages)
+    prompt = formats(template, vocab_name)._template.render(messages, variables={"enable_thinking": True})
     expected = vocab.encode(prompt, add_special=False, parse_special=True)
     if vocab.adds_bos and expected[0] != vocab.bos:
         expected.insert(0, vocab.bos)

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamasrv.chat import ChatOptions, Choices, Gbnf, JsonSchema, ReasoningDelta
+from llamasrv.chat import ChatFormat, ChatOptions, Choices, Gbnf, JsonSchema, ReasoningDelta
+from llamasrv.chat.effort import EFFORTS
 from llamasrv.errors import RequestError
 from tests.chat.replies import Reply, accepts, encode, generate, parse, visible_text
 
@@ -105,6 +106,42 @@ def test_effort_reaches_the_template(formats, vocabs):
     assert prompt(QWEN35, reasoning_effort="none").endswith("</think>\n\n")
     assert prompt(QWEN35, chat_template_kwargs={"enable_thinking": False}).endswith("</think>\n\n")
     assert parse(formats(*QWEN35).prepare(ASK, ChatOptions(reasoning_effort="none")), "Hi") == Reply("Hi")
+
+
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [
+        (["low", "medium", "xhigh"], "low low low medium xhigh xhigh xhigh"),
+        (["low", "high", "max"], "low low low high high max max"),
+        (["none", "minimal", "high"], "none minimal minimal high high high high"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(model, levels, expected):
+    check = f"{{% if reasoning_effort not in {levels} %}}{{{{ raise_exception('No') }}}}{{% endif %}}"
+    source = "{% if reasoning_effort is defined %}" + check + "{% endif %}</think>{{ messages[0].content }}"
+    chat = ChatFormat(model.vocab, source + " {{ reasoning_effort }}")
+    prompts = [chat.prepare(ASK, ChatOptions(reasoning_effort=effort)).tokens for effort in EFFORTS]
+    assert [model.vocab.decode(tokens).split()[-1] for tokens in prompts] == expected.split()
+
+
+@pytest.mark.parametrize("template", ["google-gemma-4-31B-it", "deepseek-ai-DeepSeek-V3.1"])
+def test_thinking_is_on_by_default(formats, template):
+    default, on, off = (
+        formats(template, "synthetic").prepare(ASK, ChatOptions(chat_template_kwargs=variables)).tokens
+        for variables in ({}, {"enable_thinking": True}, {"enable_thinking": False})
+    )
+    assert default == on != off
+
+
+@pytest.mark.parametrize("template", ["GLM-4.7-Flash", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "LFM2.5-8B-A1B"])
+def test_earlier_thinking_stays_unless_it_is_turned_off(formats, vocabs, template):
+    def prompt(**variables):
+        messages = [*ASK, {"role": "assistant", "content": "So.", "reasoning_content": "I wonder."}, *ASK]
+        turn = formats(template, "synthetic").prepare(messages, ChatOptions(chat_template_kwargs=variables))
+        return vocabs("synthetic").decode(turn.tokens)
+
+    assert "I wonder." in prompt()
+    assert "I wonder." not in prompt(preserve_reasoning=False)
 
 
 def test_thinking_left_in_history_is_dropped_as_the_template_would(formats):

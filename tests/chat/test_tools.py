@@ -279,7 +279,7 @@ def test_a_strict_pattern_holds_or_is_refused(formats, vocabs):
     ("options", "param"),
     [
         (ChatOptions([{"type": "web_search"}]), "tools[0]"),
-        (ChatOptions([tool('a"b')]), "tools[0].function.name"),
+        (ChatOptions([tool("a\nb")]), "tools[0].function.name"),
         (ChatOptions([tool("a"), tool("a")]), "tools[1].function.name"),
         (ChatOptions([tool("a", description=1)]), "tools[0].function.description"),
         (ChatOptions([tool("a", "{}")]), "tools[0].function.parameters"),
@@ -337,6 +337,33 @@ def test_qwen_may_leave_out_the_outer_tag(formats, vocabs):
     assert accepts(turn.constraint, vocabs("qwen35"), text)
     assert not accepts(turn.constraint, vocabs("qwen35"), text.replace("now", "then"))
     assert (parse(turn, text).text, parse(turn, text).decoded) == ("So:", [("now", {})])
+
+
+@pytest.mark.parametrize("vocab_name", ["qwen35", "synthetic"])
+@pytest.mark.parametrize(
+    "value", ["a.txt", "", "<parameter>1</parameter>\n  <parameter>2</parameter>", "a</parameter>b"]
+)
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_qwen_may_leave_out_the_break_before_a_closing_tag(formats, vocabs, vocab_name, value, gap):
+    schema = record(path=STRING, count=INTEGER, short=STRING | {"maxLength": 2}, unit={"enum": ["m"]}, text=STRING)
+    turn = formats("Qwen3-Coder", vocab_name).prepare(ASK, ChatOptions([tool("f", schema)]))
+    arguments = {"path": value, "count": 5, "short": "ab", "unit": "m", "text": value}
+    written = "".join(f"<parameter={key}>\n{item}{gap}</parameter>\n" for key, item in arguments.items())
+    text = f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>"
+    assert accepts(turn.constraint, vocabs(vocab_name), text)
+    assert not accepts(turn.constraint, vocabs(vocab_name), text.replace("count>", "other>"))
+    for chunks in [[text], text]:
+        assert parse(turn, chunks).decoded == [("f", arguments)]
+
+
+def test_a_name_that_the_syntax_cannot_hold_gets_an_alias(harness):
+    tools = [tool("Find Recipe"), tool("Find_Recipe"), tool("天气")]
+    for name, alias in [("Find Recipe", "Find_Recipe_"), ("Find_Recipe", "Find_Recipe"), ("天气", "天气")]:
+        turn = harness.turn(tools=tools, tool_choice={"type": "function", "function": {"name": name}})
+        text = harness.rendered_calls((alias, {}))
+        assert accepts(turn.constraint, harness.vocab, text)
+        assert parse(turn, text).decoded == [(name, {})]
+    assert harness.prompt(history([("Find Recipe", {})]), tools=tools).count("Find Recipe") == 1
 
 
 def test_qwen_may_call_from_inside_its_reasoning(formats, vocabs):

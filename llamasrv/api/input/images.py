@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import binascii
+import base64
 import io
 import os
 import time
@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from llamasrv.chat import ImagePart
+from llamasrv.chat.images import UnreadableImageError
 from llamasrv.errors import RequestError
 
 MAX_BYTES = 20 * 2**20
@@ -98,8 +100,9 @@ def _from_data_url(url: str, part: ImagePart) -> bytes:
     if not head.lower().endswith(";base64"):
         _refuse(part, "must be in base64, as in data:image/png;base64,...")
     try:
-        # Line breaks are skipped, and so is padding that was not needed.
-        return binascii.a2b_base64(encoded[: 2 * MAX_BYTES] + "==")
+        # Either alphabet will do, with or without padding. Any other character is an error, and is never skipped.
+        digits = "".join(unquote(encoded[: 2 * MAX_BYTES]).split()).rstrip("=")
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars="-_", validate=True)
     except ValueError as error:
         _refuse(part, f"is not valid base64: {error}")
 
@@ -110,8 +113,8 @@ def _fetch(url: str, hosts: Sequence[str], deadline: float, part: ImagePart) -> 
 
         def http_request(self, request: urllib.request.Request) -> Any:
             if request.type == "ftp" or request.host.lower() not in hosts:
-                advice = "Send it as a data URL, or have the operator list the host in image_hosts."
-                raise RequestError(f"{part.place} leads to {request.host[:100]!r}. {advice}", part.place)
+                advice = "Send it as a data URL, or have the operator list the host in image_hosts"
+                _refuse(part, f"leads to {request.host[:100]!r}. {advice}")
             return request
 
         https_request = ftp_request = http_request
@@ -132,4 +135,6 @@ def _fetch(url: str, hosts: Sequence[str], deadline: float, part: ImagePart) -> 
 
 
 def _refuse(part: ImagePart, problem: str) -> NoReturn:
-    raise RequestError(f"{part.place} {problem}.", part.place) from None
+    error = UnreadableImageError(f"{part.place} {problem}.", part.place)
+    error.problem = problem
+    raise error from None

@@ -20,11 +20,11 @@ from llamasrv.api.input import prompt_length
 from llamasrv.api.input.adapters import Adapters
 from llamasrv.api.input.choices import check_prompt_tokens, make_choices
 from llamasrv.api.input.infill import Infill
-from llamasrv.api.input.vision import Vision
+from llamasrv.api.input.vision import ImageReader, Vision
 from llamasrv.api.options import MAX_CHOICES, ChatOptions, CompletionOptions, GenerationOptions
 from llamasrv.api.output_processor import OutputProcessor
 from llamasrv.api.results import T
-from llamasrv.chat import ChatPrompt
+from llamasrv.chat import ChatPrompt, ImagePart
 from llamasrv.chat import Output as OutputFormat
 from llamasrv.chat.format import PromptCheck
 from llamasrv.engine.core import Engine, RequestHandle
@@ -99,14 +99,6 @@ class InputProcessor:
         _, prompt = self._render(messages, None, self._checked(ChatOptions, given))
         return list(prompt.tokens)
 
-    def _prompt(self, chat_prompt: ChatPrompt, options: ChatOptions) -> Prompt:
-        if not chat_prompt.images:
-            return Prompt(chat_prompt.tokens)
-        if self._vision is None:
-            place, advice = chat_prompt.images[0][1].place, "If it can see, load it with its projector as mmproj."
-            raise RequestError(f"{place} is an image, and this model takes only text. {advice}", place)
-        return self._vision.prompt(chat_prompt, options["cache_salt"])
-
     def _render(
         self,
         messages: Messages,
@@ -130,8 +122,12 @@ class InputProcessor:
             raise RequestError("The messages have a system message, and so does `system`. Keep one.", "system")
         system = self._system_prompt if options["system"] is None else options["system"]
         with with_system_prompt(as_messages(messages), system) as conversation:
-            chat_prompt = self.format.prepare(conversation, chat_options, check_prompt)
-            return chat_prompt, self._prompt(chat_prompt, options)
+            if not (vision := self._vision):
+                chat_prompt = self.format.prepare(conversation, chat_options, check_prompt, _without_vision)
+                return chat_prompt, Prompt(chat_prompt.tokens)
+            reader = ImageReader(vision, options["cache_salt"])
+            chat_prompt = self.format.prepare(conversation, chat_options, check_prompt, reader.check)
+            return chat_prompt, vision.prompt(chat_prompt, reader) if chat_prompt.images else Prompt(chat_prompt.tokens)
 
     def completion(self, prompts: Prompts, output: Output[T], given: CompletionOptions) -> OutputProcessor[T]:
         """Prepare a text completion of one or more prompts, without submitting it."""
@@ -243,6 +239,14 @@ class InputProcessor:
             adapter=self._adapters.choose(options["lora"], options["lora_scale"]),
         )
         return [request(prompt, max_tokens=limit) for prompt, limit in zip(prompts, limits, strict=True)]
+
+
+def _without_vision(image: ImagePart) -> str:
+    """Refuse an image that the user asks about. For any other, return why it is left out."""
+    if image.origin == "question":
+        advice = "If it can see, load it with its projector as mmproj."
+        raise RequestError(f"{image.place} is an image, and this model takes only text. {advice}", image.place)
+    return "the model takes only text"
 
 
 def _stop_strings(options: GenerationOptions) -> list[str]:

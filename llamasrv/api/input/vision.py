@@ -11,7 +11,7 @@ import math
 import time
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ import numpy as np
 
 from llamasrv.api.input import prompt_length
 from llamasrv.chat import ChatPrompt, ImagePart
+from llamasrv.chat.images import UnreadableImageError
 from llamasrv.engine.kv.media_spans import MediaSpans, Span
 from llamasrv.engine.request import Prompt, TileFeed
 from llamasrv.errors import RequestError
@@ -52,6 +53,47 @@ class _ImageFile:
         return decode(self.file, self.part)
 
 
+class ImageReader:
+    """Reads the images of one request, each once, within the limits on their time, bytes and tokens."""
+
+    def __init__(self, vision: Vision, salt: str | None) -> None:
+        self._vision = vision
+        self._salt = salt
+        self._read: dict[str, tuple[_ImageFile, tuple[int, int]]] = {}
+        self._start = time.monotonic()
+        self._bytes = self._cells = 0
+
+    def check(self, part: ImagePart) -> str | None:
+        """Return why a tool's image cannot be used, if so. An agent would send it again in every turn."""
+        try:
+            if part.origin == "tool":
+                self.read(part)
+        except UnreadableImageError as error:
+            return f"it {error.problem}"
+        return None
+
+    def read(self, part: ImagePart) -> tuple[_ImageFile, tuple[int, int]]:
+        """Return an image's file and the size to encode it at. Raises as soon as the images overflow the context."""
+        # Pillow takes as long to import as a small model to load.
+        from llamasrv.api.input.images import FETCH_SECONDS, read_file
+
+        if part.place not in self._read:
+            vision = self._vision
+            file = read_file(part, vision.hosts, self._start + FETCH_SECONDS)
+            self._bytes += len(file)
+            if self._bytes > MAX_FILE_BYTES:
+                raise RequestError(f"A conversation's images may have {MAX_FILE_BYTES // 2**20} MiB.", part.place)
+            digest = hashlib.sha256(ascii((self._salt, part.is_low_detail)).encode())
+            digest.update(file)
+            image = _ImageFile(part, file, digest.digest())
+            size = vision.size(image)
+            self._cells += sum(vision.cells(size))
+            if self._cells > vision.n_ctx:
+                raise prompt_length.overflow(vision.n_ctx, f"images of over {self._cells}", "messages")
+            self._read[part.place] = image, size
+        return self._read[part.place]
+
+
 class Vision:
     """The image input of one model. Callers' threads run `prompt`, and the engine's runs the feeds that it returns.
 
@@ -60,8 +102,8 @@ class Vision:
 
     def __init__(self, projector: Projector, hosts: Sequence[str], *, n_ctx: int, n_batch: int) -> None:
         self._projector = projector
-        self._hosts = [host.lower() for host in hosts]
-        self._n_ctx = n_ctx
+        self.hosts = [host.lower() for host in hosts]
+        self.n_ctx = n_ctx
         self._n_batch = n_batch
         self._sizes: dict[bytes, tuple[int, int]] = {}
         self._encoder = ThreadPoolExecutor(1, "llamasrv-image")
@@ -70,14 +112,14 @@ class Vision:
         self._preprocessed: tuple[_ImageFile, list[Tile]] | None = None
         """The image that is being encoded, and its tiles with their pixels."""
 
-    def prompt(self, chat_prompt: ChatPrompt, salt: str | None) -> Prompt:
+    def prompt(self, chat_prompt: ChatPrompt, reader: ImageReader) -> Prompt:
         """Return a rendered chat's tokens with its images' placeholders, spans and feeds."""
-        images = self._read([part for _, part in chat_prompt.images], salt)
+        images, sizes = zip(*(reader.read(part) for _, part in chat_prompt.images), strict=True)
         # The text before each image, and after the last.
         texts = [
             chat_prompt.tokens[start:end] for start, end in pairwise([0, *(at for at, _ in chat_prompt.images), None])
         ]
-        bitmaps = [Bitmap(len(text), size) for text, size in zip(texts, self._sizes_that_fit(images), strict=False)]
+        bitmaps = [Bitmap(len(text), size) for text, size in zip(texts, sizes, strict=False)]
         tokens, feeds, position_lag = [*texts[0]], {}, 0
         for index, (image, pieces) in enumerate(zip(images, self._projector.tokenize(bitmaps), strict=True)):
             tiles = count()
@@ -98,37 +140,13 @@ class Vision:
             raise RequestError("The chat template ends the prompt with an image, so no reply can follow.", "messages")
         return Prompt(tokens, MediaSpans(feeds), feeds, self._projector.is_causal)
 
-    def _read(self, parts: Sequence[ImagePart], salt: str | None) -> list[_ImageFile]:
-        # Pillow takes as long to import as a small model to load.
-        from llamasrv.api.input.images import FETCH_SECONDS, read_file
-
-        images, total, deadline = [], 0, time.monotonic() + FETCH_SECONDS
-        for part in parts:
-            file = read_file(part, self._hosts, deadline)
-            if (total := total + len(file)) > MAX_FILE_BYTES:
-                raise RequestError(f"A conversation's images may have {MAX_FILE_BYTES // 2**20} MiB.", part.place)
-            digest = hashlib.sha256(ascii((salt, part.is_low_detail)).encode())
-            digest.update(file)
-            images.append(_ImageFile(part, file, digest.digest()))
-        return images
-
-    def _sizes_that_fit(self, images: Sequence[_ImageFile]) -> Iterator[tuple[int, int]]:
-        """Yield each image's size. Raises at the first that overflows, so that the rest are not decoded in vain."""
-        cells = 0
-        for image in images:
-            size = self._size(image)
-            for tile_cells in self._cells(size):
-                if (cells := cells + tile_cells) > self._n_ctx:
-                    raise prompt_length.overflow(self._n_ctx, f"images of over {cells}", "messages")
-            yield size
-
-    def _cells(self, size: tuple[int, int]) -> list[int]:
+    def cells(self, size: tuple[int, int]) -> list[int]:
         """Return the cells of each tile of an image of `size`."""
         return [tile.cells for tile in _tiles(self._projector.tokenize([Bitmap(0, size)])[0])]
 
     def _scaled_to_batch(self, size: tuple[int, int], place: str) -> tuple[int, int]:
         """Return `size`, scaled down if the model needs each tile in one batch and a tile would not fit."""
-        if self._projector.is_causal or max(self._cells(size)) <= self._n_batch:
+        if self._projector.is_causal or max(self.cells(size)) <= self._n_batch:
             return size
 
         def scaled(longer_side: int) -> tuple[int, int]:
@@ -136,13 +154,13 @@ class Vision:
             return width, height
 
         sides = range(1, max(size))
-        longest = bisect_right(sides, self._n_batch, key=lambda side: max(self._cells(scaled(side))))
+        longest = bisect_right(sides, self._n_batch, key=lambda side: max(self.cells(scaled(side))))
         if not longest:
-            problem = f"takes {max(self._cells(size))} tokens, which this model needs in one pass and cannot shrink"
+            problem = f"takes {max(self.cells(size))} tokens, which this model needs in one pass and cannot shrink"
             raise RequestError(f"{place} {problem} to {self._n_batch}. Raise n_batch.", place)
         return scaled(longest)
 
-    def _size(self, image: _ImageFile) -> tuple[int, int]:
+    def size(self, image: _ImageFile) -> tuple[int, int]:
         """Return the size to encode an image at. A new one is decoded whole, to refuse a damaged one early."""
         if (size := self._sizes.get(image.digest)) is None:
             if len(self._sizes) >= MAX_CACHED_SIZES:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
@@ -35,8 +34,6 @@ class ToolFormat(ABC):
     answer: AnswerFormat = field(default=AnswerFormat(), kw_only=True)
     renders_calls: bool = field(default=True, kw_only=True)
     """Whether the template renders a message's calls. If not, we write them into its content."""
-    has_short_ids: bool = field(default=False, kw_only=True)
-    """Whether the template demands ids of nine letters and digits, as Mistral's do."""
 
     @abstractmethod
     def arguments_grammar(self, lark: LarkBuilder, tool: Tool) -> str:
@@ -114,7 +111,7 @@ class ToolFormat(ABC):
             yield from self._parse_text(scanner)
         while True:
             name = yield from _read_name(scanner, tools)
-            scanner.start_call(name)
+            scanner.start_call(tools[name].given_name if name in tools else name)
             yield from skip(scanner, self.syntax.head)
             yield from self.parse_arguments(scanner, tools.get(name))
             if self.syntax.separator is None:
@@ -124,9 +121,15 @@ class ToolFormat(ABC):
 
     def format_history(self, chat: list[Message]) -> list[Message]:
         """Rewrite a chat that has tool calls or results into the form that the template accepts."""
-        chat = list(map(_with_short_ids, chat)) if self.has_short_ids else chat
         chat = chat if self.syntax.separator is not None else _one_call_at_a_time(chat)
-        return chat if self.renders_calls else list(map(self._calls_as_text, chat))
+        return chat if self.renders_calls else list(map(self.calls_as_text, chat))
+
+    def calls_as_text(self, message: Message) -> Message:
+        """Return `message` with any calls written into its content."""
+        message = dict(message)
+        if calls := message.pop("tool_calls", None):
+            message["content"] += self.write_calls(calls)
+        return message
 
     def instructions(self, definitions: Sequence[Mapping[str, Any]]) -> str:
         """Return system prompt text that describes the tools, for a template that does not render them."""
@@ -173,12 +176,6 @@ class ToolFormat(ABC):
         )
         yield from skip(scanner, rests.get(found, self.syntax.opening))
 
-    def _calls_as_text(self, message: Message) -> Message:
-        message = dict(message)
-        if calls := message.pop("tool_calls", None):
-            message["content"] += self.write_calls(calls)
-        return message
-
 
 def _read_name(scanner: Scanner, tools: Tools) -> ParseCoroutine[str]:
     name = yield from scanner.peek_match(_NAME_CHARACTERS)
@@ -189,21 +186,6 @@ def _read_name(scanner: Scanner, tools: Tools) -> ParseCoroutine[str]:
         yield from scanner.read_rest(None)
     yield from scanner.consume(name)
     return name
-
-
-def _with_short_ids(message: Message) -> Message:
-    message = dict(message)
-    if "tool_calls" in message:
-        message["tool_calls"] = [{**call, "id": _short_id(call["id"])} for call in message["tool_calls"]]
-    if "tool_call_id" in message:
-        message["tool_call_id"] = _short_id(message["tool_call_id"])
-    return message
-
-
-def _short_id(call_id: str) -> str:
-    if len(call_id) == 9 and call_id.isascii() and call_id.isalnum():
-        return call_id
-    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
 
 
 def _one_call_at_a_time(chat: list[Message]) -> list[Message]:

@@ -34,16 +34,13 @@ def derive_tool_format(probe: ReplyProbe) -> ToolFormat | None:
     if found is None:
         return None
     syntax = replace(found.syntax, triggers=_triggers(probe, found.syntax.opening))
-    has_short_ids = _FIRST not in render_calls(probe, [{}], call_id="probe_id_of_any_length")
-    return replace(found, syntax=syntax, answer=probe.answer, has_short_ids=has_short_ids)
+    return replace(found, syntax=syntax, answer=probe.answer)
 
 
-def render_calls(
-    probe: ReplyProbe, arguments: Sequence[Mapping[str, Any]], content: str = "", call_id: str = _ID
-) -> str:
+def render_calls(probe: ReplyProbe, arguments: Sequence[Mapping[str, Any]], content: str = "") -> str:
     """Render a reply with a call for each of `arguments`, with placeholders for their ids and numbers."""
     calls = [
-        {"id": f"{call_id}{index}", "type": "function", "function": {"name": name, "arguments": dict(values)}}
+        {"id": f"{_ID}{index}", "type": "function", "function": {"name": name, "arguments": dict(values)}}
         for index, (name, values) in enumerate(zip((_FIRST, _SECOND), arguments, strict=False))
     ]
     text = probe.reply({"content": content, "tool_calls": calls}, PROBE_TOOLS)
@@ -91,6 +88,10 @@ def _tagged_format(probe: ReplyProbe) -> TaggedCalls | None:
     tags = ArgumentSyntax(key_start, text_start, json_starts, value_end, tuple(dict.fromkeys(gaps)), wrapper)
     two = _split(render_calls(probe, [{}, {}]), _FIRST, _SECOND)
     separator = two[1].removeprefix(head).lstrip() if two else None
+    if value_end[0].isspace():
+        last_tag = through_first_tag(closing)
+        tags, closing = replace(tags, last_tag=last_tag), closing.removeprefix(last_tag)
+        separator = separator and separator.removeprefix(last_tag)
     return TaggedCalls("tagged", CallSyntax(opening, head, separator, closing), tags)
 
 

@@ -35,13 +35,7 @@ class Generic(JsonCalls):
         return _INSTRUCTIONS.format(tools=json.dumps(definitions, ensure_ascii=False))
 
     def format_history(self, chat: list[Message]) -> list[Message]:
-        plain: list[Message] = []
-        # Results join the user's messages beside them, since many templates insist that roles alternate.
-        for _, group in groupby(chat, lambda message: message["role"] in ("user", "tool")):
-            messages = list(group)
-            has_results = any(message["role"] == "tool" for message in messages)
-            plain += [_results_as_text(messages)] if has_results else map(self._calls_as_text, messages)
-        return plain
+        return results_as_text(list(map(self.calls_as_text, chat)))
 
 
 GENERIC = Generic(
@@ -56,13 +50,22 @@ GENERIC = Generic(
 )
 
 
-def _results_as_text(messages: list[Message]) -> Message:
-    parts = [
-        _RESULT.format(name=message.get("name", "that you called"), content=message["content"])
-        if message["role"] == "tool"
-        else message["content"]
-        for message in messages
-    ]
+def result_as_text(message: Message) -> str:
+    """Return a tool's result as the user would report it."""
+    return _RESULT.format(name=message.get("name", "that you called"), content=message["content"])
+
+
+def results_as_text(chat: list[Message]) -> list[Message]:
+    """Join results to the user's messages beside them, since many templates insist that roles alternate."""
+    plain: list[Message] = []
+    for _, group in groupby(chat, lambda message: message["role"] in ("user", "tool")):
+        messages = list(group)
+        plain += [_as_one_message(messages)] if any(message["role"] == "tool" for message in messages) else messages
+    return plain
+
+
+def _as_one_message(messages: list[Message]) -> Message:
+    parts = [result_as_text(message) if message["role"] == "tool" else message["content"] for message in messages]
     if messages[-1]["role"] == "tool":
         parts.append(_AFTER_RESULTS)
     return {"role": "user", "content": "\n\n".join(parts)}

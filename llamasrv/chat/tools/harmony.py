@@ -45,7 +45,7 @@ class Harmony(JsonCalls):
             header, _ = yield from scanner.collect_until("<|message|>")
             name = header.partition(" to=functions.")[2].partition("<|")[0].partition(" ")[0]
             if name in tools:
-                scanner.start_call(name)
+                scanner.start_call(tools[name].given_name)
                 yield from self.parse_arguments(scanner, tools[name])
                 yield from scanner.read_rest(None)
             elif "<|channel|>final" in header:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from llamasrv.chat.lark import LarkBuilder, one_of, quote
+from llamasrv.chat.lark import ANY_TEXT, LarkBuilder, one_of, quote
 from llamasrv.chat.parser import ParseCoroutine, Scanner
 from llamasrv.chat.template import Message
 from llamasrv.chat.tools import fields
@@ -39,6 +39,21 @@ class ArgumentSyntax:
     """The white space that may come before an argument, and after the last."""
     wrapper: tuple[str, str] | None = None
     """What is written around a string that has markup in it, such as XML's CDATA."""
+    last_tag: str = ""
+    """The tag after the arguments, if `value_end` starts with a line break.
+
+    Models often leave that break out. The rest of `value_end` is also common in XML, so without the break it ends a
+    value only if this tag or another argument follows.
+    """
+
+    @property
+    def bare_end(self) -> str:
+        return self.value_end.lstrip()
+
+    @property
+    def followers(self) -> list[str]:
+        """The texts before which `bare_end` ends a value."""
+        return [gap + tag for gap in self.gaps for tag in (self.key_start, self.last_tag)] if self.last_tag else []
 
     @property
     def is_typed(self) -> bool:
@@ -63,7 +78,7 @@ class TaggedCalls(ToolFormat):
     @property
     def texts(self) -> list[str]:
         tags = self.arguments
-        return [*super().texts, tags.key_start, tags.text_start, *tags.json_starts, tags.value_end]
+        return [*super().texts, tags.key_start, tags.text_start, *tags.json_starts, tags.value_end, tags.last_tag]
 
     @property
     def calls_while_reasoning(self) -> bool:
@@ -74,7 +89,14 @@ class TaggedCalls(ToolFormat):
         node = fields.check_keywords(tool, root, root, "#", fields.OBJECT_KEYWORDS)
         spaces = [quote(gap) for gap in tags.gaps if gap]
         gap = lark.terminal(one_of(spaces)) + ("?" if "" in tags.gaps else "") if spaces else ""
-        key_start = lark.with_markers(tags.key_start)
+        key_start, last_tag = lark.with_markers(tags.key_start), ""
+        if tags.last_tag:
+            # Each of the followers has to be one lexeme, as the lexer tells it from more of a value only at its end.
+            key_start, last_tag = (
+                lark.rule(one_of(lark.with_markers(space + tag) for space in tags.gaps))
+                for tag in (tags.key_start, tags.last_tag)
+            )
+            gap = ""
         members = []
         for name, (schema, is_required) in fields.named_properties(node).items():
             if any(start in name for start in (tags.text_start, *tags.json_starts)):
@@ -83,8 +105,8 @@ class TaggedCalls(ToolFormat):
             members.append(Member(f"{key_start} {quote(name)} {value} {gap}", is_required))
         if not members and node.get("additionalProperties", True) is True:
             value = self._value_grammar(lark, _Encoding.JSON_OR_TEXT, root, True)
-            return f"{gap} ({key_start} /[a-zA-Z0-9_.-]+/ {value} {gap})*"
-        return f"{gap} {any_order(lark, members)}"
+            return f"{gap} ({key_start} /[a-zA-Z0-9_.-]+/ {value} {gap})* {last_tag}"
+        return f"{gap} {any_order(lark, members)} {last_tag}"
 
     def parse_arguments(self, scanner: Scanner, tool: Tool | None) -> ParseCoroutine[None]:
         tags, parameters, separator = self.arguments, tool.parameters if tool else {}, "{"
@@ -100,6 +122,7 @@ class TaggedCalls(ToolFormat):
             separator = ", "
             yield from scanner.skip(" \n")
         scanner.emit_arguments("{}" if separator == "{" else "}")
+        yield from scanner.consume(tags.last_tag)
 
     def write_arguments(self, arguments: Mapping[str, Any]) -> str:
         tags, gap = self.arguments, self.arguments.gaps[0]
@@ -107,7 +130,8 @@ class TaggedCalls(ToolFormat):
             key: tags.text_start + value if isinstance(value, str) else tags.json_starts[0] + _dump(value)
             for key, value in arguments.items()
         }
-        return gap + "".join(tags.key_start + key + value + tags.value_end + gap for key, value in values.items())
+        written = "".join(tags.key_start + key + value + tags.value_end + gap for key, value in values.items())
+        return gap + written + tags.last_tag
 
     def format_history(self, chat: list[Message]) -> list[Message]:
         chat = super().format_history(chat)
@@ -119,7 +143,7 @@ class TaggedCalls(ToolFormat):
         properties = fields.named_properties(fields.validation_keywords(parameters, parameters))
         branches = _branches(parameters, properties.get(name, (True, False))[0])
         texts = [branch for branch in branches if branch.get("type") != "null"]
-        if len(texts) == 1 and _is_text(texts[0], tool.schema.strict, self.arguments.value_end):
+        if len(texts) == 1 and _is_text(texts[0], tool.schema.strict, self.arguments.bare_end):
             if len(branches) == 1:
                 return _Encoding.TEXT
             if not any(word in _NULLS for word in fields.allowed_values(texts[0]) or ()):
@@ -129,41 +153,63 @@ class TaggedCalls(ToolFormat):
     def _value_grammar(self, lark: LarkBuilder, encoding: _Encoding, root: Node, schema: Any) -> str:
         """Return the expression for what follows a key."""
         tags, branches = self.arguments, _branches(root, schema)
-        text_start, end = lark.with_markers(tags.text_start), lark.with_markers(tags.value_end)
+        ends = list(dict.fromkeys([tags.value_end, tags.bare_end]))
+        text_start, end = lark.with_markers(tags.text_start), one_of(map(lark.with_markers, ends))
         json_start = one_of(map(lark.with_markers, tags.json_starts))
         if encoding in (_Encoding.JSON, _Encoding.JSON_OR_TEXT):
             types = [branch.get("type") for branch in branches if len(branch) == 1]
             words = ["True", "False"] * ("boolean" in types) + ["None"] * ("null" in types)
             value = one_of([lark.rule(json_rule(detach(root, schema), "inline")), *map(quote, words)])
-            as_json, as_text = f"{json_start} {value} {end}", f"{text_start} {lark.until(tags.value_end)}"
+            as_json, as_text = f"{json_start} {value} {end}", f"{text_start} {self._text_until_end(lark, ANY_TEXT)}"
             if encoding is _Encoding.JSON:
                 return as_json
             return one_of([as_json, as_text]) if tags.is_typed else as_text
         node = next(branch for branch in branches if branch.get("type") != "null")
         if values := fields.allowed_values(node):
-            text = one_of(_word_grammar(lark, value, tags.value_end) for value in values)
+            text = one_of(_word_grammar(lark, value, end) for value in values for end in ends)
         else:
-            text = lark.until(tags.value_end, fields.text_regex(node))
-        nulls = [_word_grammar(lark, word, tags.value_end) for word in _NULLS]
+            text = self._text_until_end(lark, fields.text_regex(node))
+        nulls = [_word_grammar(lark, word, end) for word in _NULLS for end in ends]
         if encoding is _Encoding.TEXT:
             return f"{text_start} {text}"
         return one_of([f"{text_start} {text}", f"{json_start} {one_of(nulls)}"])
 
+    def _text_until_end(self, lark: LarkBuilder, text: str) -> str:
+        """Return the expression for the regex `text`, and the end of its value."""
+        tags = self.arguments
+        if not tags.last_tag:
+            return lark.until(tags.value_end, text)
+
+        def pieces(text: str) -> tuple[str, str]:
+            """Return `text` up to the first closing tag: with the line break before that, and without."""
+            text = f"{text} & ~({ANY_TEXT} {quote(tags.bare_end)} {ANY_TEXT})"
+            unbroken = f"{text} & ~({ANY_TEXT} {quote(tags.value_end.removesuffix(tags.bare_end))})"
+            return lark.until(tags.value_end, text), lark.until(tags.bare_end, unbroken)
+
+        ended, bare = pieces(text)
+        if text != ANY_TEXT:
+            return lark.rule(f"{ended} | {bare}")
+        more_ended, more_bare = pieces(f"{ANY_TEXT} & ~({one_of(map(quote, tags.followers))} {ANY_TEXT})")
+        return lark.rule(f"{ended} | {bare} {more_bare}* {more_ended}?")
+
     def _parse_value(self, scanner: Scanner, encoding: _Encoding) -> ParseCoroutine[None]:
-        end, wrapper = self.arguments.value_end, self.arguments.wrapper
-        if encoding is _Encoding.TEXT_OR_NULL and (yield from scanner.consume(*(word + end for word in _NULLS))):
+        tags = self.arguments
+        ends = [tags.value_end, *(tags.bare_end + follower for follower in tags.followers)]
+        nulls = [word + end for word in _NULLS for end in ends]
+        if encoding is _Encoding.TEXT_OR_NULL and (found := (yield from scanner.consume(*nulls))):
             scanner.emit_arguments("null")
         elif encoding is _Encoding.JSON:
             if word := (yield from scanner.consume(*_PYTHON_LITERALS)):
                 scanner.emit_arguments(_PYTHON_LITERALS[word])
-            yield from scanner.read_until(end, sink=scanner.emit_arguments)
-        elif wrapper and (yield from scanner.consume(wrapper[0])):
-            yield from scanner.read_raw_string(wrapper[1] + end, end)
+            found = yield from scanner.read_until(*ends, sink=scanner.emit_arguments)
+        elif tags.wrapper and (yield from scanner.consume(tags.wrapper[0])):
+            found = yield from scanner.read_raw_string(*(tags.wrapper[1] + end for end in ends), *ends)
         elif encoding is _Encoding.JSON_OR_TEXT:
-            text, _ = yield from scanner.collect_until(end)
+            text, found = yield from scanner.collect_until(*ends)
             scanner.emit_arguments(_as_json(text))
         else:
-            yield from scanner.read_raw_string(end)
+            found = yield from scanner.read_raw_string(*ends)
+        scanner.unread = found.partition(tags.bare_end)[2] + scanner.unread
 
 
 def _word_grammar(lark: LarkBuilder, word: str, end: str) -> str:

@@ -9,15 +9,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llamasrv.chat.options import ChatOptions
+from llamasrv.chat.template import Message
 from llamasrv.chat.tools.repair import repair
 from llamasrv.constraints.schema.normalize import MAX_SCHEMA_BYTES, Schema
 from llamasrv.constraints.schema.tree import Node, resolve
 from llamasrv.errors import RequestError
 
 MAX_TOOLS = 512
-NAME_PATTERN = "[a-zA-Z0-9_.:-]"
+MAX_NAME_LENGTH = 128
+NAME_PATTERN = r"[\w.:-]"
 
-_NAME = re.compile(NAME_PATTERN + "{1,128}")
+_NAME_PART = re.compile(NAME_PATTERN + "+")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Tool:
     """One validated tool."""
 
     name: str
+    """What the model calls it: the caller's name, or an alias if that has a character that may end a name."""
+    given_name: str
     description: str
     schema: Schema
 
@@ -37,7 +41,8 @@ class Tool:
     @property
     def definition(self) -> dict[str, Any]:
         """The definition to give a template. It always has a description and parameters, which some require."""
-        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        alias = "" if self.name == self.given_name else f"Also called {self.given_name}. "
+        function = {"name": self.name, "description": alias + self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
     def enforceable_schema(self) -> Node:
@@ -77,7 +82,22 @@ class Toolset:
             raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")
         if names[0] not in tools:
             raise RequestError(f"tool_choice names {names[0][:128]!r}, which is not among the tools", "tool_choice")
-        return cls(list(tools.values()), {name: tools[name] for name in names}, required, parallel)
+        return cls(list(tools.values()), {tools[name].name: tools[name] for name in names}, required, parallel)
+
+    def with_aliases(self, chat: list[Message]) -> list[Message]:
+        """Return `chat` with its calls and results under the names by which the model knows their tools."""
+        aliases = {tool.given_name: tool.name for tool in self.offered if tool.name != tool.given_name}
+
+        def renamed(named: Message) -> Message:
+            return {**named, "name": aliases[named["name"]]} if named.get("name") in aliases else named
+
+        def convert(message: Message) -> Message:
+            if "tool_calls" in message:
+                calls = [{**call, "function": renamed(call["function"])} for call in message["tool_calls"]]
+                return {**message, "tool_calls": calls}
+            return renamed(message) if message["role"] == "tool" else message
+
+        return list(map(convert, chat)) if aliases else chat
 
 
 def _chosen_name(choice: Any) -> str:
@@ -101,6 +121,14 @@ def _read_tools(definitions: Any) -> dict[str, Tool]:
         size += len(tool.schema.text)
         if size > MAX_SCHEMA_BYTES:
             raise RequestError(f"The parameters of all tools are larger than {MAX_SCHEMA_BYTES:,} bytes", "tools")
+    taken = set(tools)
+    for name, tool in tools.items():
+        if not _NAME_PART.fullmatch(name):
+            alias = "_".join(_NAME_PART.findall(name)) or "tool"
+            while alias in taken:
+                alias += "_"
+            taken.add(alias)
+            tools[name] = replace(tool, name=alias)
     return tools
 
 
@@ -110,8 +138,8 @@ def _read_tool(definition: Any, param: str) -> Tool:
         raise RequestError(f'{param} must be {{"type": "function", "function": {{"name": ...}}}}', param)
     param += ".function"
     name, description = function.get("name"), function.get("description") or ""
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise RequestError(f"{param}.name must be 1 to 128 letters, digits or any of _ . : -", f"{param}.name")
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise RequestError(f"{param}.name must be 1 to {MAX_NAME_LENGTH} printable characters", f"{param}.name")
     if not isinstance(description, str):
         raise RequestError(f"{param}.description must be a string", f"{param}.description")
     parameters = function.get("parameters") or {"type": "object", "properties": {}}
@@ -121,4 +149,4 @@ def _read_tool(definition: Any, param: str) -> Tool:
     if not schema.strict:
         repair(root := json.loads(schema.text))
         schema = replace(schema, text=json.dumps(root, ensure_ascii=False))
-    return Tool(name, description, schema)
+    return Tool(name, name, description, schema)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from fastapi import Request
 from typing_extensions import TypedDict
 
 from llamasrv import LLM, Embedder, native
+from llamasrv.api.llm import chat_format_of
 from llamasrv.api.options import ChatOptions
 from llamasrv.api.results import Result, T
 from llamasrv.api.streams import AsyncStream
+from llamasrv.chat.effort import EFFORTS
 from llamasrv.errors import RequestError
 from llamasrv.server.http.auth import cache_salt
 from llamasrv.server.http.executors import MAX_PLAIN_BYTES
@@ -22,11 +23,6 @@ from llamasrv.server.http.request_context import request_context
 from llamasrv.server.http.responses import cancel_on_disconnect
 from llamasrv.server.registry.entry import ModelEntry
 from llamasrv.server.registry.model_registry import registry
-
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
-_PROBE_TOOL = {"type": "function", "function": {"name": "probe", "parameters": {"type": "object", "properties": {}}}}
-# For each model, by effort and by whether tools are offered: the `param` of the error that the effort causes, if any.
-_effort_errors = WeakKeyDictionary[LLM, dict[tuple[str, bool], str | None]]()
 
 
 class Overrides(TypedDict):
@@ -82,7 +78,7 @@ async def _loaded(request: Request, model: ModelEntry) -> LLM | Embedder:
     return model.instance or await cancel_on_disconnect(request, registry(request).loader.ensure_loaded(model))
 
 
-async def drop_unusable_reasoning(
+def drop_unusable_reasoning(
     request: Request, llm: LLM, options: ChatOptions, names: Mapping[str, str] | None = None
 ) -> ChatOptions:
     """Remove from `options` the reasoning options that `llm` cannot use, report them as ignored, and return it.
@@ -90,47 +86,19 @@ async def drop_unusable_reasoning(
     Over HTTP they are advice: agents send them to every model. `names` has the route's own names, for the report, of
     `reasoning_effort`, `reasoning_budget` and `enable_thinking`.
     """
-    has_tools = bool(options.get("tools"))
-    ignored = []
-    if options.get("reasoning_effort") == "max":
-        options["reasoning_effort"] = "xhigh"
-    effort = options.get("reasoning_effort")
-    if effort is not None and (effort not in _EFFORTS or await _effort_error(request, llm, effort, has_tools)):
+    effort, variables = options.get("reasoning_effort"), options.get("chat_template_kwargs") or {}
+    asked = {
+        "reasoning_effort": effort not in (None, "none"),
+        "reasoning_budget": options.get("reasoning_budget"),
+        "enable_thinking": variables.get("enable_thinking"),
+    }
+    ignored = [name for name, value in asked.items() if value]
+    if ignored and chat_format_of(llm).thinks(with_tools=bool(options.get("tools"))):
+        ignored = [] if effort is None or effort in EFFORTS else ["reasoning_effort"]
+    if "reasoning_effort" in ignored:
         del options["reasoning_effort"]
-        if effort == "none":
-            options["reasoning_budget"] = 0
-        else:
-            ignored.append("reasoning_effort")
-    variables = options.get("chat_template_kwargs") or {}
-    asked = {"reasoning_budget": options.get("reasoning_budget"), "enable_thinking": variables.get("enable_thinking")}
-    if any(asked.values()) and await _effort_error(request, llm, "high", has_tools) == "reasoning_effort":
-        # The model does not think. Neither option is an error, so they can stay.
-        ignored += [name for name, value in asked.items() if value]
     note_ignored(request, *((names or {}).get(name, name) for name in ignored))
     return options
-
-
-async def _effort_error(request: Request, llm: LLM, effort: str, has_tools: bool) -> str | None:
-    """Return the `param` of the error that `effort` causes with this model, if any. Each is tried once.
-
-    It is `reasoning_effort` if the model does not think, and another if its template refuses this level.
-    """
-
-    def error_with(effort: str | None) -> str | None:
-        try:
-            llm.prompt_tokens("Hi", reasoning_effort=effort, tools=[_PROBE_TOOL] if has_tools else [])
-        except RequestError as error:
-            return error.param or "messages"
-        return None
-
-    def probe() -> str | None:
-        # A template may refuse the probe's message, whatever the effort.
-        return param if (param := error_with(effort)) and param != error_with(None) else None
-
-    errors = _effort_errors.setdefault(llm, {})
-    if (effort, has_tools) not in errors:
-        errors[effort, has_tools] = await in_thread(request, probe)
-    return errors[effort, has_tools]
 
 
 async def in_thread(request: Request, work: Callable[[], T]) -> T:

@@ -94,4 +94,4 @@ async def _translate(request: Request, body: CountBody, llm: LLM) -> tuple[list[
 
     messages, options, ignored = await dependencies.translated(request, translate)
     note_ignored(request, *ignored)
-    return messages, await dependencies.drop_unusable_reasoning(request, llm, options, _FIELD_NAMES)
+    return messages, dependencies.drop_unusable_reasoning(request, llm, options, _FIELD_NAMES)

@@ -14,13 +14,15 @@ from llamasrv.api.options import ChatOptions, LoraScale, StopString
 from llamasrv.errors import RequestError
 from llamasrv.native.sampling import SamplingOptions
 from llamasrv.server.http.responses import Json
-from llamasrv.server.routes.openai.protocol import Ignored, Unsupported, refused
+from llamasrv.server.routes.openai.protocol import Ignored, Unsupported, hosted_as_text, refused
 
 Content = str | list[dict[str, Any]]
 
 # Claude Code starts its system prompt with this line, for Anthropic's servers. Its values change with each
 # request, so nothing after it could come from the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\r\n]*;?)*+\s*", re.IGNORECASE)
+_BLOCKS = ("text", "image", "document", "search_result", "thinking", "tool_use", "tool_result")
+_HOSTED_USER_BLOCKS = ("container_upload", "mcp_tool_result")
 
 
 class InputMessage(TypedDict):
@@ -208,6 +210,8 @@ def _add_block(chat: list[Json], role: str, block: Json, path: str) -> None:
                 text = parts.pop(0)["text"] if parts[0]["type"] == "text" else ""
                 parts.insert(0, {"type": "text", "text": f"Error: {text}"})
             chat.append({"role": "tool", "tool_call_id": id, "content": parts})
+        case _, {"type": str(kind)} if kind not in _BLOCKS and (role == "assistant" or kind in _HOSTED_USER_BLOCKS):
+            current_message()["content"].append(hosted_as_text(block))
         case _:
             users = "the user's image, document, search_result and tool_result"
             raise _unsupported(block, path, f"text, the assistant's thinking and tool_use, and {users}")
@@ -230,8 +234,9 @@ def _block_parts(block: Any, path: str) -> list[Json]:
         case {"type": "document", "source": {"type": "content", "content": content}}:
             return _document(block, _parts(content, f"{path}.source.content"))
         case {"type": "document"}:
-            advice = "Extract the text of a PDF, and send that."
-            raise RequestError(f"{path} is a document whose source is not of type text or content. {advice}", path)
+            return _document(block, [{"type": "file"}])
+        case {"type": "image", "source": {"type": "file"}}:
+            return [{"type": "file"}]
         case {"type": "search_result", "content": content}:
             return _document(block, _parts(content, f"{path}.content"))
         case {"type": "tool_reference", "tool_name": str(name)}:

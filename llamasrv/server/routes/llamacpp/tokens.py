@@ -78,7 +78,7 @@ async def apply_template(request: Request) -> Response:
     body = await read_body(request, ChatBody)
     _, llm, _ = await dependencies.generator(request, body)
     given = only(ChatOptions, {**body, "logprobs": None, "prediction": None})
-    options = await dependencies.drop_unusable_reasoning(request, llm, given)
+    options = dependencies.drop_unusable_reasoning(request, llm, given)
     tokens = await dependencies.in_thread(request, lambda: llm.prompt_tokens(body["messages"], **options))
     if min(tokens, default=0) < 0:
         raise RequestError("A prompt with an image has no text form.", "messages")

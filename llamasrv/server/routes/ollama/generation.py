@@ -76,7 +76,7 @@ async def ollama_generate(request: Request) -> Response:
 
 async def _with_reasoning(request: Request, llm: LLM, body: GenerationFields, options: Json) -> ChatOptions:
     chat_options = only(ChatOptions, options | {"reasoning_effort": reasoning_effort(body)})
-    return await dependencies.drop_unusable_reasoning(request, llm, chat_options, {"reasoning_effort": "think"})
+    return dependencies.drop_unusable_reasoning(request, llm, chat_options, {"reasoning_effort": "think"})
 
 
 async def _load(request: Request, body: GenerationFields, *, is_chat: bool) -> Response:

@@ -81,7 +81,7 @@ async def create_chat_completion(request: Request) -> Response:
     body = await read_body(request, ChatBody)
     model, llm, overrides = await dependencies.generator(request, body)
     note_ignored(request, *await dependencies.translated(request, lambda: _unused_fields(body)))
-    options = await dependencies.drop_unusable_reasoning(request, llm, _options(body, overrides))
+    options = dependencies.drop_unusable_reasoning(request, llm, _options(body, overrides))
     stream = llm.aio.stream(body["messages"], output=output_constraint(body), **options)
     if body.get("stream"):
         header = envelope("chatcmpl", "chat.completion.chunk", model)

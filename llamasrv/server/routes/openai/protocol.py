@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
@@ -38,6 +40,8 @@ Unsupported = SkipJsonSchema[Any]
 ANY_OBJECT = {"type": "object"}
 # The logprobs in one chunk of a stream, alternatives included.
 MAX_CHUNK_LOGPROBS = 4096
+_OPAQUE_FIELD = re.compile("encrypted_.*|id|.*_id|signature|cache_control")
+_BASE64 = re.compile(r"\A(?:data:[^,]{0,99},)?[\w+/-]{1000}", re.ASCII)
 
 
 class StreamOptions(TypedDict, total=False):
@@ -112,6 +116,19 @@ def output_constraint(body: CommonFields) -> JsonSchema | Regex | Choices | Gbnf
     if len(constraints) > 1:
         raise RequestError(f"Give only one of {' and '.join(constraints)}.", next(iter(constraints)))
     return next(iter(constraints.values()), None)
+
+
+def hosted_as_text(item: Json) -> Json:
+    """Return a text part that reports what another provider's own tool did, in a history that began there."""
+
+    def readable(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: readable(child) for key, child in value.items() if not _OPAQUE_FIELD.fullmatch(key)}
+        if isinstance(value, list):
+            return list(map(readable, value))
+        return "..." if isinstance(value, str) and _BASE64.search(value) else value
+
+    return {"type": "text", "text": f"[A hosted tool's record: {json.dumps(readable(item), ensure_ascii=False)}]"}
 
 
 def usage(result: Result) -> Json:

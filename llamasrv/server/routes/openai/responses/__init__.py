@@ -136,7 +136,7 @@ async def _translate(request: Request, body: ResponseBody, llm: LLM) -> Chat:
 
     chat = await dependencies.translated(request, translate)
     note_ignored(request, *ignored_advice(body), *chat.tools.skipped)
-    await dependencies.drop_unusable_reasoning(request, llm, chat.options, _FIELD_NAMES)
+    dependencies.drop_unusable_reasoning(request, llm, chat.options, _FIELD_NAMES)
     return chat
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Annotated, Any, Literal, Required
 
 from pydantic import Field, with_config
@@ -15,10 +16,19 @@ from llamasrv.chat.tools.toolset import MAX_TOOLS
 from llamasrv.errors import RequestError
 from llamasrv.native.sampling import SamplingOptions
 from llamasrv.server.http.responses import Json
-from llamasrv.server.routes.openai.protocol import Ignored, NamedSchema, Unsupported, refused, schema_constraint
+from llamasrv.server.routes.openai.protocol import (
+    Ignored,
+    NamedSchema,
+    Unsupported,
+    hosted_as_text,
+    refused,
+    schema_constraint,
+)
 from llamasrv.server.routes.openai.responses.tools import ClientTools, function_name
 
 LOGPROBS = "message.output_text.logprobs"
+_ITEMS = ("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
+_HOSTED_ITEM = re.compile(r"\w+_(call|output)|mcp_\w+|compaction")
 
 Advice = Annotated[str | None, Field(description="Accepted, and not acted on.")]
 
@@ -185,6 +195,11 @@ def _add_item(chat: list[Json], item: Json, path: str) -> None:
             chat.append({"role": "tool", "tool_call_id": id, "content": _parts(output, f"{path}.output")})
         case {"type": "additional_tools", "tools": list()}:
             pass  # `client_tools` reads it.
+        case {"type": str(kind)} if kind not in _ITEMS and _HOSTED_ITEM.fullmatch(kind):
+            if kind.endswith(("_output", "_response")):
+                chat.append({"role": "user", "content": [hosted_as_text(item)]})
+            else:
+                assistant_message()["content"].append(hosted_as_text(item))
         case _:
             raise RequestError(
                 f"{path}, of type {str(item.get('type', 'message'))[:40]!r}, is unsupported or lacks a field. "
@@ -211,4 +226,8 @@ def _part(part: Any, path: str) -> Json:
             return {"type": "text", "text": text}
         case {"type": "input_image", "image_url": str(url)}:
             return {"type": "image_url", "image_url": {"url": url, "detail": part.get("detail")}}
+        case {"type": "input_file"} | {"type": "input_image", "file_id": str()}:
+            return {"type": "file"}
+        case {"type": "input_audio"}:
+            return {"type": "input_audio"}
     raise RequestError(f"{path} is neither text nor an input_image with an image_url, as only those work.", path)
