@@ -15,11 +15,11 @@ class AnswerStops:
     generating and lets all text through. The reader's cuts the answer.
     """
 
-    def __init__(self, parser: Callable[[], Parser], stops: Sequence[str]) -> None:
+    def __init__(self, parser: Callable[[], Parser], stops: Callable[[], StopStrings]) -> None:
         self.stopped_at: str | None = None
         self.undecided = 0
         self._parser = parser()
-        self._stops = StopStrings(stops)
+        self._stops = stops()
         self._unparsed = 0
         """Characters since the parser's last event, which it may be holding back."""
 

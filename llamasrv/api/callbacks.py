@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamasrv.constraints.base import Constraint
+from llamasrv.constraints.choices import ChoiceConstraint
 from llamasrv.engine.request import Request
 from llamasrv.errors import RequestError
 
@@ -79,7 +80,7 @@ class Callbacks:
         return True
 
 
-class CallbackConstraint:
+class CallbackConstraint(Constraint):
     """A `Constraint` that runs the callbacks, and then the request's own grammar if it has one."""
 
     def __init__(self, callbacks: Callbacks, request: Request, eog: Collection[int]) -> None:
@@ -116,6 +117,9 @@ class CallbackConstraint:
 
     def finished(self) -> bool:
         return self._grammar is not None and self._grammar.finished()
+
+    def choices(self) -> ChoiceConstraint | None:
+        return self._grammar.choices() if self._grammar else None
 
 
 def _functions(name: str, given: Any) -> list[Any]:

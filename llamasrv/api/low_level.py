@@ -81,3 +81,15 @@ class Grammar:
     def reset(self) -> None:
         """Start again, for another reply. It is much quicker than making another `Grammar`."""
         self._state, self._has_ended = self._new_state(), False
+
+    def fork(self) -> Grammar:
+        """Return a grammar at the same point of the reply, which goes on by itself. Copying gives one too."""
+        other = object.__new__(Grammar)
+        vars(other).update(vars(self), _state=self._state.fork())
+        return other
+
+    def __copy__(self) -> Grammar:
+        return self.fork()
+
+    def __deepcopy__(self, memo: object) -> Grammar:
+        return self.fork()

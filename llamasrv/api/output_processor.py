@@ -64,6 +64,7 @@ class _ChoiceProcessor:
             self._logprobs,
             self.outcome.stop_string if self.outcome else None,
             parse,
+            probabilities=self.outcome.probabilities if self.outcome else None,
         )
 
     def _events(self, pieces: list[str], tokens: list[int], *, is_final: bool) -> list[Event]:

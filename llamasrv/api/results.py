@@ -89,14 +89,16 @@ class Choice(Generic[T]):
     """One for each token of the text, when asked for; under `echo` the prompt's come first."""
     stop_string: str | None = field(repr=False)
     _parse: Callable[[str], T] | None = field(repr=False, compare=False)
+    probabilities: dict[str, float] | None = field(default=None, repr=False, kw_only=True)
+    """With `Choices`, the probability of each, given that the reply is one of them."""
 
     @cached_property
     def parsed(self) -> T:
         """The text as the `output` that was asked for: an instance of the class, JSON data, or the text itself."""
         if self._parse is None:
             raise AttributeError("Only a call with `output=` has a parsed reply.")
-        if self.finish_reason != "stop" or self.stop_string is not None:
-            cause = f"the stop string {self.stop_string!r}" if self.stop_string else self.finish_reason or "a cancel"
+        if self.finish_reason != "stop":
+            cause = self.finish_reason or "a cancel"
             raise DecodeError(f"The reply ended with {cause} before its output was whole: {self.text[-80:]!r}")
         return self._parse(self.text)
 

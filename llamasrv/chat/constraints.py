@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from llguidance import regex_to_lark
 
@@ -13,15 +12,21 @@ from llamasrv.chat.lark import ANY_TEXT, LarkBuilder, one_of, quote
 from llamasrv.chat.options import Choices, Gbnf, JsonSchema, Output, Regex
 from llamasrv.chat.tokenizer import PromptTokenizer
 from llamasrv.constraints.base import Constraint
+from llamasrv.constraints.choices import ChoiceConstraint, ChoiceTrie
 from llamasrv.constraints.combine import Concat, Either, TokenBudget, Unconstrained
 from llamasrv.constraints.gbnf import compile_gbnf
 from llamasrv.constraints.guided import GrammarCache
 from llamasrv.constraints.json_layout import JsonConstraint
+from llamasrv.constraints.schema.narrowing import has_free_keys
 from llamasrv.constraints.schema.normalize import MAX_REGEX_BYTES, Schema, json_rule
+from llamasrv.constraints.schema.tree import walk_all
+from llamasrv.constraints.text_matcher import TextMatcher
 from llamasrv.constraints.token_table import TokenTable
+from llamasrv.constraints.unique_keys import UniqueKeys
 from llamasrv.errors import RequestError
 
 MAX_CHOICES_BYTES = 1 << 20
+_MAX_REMEMBERED = 4096
 
 ConstraintFactory = Callable[[], Constraint]
 
@@ -36,6 +41,8 @@ class ConstraintCompiler:
         self.tokenizer = tokenizer
         self._table = TokenTable(vocab, tokenizer.markers.values(), tokenizer.encode_text)
         self._cache = GrammarCache(self._table)
+        self._free_keys: dict[int, bool] = {}
+        """By the hash of a schema, whether its objects may have keys that it does not list."""
 
     def output(self, output: Output) -> ConstraintFactory:
         """Compile a structured output option, or raise `RequestError` if it is invalid."""
@@ -48,14 +55,18 @@ class ConstraintCompiler:
             case Choices():
                 if not isinstance(output.values, list | tuple) or not output.values:
                     raise RequestError("choices must be a list of at least one string", "choices")
-                values = list(output.values)
-                _check_text(values, MAX_CHOICES_BYTES, "choices")
-                return self.lark(json.dumps(values), lambda lark: lark.terminal(one_of(map(quote, values))), "choices")
+                _check_text(list(output.values), MAX_CHOICES_BYTES, "choices")
+                return partial(ChoiceConstraint, ChoiceTrie(output.values, self._table))
             case Gbnf():
                 return compile_gbnf(output.grammar, self._table, self._cache)
         raise RequestError(
             f"output must be a JsonSchema, Regex, Choices or Gbnf, not {type(output).__name__}", "output"
         )
+
+    def text_matcher(self, output: Regex | Gbnf) -> Callable[[], TextMatcher]:
+        """Compile the check of whether a reply that is cut at a stop string still matches `output`."""
+        constraint = self.output(output)
+        return lambda: TextMatcher(constraint(), self._table)
 
     def lark(self, key: object, write: Callable[[LarkBuilder], str], param: str) -> ConstraintFactory:
         """Compile the Lark expression that `write` returns.
@@ -99,7 +110,17 @@ class ConstraintCompiler:
         compact = self._cache.matcher(
             f"compact {schema!r}", lambda: f"start: {json_rule(enforceable())}", schema.param, over_bytes=True
         )
-        return lambda: JsonConstraint(flexible(), compact.deep_copy(), self._table)
+        if (digest := hash(schema)) not in self._free_keys:
+            if len(self._free_keys) >= _MAX_REMEMBERED:
+                self._free_keys.clear()
+            self._free_keys[digest] = any(has_free_keys(node) for _, node in walk_all(enforceable()))
+        has_patterns, needs_unique_keys = '"patternProperties"' in schema.text, self._free_keys.get(digest, True)
+
+        def constraint() -> Constraint:
+            inner = JsonConstraint(flexible(), compact.deep_copy(), self._table)
+            return UniqueKeys(inner, self._table, may_run_out=has_patterns) if needs_unique_keys else inner
+
+        return constraint
 
 
 def _check_text(texts: list[str], limit: int, param: str) -> None:

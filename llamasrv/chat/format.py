@@ -15,7 +15,7 @@ from llamasrv.chat.effort import EffortLevels
 from llamasrv.chat.images import ImageCheck, ImagePart, ImagePlaceholders
 from llamasrv.chat.layout import AnswerFormat, ReplyProbe
 from llamasrv.chat.messages import normalize_messages
-from llamasrv.chat.options import ChatOptions, Output
+from llamasrv.chat.options import ChatOptions, Gbnf, Output, Regex
 from llamasrv.chat.parser import Parser
 from llamasrv.chat.prefill import render_prompt
 from llamasrv.chat.reasoning import HARMONY, ReasoningFormat, find_reasoning_format
@@ -25,6 +25,7 @@ from llamasrv.chat.template import Template
 from llamasrv.chat.tokenizer import PromptTokenizer
 from llamasrv.chat.tools import NAMED_FORMATS, ToolFormat, Toolset, find_tool_format
 from llamasrv.constraints.base import Constraint
+from llamasrv.constraints.text_matcher import TextMatcher
 from llamasrv.errors import RequestError
 
 PromptCheck = Callable[[str, Callable[[str], list[int]]], None]
@@ -153,6 +154,10 @@ class ChatFormat:
     def constrain(self, output: Output) -> Callable[[], Constraint]:
         """Compile the constraint for a plain completion, which needs no template."""
         return self._compiler.output(output)
+
+    def text_matcher(self, output: Regex | Gbnf) -> Callable[[], TextMatcher]:
+        """Compile the check of whether a reply that is cut at a stop string still matches `output`."""
+        return self._compiler.text_matcher(output)
 
     def _tokenize(self, prompt: str, images: ImagePlaceholders) -> tuple[list[int], list[tuple[int, ImagePart]]]:
         """Return the tokens of the prompt's text, and the position of each image among them."""

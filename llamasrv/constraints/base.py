@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from llamasrv.constraints.choices import ChoiceConstraint
 
-class Constraint(Protocol):
+
+class Constraint(ABC):
     """The grammar state of one sequence. Only the engine thread uses it, and only `accept` advances it."""
 
+    @abstractmethod
     def allowed(self, tokens: Sequence[int]) -> int:
         """Return the length of the longest prefix of `tokens` that could be accepted."""
 
-    def prepare(self) -> None:
+    def prepare(self) -> None:  # noqa: B027
         """Do ahead what the next `mask` needs no logits for. It is called, if at all, while a GPU computes them."""
 
+    @abstractmethod
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
         """Set the logits of forbidden tokens to -inf, in place.
 
@@ -25,11 +31,22 @@ class Constraint(Protocol):
         may drop the others unchecked. Raises `DecodeError` if no token is allowed.
         """
 
+    @abstractmethod
     def accept(self, token: int) -> None:
         """Advance past an allowed token, never an end-of-generation one. Raises `DecodeError` at a dead end."""
 
     def forced(self) -> list[int]:
         """Return the tokens that must come next (jump-forward decoding), without accepting them."""
+        return []
 
+    @abstractmethod
     def finished(self) -> bool:
         """Whether nothing but the end of generation can follow."""
+
+    def choices(self) -> ChoiceConstraint | None:
+        """Return the choices that the next token may belong to, if there are any, for the engine to score."""
+        return None
+
+    def fork(self) -> Constraint:
+        """Return a constraint in the same state that advances by itself. Those for a whole output have this."""
+        raise NotImplementedError

@@ -8,16 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamasrv.constraints.base import Constraint
+from llamasrv.constraints.choices import ChoiceConstraint
 
 
-class Unconstrained:
+class Unconstrained(Constraint):
     """Allows every token."""
 
     def allowed(self, tokens: Sequence[int]) -> int:
         return len(tokens)
-
-    def prepare(self) -> None:
-        """There is no mask to compute."""
 
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
         """Leave the logits unchanged."""
@@ -25,14 +23,11 @@ class Unconstrained:
     def accept(self, token: int) -> None:
         """There is no state to advance."""
 
-    def forced(self) -> list[int]:
-        return []
-
     def finished(self) -> bool:
         return False
 
 
-class Either:
+class Either(Constraint):
     """Allows what `first` or `second` allows.
 
     `second` is dropped once `first` has matched one of `prefixes`, or other text as long as the longest of them.
@@ -90,11 +85,14 @@ class Either:
     def finished(self) -> bool:
         return all(constraint.finished() for constraint in self._alive)
 
+    def choices(self) -> ChoiceConstraint | None:
+        return next(filter(None, (constraint.choices() for constraint in self._alive)), None)
+
     def _commits(self, text: bytes) -> bool:
         return len(text) >= self._longest or text.startswith(self._prefixes)
 
 
-class Concat:
+class Concat(Constraint):
     """Applies `first` until it is finished, and then `second`. `first` must have a definite end.
 
     `allowed` does not look past that end, so it may undercount several tokens, but is exact for one.
@@ -133,8 +131,11 @@ class Concat:
     def finished(self) -> bool:
         return self._current.finished()
 
+    def choices(self) -> ChoiceConstraint | None:
+        return self._current.choices()
 
-class TokenBudget:
+
+class TokenBudget(Constraint):
     """Applies `inner`, and forces the `closing` tokens after `budget` tokens.
 
     If the budget runs out inside a UTF-8 character, the character is completed first. If it runs out at the start of

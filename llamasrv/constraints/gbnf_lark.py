@@ -15,9 +15,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from llamasrv.constraints.gbnf_syntax import MAX_SYMBOLS, Characters, Repeat, Rules, Symbol
+from llamasrv.errors import RequestError
 
-# llguidance compiles rules by recursion, and would overflow its stack.
-MAX_RULE_DEPTH = 500
+MAX_RULE_DEPTH = 20_000
 
 _MAX_REGULAR_DEPTH = 50
 _MAX_UNFOLDED_SIZE = 300
@@ -32,8 +32,11 @@ class _Shape(NamedTuple):
     loop_depth: int
 
 
-def to_lark(rules: Rules) -> str | None:
-    """Return the Lark grammar for simplified rules that refer to no tokens, or None if they lead too deep."""
+def to_lark(rules: Rules, escape: int) -> tuple[str, int]:
+    """Return the Lark grammar for simplified rules, and how deep its rules lead.
+
+    Each reference to tokens comes after the token `escape`.
+    """
     shapes = _regular_rules(rules)
     if "root" in shapes:
         names = {name: f"T{index}" for index, name in enumerate(shapes)}
@@ -41,12 +44,12 @@ def to_lark(rules: Rules) -> str | None:
         for name, terminal in names.items():
             branches = (" ".join(_expression(part, names) for part in symbols) or '""' for symbols in rules[name])
             lines.append(f"{terminal}: {' | '.join(branches)}")
-        return "\n".join(lines)
-    return _Writer(rules, shapes).write()
+        return "\n".join(lines), shapes["root"].depth
+    return _Writer(rules, shapes, escape).write()
 
 
 def _regular_rules(rules: Rules) -> dict[str, _Shape]:
-    """Return the shape of each rule that leads to no recursion, and is not too deep or large to be a regex."""
+    """Return the shape of each rule that leads to no recursion or token, and is not too deep or large to be a regex."""
     uses = {
         name: {item for symbols in alternatives for part in symbols if isinstance(item := _item(part), str)}
         for name, alternatives in rules.items()
@@ -57,6 +60,8 @@ def _regular_rules(rules: Rules) -> dict[str, _Shape]:
     shapes: dict[str, _Shape] = {}
     while ready := sorted(order.get_ready()):
         for name in ready:
+            if any(_is_tokens(_item(part)) for symbols in rules[name] for part in symbols):
+                continue
             parts = [_shape(part, shapes) for symbols in rules[name] for part in symbols] or [_Shape(0, 0, 0)]
             sizes, depths, loop_depths = zip(*parts, strict=True)
             if max(depths) < _MAX_REGULAR_DEPTH and sum(sizes) <= 100 * MAX_SYMBOLS:
@@ -75,25 +80,33 @@ def _shape(symbol: Symbol, shapes: dict[str, _Shape]) -> _Shape:
 class _Writer:
     """Writes a grammar as rules over single characters."""
 
-    def __init__(self, rules: Rules, shapes: dict[str, _Shape]) -> None:
+    def __init__(self, rules: Rules, shapes: dict[str, _Shape], escape: int) -> None:
+        self._escape = escape
         self._rules = rules
         self._shapes = shapes
         self._names = {name: f"r{index}" for index, name in enumerate(rules)}
         self._written: dict[str, list[list[str]]] = {}
         self._unfolded: dict[Repeat, str] = {}
+        self._references: dict[Characters, str] = {}
 
-    def write(self) -> str | None:
+    def write(self) -> tuple[str, int]:
         for name, alternatives in self._rules.items():
             parts = [list(map(self._symbol, symbols)) for symbols in alternatives]
             self._written[self._names[name]] = self._factored(parts, 0)
-        if self._depth() > MAX_RULE_DEPTH:
-            return None
+        if (depth := self._depth()) > MAX_RULE_DEPTH:
+            raise RequestError(f"grammar has rules that lead more than {MAX_RULE_DEPTH:,} levels deep", "grammar")
         lines = [f"start: {self._names['root']}"]
         for name, written in self._written.items():
             lines.append(f"{name}: " + " | ".join(" ".join(parts) or '""' for parts in written))
-        return "\n".join(lines)
+        return "\n".join(lines), depth
 
     def _symbol(self, symbol: Symbol) -> str:
+        if isinstance(item := _item(symbol), Characters) and item.are_tokens:
+            if item not in self._references:
+                ids = ",".join(f"{low}-{high}" for low, high in item.ranges)
+                self._references[item] = self._add([[f"<[{self._escape}]>", f"<[{ids}]>"]])
+            name = self._references[item]
+            return _expression(symbol._replace(item=name), {name: name}) if isinstance(symbol, Repeat) else name
         if isinstance(symbol, Repeat) and symbol.max is None and symbol.item in self._shapes:
             shape = _shape(symbol, self._shapes)
             if shape.loop_depth > 1 and shape.size <= _MAX_UNFOLDED_SIZE and len(self._written) < MAX_SYMBOLS / 10:
@@ -170,6 +183,10 @@ class _Writer:
 
 def _item(symbol: Symbol) -> str | Characters:
     return symbol.item if isinstance(symbol, Repeat) else symbol
+
+
+def _is_tokens(item: str | Characters) -> bool:
+    return isinstance(item, Characters) and item.are_tokens
 
 
 def _expression(symbol: Symbol, names: dict[str, str]) -> str:

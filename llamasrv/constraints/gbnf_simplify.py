@@ -52,7 +52,7 @@ def _min_lengths(rules: Rules) -> dict[str, int]:
         for symbols in alternatives:
             needed = [(part.item, part.min) if isinstance(part, Repeat) else (part, 1) for part in symbols]
             needed = [(item, count) for item, count in needed if count]
-            if any(item == Characters(()) for item, _ in needed):
+            if any(isinstance(item, Characters) and not item.ranges for item, _ in needed):
                 continue
             for item, count in needed:
                 if isinstance(item, str):

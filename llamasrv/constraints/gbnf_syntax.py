@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, NoReturn
 
+from llamasrv import native
 from llamasrv.errors import RequestError
 
 MAX_GBNF_BYTES = 1 << 20
@@ -21,6 +23,7 @@ _TEXT_RANGES = ((1, 0xD7FF), (0xE000, sys.maxunicode))
 _ESCAPE = r'\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[trn\\"\[\]-])'
 _CHARACTER = re.compile(rf"{_ESCAPE}|.", re.DOTALL)
 _RANGE = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
+_TOKEN_IDS = re.compile(r"<\[\d{1,10}(-\d{1,10})?(,\d{1,10}(-\d{1,10})?)*\]>", re.ASCII)
 _LEXEME = re.compile(
     rf"""(?P<space>[ \t]+|\#[^\r\n]*) | (?P<newline>[\r\n]+) | (?P<name>[a-zA-Z0-9-]+) | (?P<mark>::=|[|()])
     | (?P<string>"(?:{_ESCAPE}|[^"\\])*+") | (?P<set>\[(?:{_ESCAPE}|[^\]\\])*+\]|\.) | (?P<token>!?<[^>]*>)
@@ -30,9 +33,10 @@ _LEXEME = re.compile(
 
 
 class Characters(NamedTuple):
-    """One character from sorted, inclusive ranges of code points."""
+    """One character from sorted, inclusive ranges of code points, or one token from such ranges of ids."""
 
     ranges: tuple[tuple[int, int], ...]
+    are_tokens: bool = False
 
 
 class Repeat(NamedTuple):
@@ -58,18 +62,19 @@ class _Lexeme:
 class ParsedGbnf:
     """A grammar's rules, and where each starts in its text. Raises `RequestError` for one that is malformed."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, vocab: native.Vocab) -> None:
         if not isinstance(text, str) or len(text) > MAX_GBNF_BYTES:
             raise RequestError(f"grammar must be GBNF text of at most {MAX_GBNF_BYTES:,} characters", "grammar")
         text = text.removeprefix("\ufeff")
         self.rules: Rules = {}
         self.positions: dict[str, int] = {}
         self._text = text
+        self._vocab = vocab
         self._size = 0
         self._uses: dict[str, int] = {}
-        self.lexemes = self._lex()
-        self._unread = [_Lexeme("end", "", len(text)), *(part for part in self.lexemes[::-1] if part.kind != "space")]
-        self.has_token_refs = any(part.kind == "token" for part in self.lexemes)
+        lexemes = self._lex()
+        self._unread = [_Lexeme("end", "", len(text)), *(part for part in lexemes[::-1] if part.kind != "space")]
+        self.has_token_refs = any(part.kind == "token" for part in lexemes)
         self._parse()
 
     def refuse(self, position: int, problem: str) -> NoReturn:
@@ -130,14 +135,16 @@ class ParsedGbnf:
         return symbols
 
     def _item(self, part: _Lexeme, depth: int) -> list[Symbol]:
-        """Return the symbols for a name, terminal or group. A token reference stands as any character."""
+        """Return the symbols for a name, terminal or group."""
         self._count_symbols(1 + len(part.text) // 16, part)
         if part.kind == "name":
             self._uses.setdefault(part.text, part.position)
             return [part.text]
         if part.kind == "string":
             return [_character(text) for text in _CHARACTER.findall(part.text[1:-1])]
-        if part.kind == "token" or part.text == ".":
+        if part.kind == "token":
+            return [self._tokens(part)]
+        if part.text == ".":
             return [_characters([], negated=True)]
         if part.kind == "set":
             negated = part.text.startswith("[^")
@@ -151,6 +158,20 @@ class ParsedGbnf:
         if self._unread.pop().text != ")":
             self.refuse(part.position, "this `(` is never closed")
         return [self._add_rule(alternatives, part)]
+
+    def _tokens(self, part: _Lexeme) -> Characters:
+        """Return the tokens of `<text>` or `<[id,id-id]>`, or after `!` all others. None of them ends generation."""
+        text, vocab = part.text.removeprefix("!"), self._vocab
+        if not text.startswith("<["):
+            if len(ids := vocab.encode(text, add_special=False, parse_special=True)) != 1:
+                self.refuse(part.position, f"{text[:40]} is not one token of this model")
+            ranges = [(ids[0], ids[0])]
+        elif _TOKEN_IDS.fullmatch(text):
+            ranges = [(int(ends[0]), int(ends[-1])) for ends in (item.split("-") for item in text[2:-2].split(","))]
+        else:
+            self.refuse(part.position, "expected token ids, such as <[7,10-12]>")
+        usable = _complement([(token, token) for token in vocab.eog], vocab.size - 1)
+        return Characters(_within(_complement(ranges, vocab.size) if text != part.text else ranges, usable), True)
 
     def _repeat(self, symbols: list[Symbol], part: _Lexeme) -> Repeat:
         bounds = {"*": "0,", "+": "1,", "?": "0,1"}.get(part.text, part.text[1:-1]).split(",")
@@ -188,12 +209,18 @@ def _character(text: str) -> Characters:
 
 
 def _characters(ranges: list[tuple[int, int]], negated: bool) -> Characters:
-    ranges = sorted((low, high) for low, high in ranges if low <= high)
-    if negated:
-        gaps, start = [], 0
-        for low, high in ranges:
-            gaps.append((start, low - 1))
-            start = max(start, high + 1)
-        ranges = [*gaps, (start, sys.maxunicode)]
-    clipped = ((max(low, first), min(high, last)) for low, high in ranges for first, last in _TEXT_RANGES)
-    return Characters(tuple((low, high) for low, high in clipped if low <= high))
+    return Characters(_within(_complement(ranges, sys.maxunicode) if negated else ranges, _TEXT_RANGES))
+
+
+def _complement(ranges: list[tuple[int, int]], last: int) -> list[tuple[int, int]]:
+    """Return the ranges from 0 to `last` that `ranges` leave out. Some may be empty."""
+    gaps, start = [], 0
+    for low, high in sorted((low, high) for low, high in ranges if low <= high):
+        gaps.append((start, low - 1))
+        start = max(start, high + 1)
+    return [*gaps, (start, last)]
+
+
+def _within(ranges: list[tuple[int, int]], limits: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    clipped = ((max(low, first), min(high, last)) for low, high in sorted(ranges) for first, last in limits)
+    return tuple((low, high) for low, high in clipped if low <= high)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
@@ -35,7 +37,7 @@ _LOGIT_CAPS = np.where(
 ).astype(np.float32)
 
 
-class Guided:
+class Guided(Constraint):
     """The state of one sequence in an llguidance grammar."""
 
     def __init__(self, matcher: LLMatcher, table: TokenTable) -> None:
@@ -71,6 +73,11 @@ class Guided:
 
     def finished(self) -> bool:
         return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()  # noqa: SLF001
+        return other
 
     def _next_bitmask(self) -> bytes:
         if self._bitmask is None:
@@ -128,11 +135,22 @@ class GrammarCache:
         return matcher
 
 
-def grammar_error(lark: str, param: str) -> str:
-    """Return llguidance's error for a grammar that refers to no token ids, or "" if it compiles."""
+def byte_matcher(lark: str, param: str) -> LLMatcher:
+    """Return a matcher over bytes, for a grammar that refers to no token ids. It may be in error."""
     with _panic_as_request_error(param):
         # Unlike `validate_grammar`, the constructor releases the GIL, so the engine keeps running.
-        matcher = LLMatcher(byte_tokenizer(), LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+        return LLMatcher(byte_tokenizer(), LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+
+
+def next_bytes(matcher: LLMatcher) -> list[int]:
+    """Return the bytes that a matcher over bytes allows next."""
+    bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+    return list(map(int, np.flatnonzero(bits[:256])))
+
+
+def grammar_error(lark: str, param: str) -> str:
+    """Return llguidance's error for a grammar that refers to no token ids, or "" if it compiles."""
+    matcher = byte_matcher(lark, param)
     return _short_reason(matcher.get_error()) if matcher.is_error() else ""
 
 

@@ -40,6 +40,9 @@ class Layout:
     in_string: bool = False
     is_escaped: bool = False
 
+    def copy(self) -> Layout:
+        return replace(self, seen=dict(self.seen))
+
     def feed(self, text: bytes) -> bytes:
         """Advance past `text`, and return it without the whitespace outside strings."""
         compact = bytearray()
@@ -57,7 +60,7 @@ class Layout:
 
     def format(self, compact: bytes) -> bytes:
         """Return the compact text that comes next with its whitespace, up to the first that cannot be predicted."""
-        ahead, text = replace(self, seen=dict(self.seen)), bytearray()
+        ahead, text = self.copy(), bytearray()
         for byte in compact:
             space = b"" if ahead.in_string else ahead.space_before(byte)
             if space is None:
@@ -101,7 +104,7 @@ class Layout:
         return b""
 
 
-class JsonConstraint:
+class JsonConstraint(Constraint):
     """Allows what `flexible` allows, and forces the text that is fixed in `compact`, a matcher over bytes."""
 
     def __init__(self, flexible: Constraint, compact: LLMatcher, table: TokenTable) -> None:
@@ -140,6 +143,17 @@ class JsonConstraint:
 
     def finished(self) -> bool:
         return self._flexible.finished()
+
+    def fork(self) -> JsonConstraint:
+        other = JsonConstraint(self._flexible.fork(), self._compact.deep_copy(), self._table)
+        other._layout = self._layout.copy()
+        return other
+
+    def byte_matcher_after(self, text: bytes) -> LLMatcher:
+        """Return a matcher over bytes, without whitespace, for what may follow if `text` comes next."""
+        matcher = self._compact.deep_copy()
+        matcher.consume_tokens(list(self._layout.copy().feed(text)))
+        return matcher
 
     def _can_extend(self, tokens: list[int], tail: bytes) -> bool:
         """Whether a token that starts with `tail`, and is longer, may follow `tokens`."""

@@ -36,10 +36,11 @@ class TokenTable:
         }
         self._encode = encode
         self._by_piece = sorted(set(range(vocab.size)) - self.markers, key=self.pieces.__getitem__)
-        self.tokenizer = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(_Tokenizer(self.pieces, self.markers, min(self.eog), self._exact_encoder())),
-            eos_token=sorted(self.eog),
-        )
+        self.encode = self._exact_encoder()
+        self.escape = vocab.size
+        """A special token beyond the vocabulary, which a grammar can refer to and the model cannot write."""
+        wrapped = _Tokenizer([*self.pieces, b"<escape>"], [*self.markers, self.escape], min(self.eog), self.encode)
+        self.tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(wrapped), eos_token=sorted(self.eog))
 
     def extensions(self, prefix: bytes) -> list[int]:
         """Return the ordinary tokens that start with `prefix` and are longer."""
@@ -47,8 +48,8 @@ class TokenTable:
         return self._by_piece[start : bisect_left(self._by_piece, prefix + b"\xff", key=self.pieces.__getitem__)]
 
     @cached_property
-    def lengths(self) -> NDArray[np.int32]:
-        return np.fromiter(map(len, self.pieces), np.int32)
+    def has_quote_or_comma(self) -> NDArray[np.bool_]:
+        return np.fromiter((b'"' in piece or b"," in piece for piece in self.pieces), np.bool_)
 
     def _exact_encoder(self) -> Callable[[str], list[int]]:
         """Return an encoder whose tokens always decode to exactly the given text."""

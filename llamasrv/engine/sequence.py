@@ -6,11 +6,13 @@ import math
 import time
 from collections import abc, deque
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamasrv.constraints.choices import ChoiceConstraint, Scorer
 from llamasrv.engine.kv.media_spans import Span
 from llamasrv.engine.output.detokenizer import Detokenizer
 from llamasrv.engine.output.logprobs import Logprob, token_logprob
@@ -22,7 +24,18 @@ from llamasrv.errors import DecodeError
 from llamasrv.native import Context, Vocab
 from llamasrv.native.context import Floats
 from llamasrv.native.parallel_sampler import NO_CHOICE
-from llamasrv.native.sampler import NO_CHOICE_MESSAGE, BatchSampler
+from llamasrv.native.sampler import MIN_TEMPERATURE, NO_CHOICE_MESSAGE, BatchSampler
+
+
+@dataclass
+class Lookahead:
+    """The scoring of choices. Meanwhile a sequence's tokens from `start` on are a branch to score, and no output."""
+
+    choices: ChoiceConstraint
+    scorer: Scorer
+    start: int
+    logits: NDArray[np.float32]
+    """Those from which the token at `start` will be drawn."""
 
 
 class Sequence(Schedulable):
@@ -51,6 +64,7 @@ class Sequence(Schedulable):
         self.own_seconds = 0.0
         """The CPU time of its grammar, sampler, proposals and text in this step."""
         self.may_draft = True
+        self.lookahead: Lookahead | None = None
         self.is_plain = bool(request.sampler.address) and not self.constraint and request.logprobs is None
         """Whether its sampler alone reads its logits, so that it can be sampled together with others."""
         self._vocab = vocab
@@ -73,6 +87,10 @@ class Sequence(Schedulable):
     @property
     def is_greedy(self) -> bool:
         return self.request.sampler.is_argmax
+
+    @property
+    def first_logits_position(self) -> int:
+        return self.lookahead.start if self.lookahead else super().first_logits_position
 
     def release(self) -> None:
         """Free what only a running sequence needs, since its request's other choices may take much longer."""
@@ -124,6 +142,10 @@ class Sequence(Schedulable):
         """
         tokens, known_end = self.tokens, chunk.position + chunk.count
         accepted = 0
+        if lookahead := self.lookahead:
+            for position, row in enumerate(rows, known_end - chunk.n_logits):
+                lookahead.scorer.observe(position - lookahead.start, context.logits(row, copy=False))
+            return accepted
         for position, row in enumerate(rows, known_end - chunk.n_logits):
             if position >= known_end:
                 if position == len(tokens) or tokens[position] != chunk.draft[accepted]:
@@ -135,6 +157,17 @@ class Sequence(Schedulable):
             elif self.next_logprob == position + 1:
                 self._add_logprob(context.logits(row, copy=False), tokens[position + 1])
         return accepted
+
+    def next_branch(self) -> None:
+        """Replace the branch that was scored by the next one or, after the last, by the token that is then drawn."""
+        lookahead = self.lookahead
+        assert lookahead
+        del self.tokens[lookahead.start :]
+        if branch := lookahead.scorer.next_branch():
+            self.tokens.extend(branch)
+        else:
+            self.lookahead = None
+            self._draw_choice(lookahead)
 
     def prepare_mask(self) -> None:
         """Have the grammar compute the next token's mask now. Greedy sampling seldom needs one."""
@@ -174,7 +207,7 @@ class Sequence(Schedulable):
     def detokenize(self) -> Delta | None:
         """Return the tokens that are ready, with their text, or None. The last delta has an outcome."""
         ready = self.next_logprob or len(self.tokens)
-        if ready < self.prompt_length:
+        if ready < self.prompt_length or self.lookahead:
             return None
         delta, text = Delta(self._choice, prompt_logprobs=self._prompt_logprobs), self._detokenizer
         self._prompt_logprobs = []
@@ -198,11 +231,14 @@ class Sequence(Schedulable):
         if text.stopped_at is not None:
             delta.outcome = Outcome("stop", text.stopped_at)
         elif is_finished and self.finish_reason:
-            delta.outcome = Outcome(self.finish_reason, None)
+            choices = self.constraint.choices() if self.constraint else None
+            delta.outcome = Outcome(self.finish_reason, None, choices.probabilities() if choices else None)
         return delta if delta.tokens or delta.prompt_logprobs or delta.outcome else None
 
     def count_new_tokens(self) -> int:
         """Return how many output tokens it has gained since the last call, detokenized or not."""
+        if self.lookahead:
+            return 0
         is_stopped = self._detokenizer.stopped_at is not None
         end = self._detokenized if is_stopped else self.next_logprob or len(self.tokens)
         new = max(0, end - self._counted)
@@ -218,9 +254,32 @@ class Sequence(Schedulable):
 
     def _draw(self, context: Context, row: int) -> None:
         """Sample one token and append it, with any that the grammar forces after it."""
-        token = self._sample(context, row)
+        choices = self.constraint.choices() if self.constraint else None
+        if choices and not choices.is_scored:
+            logits, start = context.logits(row), len(self.tokens)
+            lookahead = Lookahead(choices, choices.scorer(logits, self.max_length - start), start, logits)
+            if lookahead.scorer.is_done:
+                self._draw_choice(lookahead)
+            else:
+                self.lookahead, self.may_draft = lookahead, False
+            return
+        token = self._sample(context, row, needs_mask=bool(choices) or self.request.edits_logits)
         if self.next_logprob is not None:
             self._add_logprob(context.logits(row, copy=False), token)
+        self._append_drawn(token)
+
+    def _draw_choice(self, lookahead: Lookahead) -> None:
+        """As `_draw`, for the first token of some choices that have been scored."""
+        assert self.constraint
+        sampler, masked = self.sampler(), lookahead.logits.copy()
+        lookahead.choices.take_scores(lookahead.scorer, is_greedy=sampler.temperature <= MIN_TEMPERATURE)
+        self.constraint.mask(masked, sampler.n_candidates)
+        token = sampler.sample(masked)
+        if self.next_logprob is not None:
+            self._add_logprob(lookahead.logits, token)
+        self._append_drawn(token)
+
+    def _append_drawn(self, token: int) -> None:
         self.tokens.append(token)
         if token in self._eog:
             self.finish_reason = "stop"
@@ -229,12 +288,12 @@ class Sequence(Schedulable):
             self.constraint.accept(token)
         self._append_forced_tokens()
 
-    def _sample(self, context: Context, row: int) -> int:
+    def _sample(self, context: Context, row: int, *, needs_mask: bool) -> int:
         sampler, constraint = self.sampler(), self.constraint
         if constraint is None:
             return sampler.sample_from(context, row)
         # Argmax has no state to undo, and testing one token is far cheaper than a mask.
-        if sampler.is_argmax and not self.request.edits_logits:
+        if sampler.is_argmax and not needs_mask:
             token = sampler.sample_from(context, row)
             if constraint.allowed([token]):
                 return token

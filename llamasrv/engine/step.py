@@ -10,6 +10,7 @@ from itertools import chain
 from time import perf_counter, thread_time
 
 from llamasrv.engine.kv.cache import KVCache
+from llamasrv.engine.kv.slot import Slot
 from llamasrv.engine.model_runner import ForwardPass, ModelRunner
 from llamasrv.engine.output.queue import Delta
 from llamasrv.engine.prefill_split import PrefillSplit
@@ -265,8 +266,28 @@ class Stepper:
             self.scheduler.kv_cache.drop_draft(chunk.slot, chunk.position + chunk.count + chunk.accepted)
             stats.drafted += len(chunk.draft)
             stats.accepted += chunk.accepted
+        if (
+            sequence.lookahead
+            and chunk.position + chunk.count + chunk.accepted == len(sequence.tokens)
+            and not sequence.error
+        ):
+            self._look_ahead(sequence, chunk.slot, sequence.lookahead.start)
         if sequence.error and sequence.slot:
             self._fail(sequence, sequence.error)
+
+    def _look_ahead(self, sequence: Sequence, slot: Slot, start: int) -> None:
+        """Take the branch that a sequence has scored back out of the KV cache, and give it its next tokens."""
+        kv_cache = self.scheduler.kv_cache
+        kv_cache.trim(slot, start)
+        if not kv_cache.kind.can_roll_back_a_batch and start not in slot.checkpoints:
+            if slot.length == start:
+                kv_cache.checkpoint(slot)
+            else:
+                slot.checkpoint_positions.add(start)
+        try:
+            sequence.next_branch()
+        except Exception as error:
+            sequence.error = error
 
     def _to_send_now(
         self, chunks: abc.Sequence[ScheduledChunk[Sequence]], due_if_before: float

@@ -12,7 +12,7 @@ from llamasrv._options import INT32_MAX
 from llamasrv.errors import RequestError
 from llamasrv.native import raw
 from llamasrv.native.runtime.handles import Owner
-from llamasrv.native.runtime.tokenizer_stack import with_stack_for
+from llamasrv.native.runtime.stack import with_stack_for
 
 _MARKER = raw.LLAMA_TOKEN_ATTR_CONTROL | raw.LLAMA_TOKEN_ATTR_USER_DEFINED | raw.LLAMA_TOKEN_ATTR_UNKNOWN
 

@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 
 from llamasrv.chat import Gbnf
-from llamasrv.constraints.gbnf_native import compile_native
-from llamasrv.constraints.gbnf_syntax import ParsedGbnf
-from llamasrv.constraints.token_table import TokenTable
 from llamasrv.errors import DecodeError, RequestError
 from tests.chat.replies import accepts, encode, generate
+from tests.constraints.llama_cpp_gbnf import NativeGrammar, is_left_recursive
 
 DOUBLING = "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1} 'a' | r{n + 1} 'b'\n" for n in range(60)) + "r60 ::= 'c'"
 DOUBLING = DOUBLING.replace("'", '"')
@@ -53,6 +51,31 @@ def test_sets_of_tokens_with_a_common_start_do_not_abort(constrain):
     assert [make().allowed([token]) for token in (99, 100, 104, 105)] == [0, 1, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("grammar", "valid", "invalid"),
+    [
+        (
+            'root ::= <[1000]> | s\ns ::= . s "0" | . s "1" | . s "2" | "!"',
+            "international " * 9 + "!" + "1" * 126,
+            "a!",
+        ),
+        ('root ::= root "a" | <|im_start|>', "<|im_start|>aa", "a"),
+        ('root ::= !<|im_start|>* <|im_start|> "b"', "any words<|im_start|>b", "<|im_start|><|im_start|>b"),
+        ('root ::= (!<|im_start|> | .)* "!"', "many words " * 20 + "!", "many words"),
+    ],
+    ids=["doubling", "left recursion", "until a token", "two readings"],
+)
+def test_grammars_that_refer_to_tokens_take_bounded_work(model, constrain, grammar, valid, invalid):
+    make = constrain(Gbnf(grammar))
+    assert accepts(make, model.vocab, valid)
+    assert not accepts(make, model.vocab, invalid)
+    constraint = make()
+    for token in encode(model.vocab, valid)[:5]:
+        constraint.mask(logits := np.zeros(model.vocab.size, np.float32), 0)
+        assert logits[token] == 0
+        constraint.accept(token)
+
+
 def test_a_forbidden_token_is_an_error(model, constrain):
     with pytest.raises(DecodeError):
         constrain(Gbnf('root ::= "a"'))().accept(encode(model.vocab, "b")[0])
@@ -63,7 +86,10 @@ def test_a_branch_that_cannot_end_is_never_entered(model, constrain):
     assert [make().allowed(encode(model.vocab, text)) for text in "abc"] == [0, 0, 1]
 
 
-CHAIN = "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(3000)) + 'r3000 ::= "b"'
+def chain(length):
+    return "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(length)) + f'r{length} ::= "b"'
+
+
 ARITHMETIC = 'root ::= e\ne ::= t "+" e | t "-" e | t\nt ::= f "*" t | f "/" t | f\nf ::= [0-9]+ | "(" e ")"'
 
 
@@ -80,7 +106,7 @@ ARITHMETIC = 'root ::= e\ne ::= t "+" e | t "-" e | t\nt ::= f "*" t | f "/" t |
         ('root ::= ([a-z]+ " "?)+ "."', "word" * 300 + ".", "a  b."),
         ('root ::= "(" root ")" | (([a-z]{1,2} | "")+ " "?)* "."', "(" + "word" * 300 + ".)", "(a."),
         ('root ::= ([a-z ]{1,50} ","?){1,100} "."', "hello " * 50 + ".", "a,,."),
-        (CHAIN, "a" * 3000 + "b", "a" * 2999 + "b"),
+        (chain(3000), "a" * 3000 + "b", "a" * 2999 + "b"),
         ('root ::= [a-z ] root | "."', "a long line " * 200 + ".", "a"),
     ],
     ids=lambda value: value[:20],
@@ -115,15 +141,14 @@ def test_a_long_list_of_words_can_be_completed(model, constrain):
         ('root ::= ("a"', "never closed"),
         ('root ::= "a\0"', "as an escape"),
         ('root ::= "a"{1,5000}', "at most 2000"),
-        ('root ::= root "a" | <[9]>', "left recursion"),
-        ('root ::= a root "x" | <[9]>\na ::= b\nb ::= ""', "line 1, column 1: left recursion"),
-        ('root ::= ("a"? <[9]>?)*', "left recursion"),
-        (DOUBLING + " <[9]>", "alternatives are open"),
+        ("root ::= <[9,]>", "expected token ids"),
+        ("root ::= <[99999999]>", "matches no text"),
+        (chain(25_000), "more than 20,000 levels deep"),
         ('root ::= "a" root', "matches no text"),
         (DOUBLING.replace('"a" |', "").replace('"b"', ""), "shortest text"),
         ("root ::= " + "(" * 5000, "nested more than"),
         ("root ::= " + '"a"{2000}' * 200, "expands to more"),
-        ("root ::= <no such token>", "llama.cpp refuses"),
+        ("root ::= <no such token>", "not one token"),
     ],
     ids=lambda value: value[:20],
 )
@@ -162,21 +187,30 @@ def language(make, vocab):
     return {text for text, reply in replies.items() if constraint.allowed(reply) == len(reply)}
 
 
+TOO_AMBIGUOUS = object()
+
+
+def compiled(constrain, grammar):
+    """The constraint's factory, or None for a grammar that matches no text."""
+    try:
+        return constrain(Gbnf(grammar))
+    except RequestError as error:
+        return TOO_AMBIGUOUS if "Too many items" in str(error) else None
+
+
 @pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 250), marks=pytest.mark.slow)], ids=str)
 def test_a_grammar_has_the_language_that_llama_cpp_gives_it(model, constrain, seeds):
-    table = TokenTable(model.vocab, (), lambda text: encode(model.vocab, text))
-    compared = 0
+    compared, [letter] = 0, encode(model.vocab, "a")
     for grammar in map(random_grammar, seeds):
-        try:
-            expected = language(compile_native(ParsedGbnf(grammar), table), model.vocab)
-        except RequestError:
-            continue  # llama.cpp takes no left recursion.
-        compared += 1
-        try:
-            assert language(constrain(Gbnf(grammar)), model.vocab) == expected, grammar
-        except RequestError:
-            assert not expected, grammar
-    assert compared >= len(seeds) / 10
+        if is_left_recursive(grammar, model.vocab):
+            continue
+        expected = language(lambda grammar=grammar: NativeGrammar(grammar, model.vocab), model.vocab)
+        # In the second, one token may match both as a reference and as text.
+        for text in (grammar, grammar.replace('"a"', f"<[{letter}]>")):
+            if (make := compiled(constrain, text)) is not TOO_AMBIGUOUS:
+                compared += 1
+                assert (language(make, model.vocab) if make else set()) == expected, text
+    assert compared >= len(seeds) / 5
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 13), (5, 37), (16, 16), (21, 70), (33, "")])

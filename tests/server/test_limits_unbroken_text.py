@@ -4,7 +4,7 @@ import pytest
 
 from llamasrv import native
 from llamasrv.errors import RequestError
-from llamasrv.native.runtime.tokenizer_stack import MAX_RUN
+from llamasrv.native.runtime.stack import MAX_RUN
 
 
 @pytest.fixture(scope="module")

@@ -83,7 +83,9 @@ class InputProcessor:
             needs_grammar = "output" if output_format else "tools" if options["tools"] else "reasoning_effort"
             diffusion.check_call(options, needs_grammar if chat_prompt.constraint else None)
         [request] = self._requests([prompt], "messages", options)
-        stop = partial(AnswerStops, chat_prompt.parser, stops) if (stops := _stop_strings(options)) else None
+        stop = (
+            partial(AnswerStops, chat_prompt.parser, stops) if (stops := self._stops(options, output_format)) else None
+        )
         request = replace(request, stop=stop, constraint=chat_prompt.constraint, visible=chat_prompt.visible)
         handle, callbacks = self._prepare([request], options)
         return OutputProcessor(handle, options["n"], parse, stop or chat_prompt.parser, callbacks=callbacks)
@@ -146,7 +148,8 @@ class InputProcessor:
             tokenized.append(Prompt(tokenize(prompt)))
             check_prompt_tokens(n_tokens := n_tokens + len(tokenized[-1].tokens), options["n"])
         requests = self._requests(tokenized, "prompt", options)
-        requests = [replace(request, constraint=constraint, score_prompt=options["echo"]) for request in requests]
+        stop = self._stops(options, output_format)
+        requests = [replace(one, constraint=constraint, stop=stop, score_prompt=options["echo"]) for one in requests]
         echoes = [p if isinstance(p, str) else self._vocab.decode(p, special=True) for p in listed if options["echo"]]
         handle, callbacks = self._prepare(requests, options)
         return OutputProcessor(
@@ -165,6 +168,13 @@ class InputProcessor:
             return self._engine.prepare(choices), None
         callbacks = Callbacks(self._engine, options["logits_processor"])
         return self._engine.prepare([callbacks.attach(choice, self._vocab.eog) for choice in choices]), callbacks
+
+    def _stops(self, options: GenerationOptions, output: OutputFormat | None) -> Callable[[], StopStrings] | None:
+        """Return the factory of the reply's stop strings. None may cut structured output short of a whole match."""
+        stops = list(filter(None, [options["stop"]] if isinstance(options["stop"], str) else options["stop"]))
+        if not stops or isinstance(output, chat.JsonSchema | chat.Choices):
+            return None
+        return partial(StopStrings, stops, self.format.text_matcher(output) if output else None)
 
     def _checked(self, kind: type[T], given: Mapping[str, Any]) -> T:
         self._engine.check()
@@ -223,15 +233,11 @@ class InputProcessor:
         sampling = only(SamplingOptions, options)
         if options["ignore_eos"]:
             sampling["logit_bias"] = sampling["logit_bias"] | dict.fromkeys(self._vocab.eog, BANNED_BIAS)
-        stops, predicted = (
-            _stop_strings(options),
-            (options["prediction"] or "")[: self._n_ctx * _MAX_CHARACTERS_PER_TOKEN],
-        )
+        predicted = (options["prediction"] or "")[: self._n_ctx * _MAX_CHARACTERS_PER_TOKEN]
         request = partial(
             Request,
             sampler=BatchSampler(self._vocab, **sampling),
             seed=options["seed"],
-            stop=partial(StopStrings, stops) if stops else None,
             logprobs=options["logprobs"],
             prediction=self._vocab.encode(predicted, add_special=False)[: self._n_ctx],
             scope=options["cache_salt"],
@@ -247,11 +253,6 @@ def _without_vision(image: ImagePart) -> str:
         advice = "If it can see, load it with its projector as mmproj."
         raise RequestError(f"{image.place} is an image, and this model takes only text. {advice}", image.place)
     return "the model takes only text"
-
-
-def _stop_strings(options: GenerationOptions) -> list[str]:
-    stop = options["stop"]
-    return list(filter(None, [stop] if isinstance(stop, str) else stop))
 
 
 def _as_list(prompts: Prompts) -> list[TextOrIds]:

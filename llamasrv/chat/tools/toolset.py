@@ -11,8 +11,9 @@ from typing import Any
 from llamasrv.chat.options import ChatOptions
 from llamasrv.chat.template import Message
 from llamasrv.chat.tools.repair import repair
+from llamasrv.constraints.schema.narrowing import has_free_keys
 from llamasrv.constraints.schema.normalize import MAX_SCHEMA_BYTES, Schema
-from llamasrv.constraints.schema.tree import Node, resolve
+from llamasrv.constraints.schema.tree import Node, resolve, walk_all
 from llamasrv.errors import RequestError
 
 MAX_TOOLS = 512
@@ -48,6 +49,10 @@ class Tool:
     def enforceable_schema(self) -> Node:
         """Return the normalized schema of the arguments, which must describe an object."""
         schema = self.schema.enforceable()
+        for path, node in walk_all(schema):
+            # Only structured output keeps track of the keys that have been written, so here one could count twice.
+            if has_free_keys(node) and node.get("minProperties", 0) > len(set(map(str, node.get("required", ())))) + 1:
+                self.schema.relax(node, "minProperties", path, "in a tool, it may ask for one key beyond the required")
         types = resolve(schema, schema).get("type", "object")
         if "object" not in (types if isinstance(types, list) else [types]):
             self.schema.refuse("#/type", "the arguments of a tool are an object")

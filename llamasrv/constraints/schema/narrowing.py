@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from llamasrv.constraints.schema.tree import Node, lookup, resolve, walk_all
+from llamasrv.constraints.schema.tree import Node, children, lookup, resolve, walk_all
 
 # Schemas made from typed languages give the range of a 64-bit type, which llguidance cannot compile.
 _HUGE = 2**62
@@ -52,6 +52,17 @@ def close_objects(root: Node) -> None:
         unlisted = any(name not in node.get("properties", ()) for name in map(str, node.get("required", ())))
         if "properties" in node and not unlisted and not node.keys() & {"minProperties", "patternProperties"}:
             node.setdefault("additionalProperties", False)
+
+
+def has_free_keys(node: Node) -> bool:
+    """Whether a value of `node` may be or hold an object with keys that no schema lists."""
+    if node.keys() & {"enum", "const"} or ("type" not in node and node.keys() & {"$ref", "anyOf", "oneOf", "allOf"}):
+        return False
+    types = node.get("type", "object")
+    if "array" in types and not isinstance(node.get("items"), dict):
+        return True
+    is_open = node.get("additionalProperties") is not False or bool(node.get("patternProperties"))
+    return ("object" in types and is_open) or any(child is True for _, child in children(node))
 
 
 def require_discriminators(root: Node) -> bool:

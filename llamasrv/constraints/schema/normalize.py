@@ -5,11 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NoReturn
 
 from llamasrv.constraints.guided import grammar_error
+from llamasrv.constraints.schema import long_numbers
+from llamasrv.constraints.schema.key_patterns import too_few_keys
 from llamasrv.constraints.schema.multiples import slow_multiples
 from llamasrv.constraints.schema.narrowing import close_objects, narrow_node, require_discriminators
+from llamasrv.constraints.schema.numbers import BOUNDS, restate_bounds
 from llamasrv.constraints.schema.recursion import prune_endless
 from llamasrv.constraints.schema.tree import (
     MAX_SCHEMA_DEPTH,
@@ -61,11 +65,13 @@ _UNSUPPORTED_FORMATS = (
     *("idn-email", "idn-hostname", "iri", "iri-reference", "uri-reference", "uri-template"),
     *("json-pointer", "relative-json-pointer", "regex"),
 )
+_FLEXIBLE_SPACE = r" |\n{1,2}[ \t]{0,64}"
 _WHITESPACE_OPTIONS = {
     "none": {"whitespace_flexible": False},
     "inline": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"},
-    "flexible": {"whitespace_pattern": r" |\n{1,2}[ \t]{0,64}"},
+    "flexible": {"whitespace_pattern": _FLEXIBLE_SPACE},
 }
+_GAPS = {"none": '""', "inline": '" "?', "flexible": f"/{_FLEXIBLE_SPACE}/?"}
 
 
 @dataclass(frozen=True)
@@ -115,6 +121,9 @@ class Schema:
         close_objects(root)
         for path, node, reason in slow_multiples(root):
             self.relax(node, "multipleOf", path, reason)
+        for path in too_few_keys(root):
+            self.refuse(f"{path}/minProperties", "the object allows fewer keys than that")
+        self._check_long_numbers(root)
         if error := self._compile_error(root):
             self._relax_or_refuse(root, error)
         return dict(root)
@@ -180,6 +189,17 @@ class Schema:
             # The standard makes a format that it does not define an annotation.
             del node["format"]
 
+    def _check_long_numbers(self, root: Node) -> None:
+        try:
+            if any(long_numbers.lists_long_number(node) for _, node in walk_all(root)):
+                long_numbers.Writer(root, lambda _: "", "").grammar()
+        except long_numbers.UnsupportedError:
+            reason = "a number of so many digits can be listed only within plain objects, arrays and anyOf"
+            for path, node in walk_all(root):
+                for keyword in ("const", "enum"):
+                    if long_numbers.lists_long_number({keyword: node.get(keyword)}):
+                        self.relax(node, keyword, path, reason)
+
     def _relax_or_refuse(self, root: Node, error: str) -> None:
         """Find the keywords that llguidance rejects by compiling one node at a time, and drop them or raise."""
         unexplained = None
@@ -218,6 +238,17 @@ def json_rule(schema: Node, whitespace: Literal["none", "inline", "flexible"] = 
     With "inline", one space may follow each comma and colon. With "flexible", a space or an indented new line may
     come between any two tokens.
     """
+    if any(long_numbers.lists_long_number(node) for _, node in walk_all(schema)):
+        # llguidance's own parts stay on one line, since their flexible whitespace would run into that around them.
+        others = partial(_llguidance_rule, whitespace="none" if whitespace == "none" else "inline")
+        return long_numbers.Writer(schema, others, _GAPS[whitespace]).grammar()
+    return _llguidance_rule(schema, whitespace)
+
+
+def _llguidance_rule(schema: Node, whitespace: str) -> str:
+    schema = json.loads(json.dumps(schema))
+    for node in [node for _, node in walk_all(schema) if node.keys() & BOUNDS]:
+        restate_bounds(node)
     return "%json " + json.dumps({**schema, "x-guidance": _WHITESPACE_OPTIONS[whitespace]})
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
+
+from llamasrv.constraints.text_matcher import TextMatcher
 
 
 class StopChecker(Protocol):
@@ -20,24 +22,40 @@ class StopChecker(Protocol):
 
 
 class StopStrings:
-    """A `StopChecker` for raw text. It holds back what could be the start of a stop string."""
+    """A `StopChecker` for raw text. It holds back what could be the start of a stop string.
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    With `matcher`, a stop string counts only where the text before it is a whole match of the reply's grammar, or
+    else the text through it, which then keeps the stop string.
+    """
+
+    def __init__(self, stops: Sequence[str], matcher: Callable[[], TextMatcher] | None = None) -> None:
         self.stopped_at: str | None = None
         self.undecided = 0
         self._stops = stops
+        self._matcher = matcher() if matcher else None
         self._held = ""
 
     def feed(self, text: str, *, final: bool = False) -> str:
         text = self._held + text
-        if found := [(start, len(stop), stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if found := list(filter(None, (self._find(stop, text) for stop in self._stops))):
             end, _, self.stopped_at = min(found)
         else:
             end = len(text) if final else 0
             while end < len(text) and not any(stop.startswith(text[end:]) for stop in self._stops):
                 end += 1
+            if self._matcher:
+                self._matcher.feed(text[:end])
         self._held, self.undecided = text[end:], len(text) - end
         return text[:end]
+
+    def _find(self, stop: str, text: str) -> tuple[int, int, str] | None:
+        """Return where `stop` ends the text, if it does, with its length and itself."""
+        start = -1
+        while (start := text.find(stop, start + 1)) >= 0:
+            for end in (start, start + len(stop)):
+                if not self._matcher or self._matcher.ends_after(text[:end]):
+                    return end, len(stop), stop
+        return None
 
 
 class Detokenizer:

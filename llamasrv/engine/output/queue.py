@@ -21,6 +21,8 @@ class Outcome:
 
     reason: Literal["stop", "length"]
     stop_string: str | None
+    probabilities: dict[str, float] | None = None
+    """If the reply is one of some choices, the probability of each."""
 
 
 @dataclass(slots=True)

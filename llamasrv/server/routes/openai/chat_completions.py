@@ -28,6 +28,7 @@ from llamasrv.server.routes.openai.protocol import (
     encode_stream,
     final_chunks,
     output_constraint,
+    probabilities,
     refused,
     timings,
     usage,
@@ -118,7 +119,8 @@ def _options(body: ChatBody, overrides: dependencies.Overrides) -> ChatOptions:
 def _choice(index: int, choice: Choice, body: ChatBody) -> Json:
     logprobs = {"content": LazyList(scored_token, choice.logprobs), "refusal": None} if body.get("logprobs") else None
     message = {**choice.message, "refusal": None}
-    return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+    fields = {"index": index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+    return fields | probabilities(choice)
 
 
 def _chunks(stream: AsyncStream, header: Json, body: ChatBody) -> AsyncGenerator[bytes, None]:
@@ -139,6 +141,7 @@ def _chunks(stream: AsyncStream, header: Json, body: ChatBody) -> AsyncGenerator
         if event.finish_reason:
             unfinished -= 1
             final = delta_choice(event.choice, {}, finish_reason=event.finish_reason)
+            final |= probabilities(stream.result.choices[event.choice]) if "choices" in body else {}
             data += chunk(final) if unfinished else final_chunks(header, final, stream.result, body)
         return data
 

@@ -24,6 +24,7 @@ from llamasrv.server.routes.openai.protocol import (
     encode_stream,
     final_chunks,
     output_constraint,
+    probabilities,
     timings,
     usage,
 )
@@ -63,7 +64,8 @@ async def create_completion(request: Request) -> Response:
 
     def whole_choice(index: int) -> Json:
         choice = result.choices[index]
-        return _choice(index, choice.text, _logprobs(choice.logprobs, Detokenizer(), body), choice.finish_reason)
+        logprobs = _logprobs(choice.logprobs, Detokenizer(), body)
+        return _choice(index, choice.text, logprobs, choice.finish_reason) | probabilities(choice)
 
     choices = LazyList(whole_choice, range(len(result.choices)))
     return lazy_json_response(
@@ -115,6 +117,8 @@ def _chunks(stream: AsyncStream, header: Json, body: CompletionBody) -> AsyncGen
         nonlocal unfinished
         logprobs = _logprobs(event.logprobs, detokenizers[event.choice], body)
         choice = _choice(event.choice, event.text, logprobs, event.finish_reason)
+        if event.finish_reason and "choices" in body:
+            choice |= probabilities(stream.result.choices[event.choice])
         unfinished -= bool(event.finish_reason)
         if not unfinished:
             return final_chunks(header, choice, stream.result, body)

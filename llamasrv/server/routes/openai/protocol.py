@@ -13,7 +13,7 @@ from pydantic import AfterValidator, Field, StrictInt, with_config
 from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
-from llamasrv import AsyncStream, Choices, Event, Gbnf, JsonSchema, Regex, Result
+from llamasrv import AsyncStream, Choice, Choices, Event, Gbnf, JsonSchema, Regex, Result
 from llamasrv._options import STRICT_KEYS
 from llamasrv.api.streams import event_bursts
 from llamasrv.errors import RequestError
@@ -129,6 +129,11 @@ def hosted_as_text(item: Json) -> Json:
         return "..." if isinstance(value, str) and _BASE64.search(value) else value
 
     return {"type": "text", "text": f"[A hosted tool's record: {json.dumps(readable(item), ensure_ascii=False)}]"}
+
+
+def probabilities(choice: Choice) -> Json:
+    """Return the field that a reply has if it is one of the request's `choices`."""
+    return {} if choice.probabilities is None else {"probabilities": choice.probabilities}
 
 
 def usage(result: Result) -> Json:

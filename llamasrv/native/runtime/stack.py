@@ -1,4 +1,4 @@
-"""Tokenizes long unbroken text without overflowing the stack.
+"""Runs native code that recurses deeply, above all the tokenizer on long unbroken text, on a stack that holds it.
 
 Many BPE vocabularies split text with `std::regex`, which recurses for each character of a match: some 25,000 letters
 in a row crash the process. Splitting the text would change its tokens, so such text is tokenized on a thread with a
@@ -11,8 +11,11 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from llamasrv.errors import RequestError
+
+T = TypeVar("T")
 
 MAX_RUN = 2**20
 
@@ -35,13 +38,17 @@ def with_stack_for(text: str, tokenize: Callable[[], list[int]]) -> list[int]:
         return tokenize()
     if run > MAX_RUN:
         raise RequestError(f"The text has {run:,} characters in a row with no break; the limit is {MAX_RUN:,}.")
-    stack_mib = 8 + run * _STACK_BYTES_PER_CHARACTER // 2**20
-    with ThreadPoolExecutor(1, "llamasrv-tokenize") as pool:
+    return with_stack(run * _STACK_BYTES_PER_CHARACTER, tokenize)
+
+
+def with_stack(n_bytes: int, work: Callable[[], T]) -> T:
+    """Call `work` on a thread whose stack has `n_bytes` more than the usual 8 MiB."""
+    with ThreadPoolExecutor(1, "llamasrv-stack") as pool:
         # The stack size is a process-wide setting, which is read when `submit` starts the thread.
         with _stack_size_lock:
-            previous_size = threading.stack_size(stack_mib * 2**20)
+            previous_size = threading.stack_size((8 + n_bytes // 2**20) * 2**20)
             try:
-                tokens = pool.submit(tokenize)
+                result = pool.submit(work)
             finally:
                 threading.stack_size(previous_size)
-        return tokens.result()
+        return result.result()
