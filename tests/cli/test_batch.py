@@ -9,8 +9,13 @@ from openai.types.chat import ChatCompletion
 
 from llamasrv.cli import main
 from llamasrv.errors import RequestError
-from llamasrv.server.batch.files import BatchRequest, open_output, read_requests
+from llamasrv.server.batch.files import BatchRequest, open_input, open_output
 from tests.servers import eventually
+
+
+def read_requests(path):
+    with open_input(path) as read:
+        return list(read())
 
 
 def line(custom_id, content="Hi", **fields):
@@ -44,6 +49,42 @@ def test_each_line_gets_its_own_answer_or_error_and_a_second_run_does_only_the_r
     assert "an answer for 'a' that is not to a request" in capsys.readouterr().err
 
 
+def test_pipes_are_read_and_written(tiny):
+    command = [sys.executable, "-m", "llamasrv", "batch", tiny(), "/dev/stdin", "/dev/stdout", "-c", "256"]
+    done = subprocess.run(command, input=f"{line('a')}\n{line('b')}", text=True, capture_output=True, check=True)
+    assert sorted(json.loads(text)["custom_id"] for text in done.stdout.splitlines()) == ["a", "b"]
+    assert "has 2 results" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("seed", "flags", "differs"),
+    [
+        (1, [], "the model"),
+        (0, ["--temperature", "0"], "--temperature"),
+        (0, ["--system-prompt", "Be brief."], "--system-prompt"),
+        (0, ["--chat-template", "{{ messages[0].content }}"], "--chat-template"),
+        (0, ["--n-parallel", "2", "--n-threads", "1"], None),
+    ],
+)
+def test_a_run_goes_on_only_with_the_same_model_and_defaults(tiny, tmp_path, capsys, seed, flags, differs):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(line("a"))
+    assert main(["batch", str(tiny()), str(source), str(target), "-c", "256"]) == 0
+    source.write_text(f"{line('a')}\n{line('b')}")
+    status = main(["batch", str(tiny(seed=seed)), str(source), str(target), "-c", "128", *flags])
+    assert (status, len(results(target))) == ((2, 1) if differs else (0, 2))
+    assert not differs or f"{target} has answers from a run that differed in {differs}." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("position", "name"), [(0, "absent"), (0, "."), (1, "absent/out"), (1, "."), (1, "/dev/full")])
+def test_an_error_names_its_file(tiny, tmp_path, capsys, position, name):
+    files = [tmp_path / "in.jsonl", tmp_path / "out.jsonl"]
+    files[0].write_text(line("a"))
+    files[position] = tmp_path / name
+    assert main(["batch", str(tiny()), *map(str, files), "-c", "256"]) == 2
+    assert f"{files[position]}: " in capsys.readouterr().err
+
+
 def test_without_a_model_each_request_names_its_own(tiny, tmp_path, capsys):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text(line("a"))
@@ -58,7 +99,7 @@ def test_a_file_as_an_editor_saves_it_reads_the_same(tmp_path):
     (clean := tmp_path / "clean").write_text(f"{line('a')}\n{line('é')}\n")
     edited = f"\ufeff{line('a')}\r\n\r\n  \r\n{line('é')}".replace("POST", "post").replace("\\u00e9", "é")
     (tmp_path / "edited").write_bytes(edited.encode())
-    assert list(read_requests(tmp_path / "edited")) == list(read_requests(clean))
+    assert read_requests(tmp_path / "edited") == read_requests(clean)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +118,7 @@ def test_a_file_as_an_editor_saves_it_reads_the_same(tmp_path):
 def test_a_bad_line_is_named(tmp_path, data, cause):
     (tmp_path / "in").write_bytes(data)
     with pytest.raises(RequestError, match=cause):
-        list(read_requests(tmp_path / "in"))
+        read_requests(tmp_path / "in")
 
 
 @pytest.mark.parametrize("text", ["notes", "notes\n", line("a")])
@@ -98,7 +139,7 @@ def test_an_output_cut_anywhere_goes_on_with_no_line_lost_or_doubled(tmp_path_fa
                 pass
             for request in requests:
                 if request.custom_id not in output.answered:
-                    output.write(request, {"status_code": 200})
+                    output.write(request, {"status_code": 200}, {})
         return path.read_bytes()
 
     whole = run()

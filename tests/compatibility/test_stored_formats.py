@@ -7,9 +7,11 @@ import pytest
 from llamasrv import native, profiling
 from llamasrv.cli import build_parser
 from llamasrv.cli.serve import server_options
+from llamasrv.errors import RequestError
 from llamasrv.profiling.bench.sweep import read_rows
 from llamasrv.profiling.gate.baselines import Baseline
 from llamasrv.profiling.report import write_report
+from llamasrv.server.batch.runner import run_batch
 from llamasrv.server.registry.specs import model_specs as lineup
 
 V1 = Path(__file__).with_name("v1")
@@ -30,6 +32,17 @@ def test_server_config():
     assert (chat.name, chat.settings["model"], chat.settings["n_ctx"]) == ("chat-1.5", str(V1 / "m/chat.gguf"), 8192)
     assert (chat.adapters, chat.settings["idle_timeout"]) == ({"sql": f"{V1 / 'sql.gguf'}:0.5"}, 0)
     assert embed.settings.items() >= {"model": "org/embed:F16", "pooling": "mean", "idle_timeout": 120}.items()
+
+
+def test_batch_output(model_path, tiny, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    requests, results = ((V1 / f"batch-{name}.jsonl").read_text() for name in ("requests", "results"))
+    source.write_text(requests + requests.splitlines()[0].replace('"a"', '"c"'))
+    target.write_text(results)
+    with pytest.raises(RequestError, match="differed in the model"):
+        run_batch(source, target, {"model": str(tiny())})
+    assert run_batch(source, target, {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "n_ctx": 256}) == (3, 2, 1)
+    assert target.read_text().startswith(results)
 
 
 def test_baseline():

@@ -7,6 +7,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +18,10 @@ from llamasrv._options import INT32_MAX, checked
 from llamasrv._progress import progress
 from llamasrv.errors import DecodeError, ModelError, RequestError
 from llamasrv.server.app import create_app
-from llamasrv.server.batch.files import BatchRequest, Output, open_output, read_requests
+from llamasrv.server.batch.files import BatchRequest, open_input, open_output
+from llamasrv.server.batch.settings import check_same, digests
 from llamasrv.server.registry.model_registry import ModelRegistry
+from llamasrv.server.registry.specs import model_specs
 from llamasrv.server.settings import ServerOptions
 
 logger = logging.getLogger("llamasrv.server")
@@ -29,9 +32,11 @@ _RETRY_SECONDS = 0.2
 # Nothing here waits for a client, and a model may be busy for hours before another gets its memory.
 _SERVER_OPTIONS = {"max_queue": INT32_MAX, "load_wait": INT32_MAX, "fill_table": "never"}
 
+Write = Callable[[BatchRequest, dict[str, Any]], None]
+
 
 class Counts(NamedTuple):
-    """A batch's requests: all, those answered by an earlier run, and those whose answer is an error."""
+    """The results in the output: all, those from an earlier run, and those that are an error."""
 
     total: int
     earlier: int
@@ -40,8 +45,15 @@ class Counts(NamedTuple):
 
 def run_batch(source: Path, target: Path, options: dict[str, Any]) -> Counts:
     """Answer the requests in `source` that `target` lacks. Without a model in `options`, they name their own."""
+    with open_input(source) as read_requests:
+        return _run(read_requests, source, target, options)
+
+
+def _run(
+    read_requests: Callable[[], Iterator[BatchRequest]], source: Path, target: Path, given: dict[str, Any]
+) -> Counts:
     ids, models = {}, {}
-    for request in read_requests(source):
+    for request in read_requests():
         ids[request.custom_id] = request.id
         if isinstance(name := request.body.get("model"), str) and name:
             models[name] = {"model": name}
@@ -53,25 +65,29 @@ def run_batch(source: Path, target: Path, options: dict[str, Any]) -> Counts:
                 f"{target} has an answer for {changed!r:.80} that is not to a request in {source}. "
                 "Choose another output file, or delete that line."
             )
+        options = checked(ServerOptions, {**_SERVER_OPTIONS, **given, "models": {} if given.get("model") else models})
+        settings = digests(given)
+        check_same(output.origins, settings, None if options["models"] else model_specs(options)[0].name, target)
         if n_left := len(ids) - len(output.answered):
-            pending = (request for request in read_requests(source) if request.custom_id not in output.answered)
-            settings = {**_SERVER_OPTIONS, **options, "models": {} if options.get("model") else models}
-            _answer(pending, n_left, output, checked(ServerOptions, settings))
-        return Counts(len(ids), len(output.answered), output.n_failed)
+            pending = (request for request in read_requests() if request.custom_id not in output.answered)
+            _answer(pending, n_left, partial(output.write, settings=settings), options)
+        if output.n_written != n_left:
+            raise RequestError(f"{source} changed while it was read. Run the command again.")
+        return Counts(len(output.answered) + output.n_written, len(output.answered), output.n_failed)
 
 
-def _answer(requests: Iterator[BatchRequest], count: int, output: Output, options: ServerOptions) -> None:
+def _answer(requests: Iterator[BatchRequest], count: int, write: Write, options: ServerOptions) -> None:
     try:
         registry = ModelRegistry(options)
     except ModelError as error:
         advice = " To answer with another model than the file names, give it first." if options["models"] else ""
         raise ModelError(f"{error}{advice}") from None
     with closing(registry), progress("Answering", count, in_logs=True) as report:
-        asyncio.run(_answer_all(create_app(registry, options), requests, output, report))
+        asyncio.run(_answer_all(create_app(registry, options), requests, write, report))
 
 
 async def _answer_all(
-    app: FastAPI, requests: Iterator[BatchRequest], output: Output, report: Callable[[float], None]
+    app: FastAPI, requests: Iterator[BatchRequest], write: Write, report: Callable[[float], None]
 ) -> None:
     n_done = 0
 
@@ -84,7 +100,7 @@ async def _answer_all(
             # The request is not to blame, so it is left for the next run.
             if response["status_code"] == 503 or app.state.registry.failure:
                 raise DecodeError(str(app.state.registry.failure or response["body"]["error"]["message"]))
-            output.write(request, response)
+            write(request, response)
             report(n_done := n_done + 1)
 
     async with app.router.lifespan_context(app):
