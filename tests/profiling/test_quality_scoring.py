@@ -27,7 +27,7 @@ def tasks(kinds=KINDS, n_tasks=16, seed=0):
 
 def answering(task, value, **layout):
     """The answer of a server that took `value` for the right one."""
-    if task.kind == "tools":
+    if "tools" in task.body:
         return Answer(calls=[{"name": value["name"], "arguments": json.dumps(value["arguments"], **layout)}])
     return Answer(json.dumps(value, **layout) if "response_format" in task.body else value)
 
@@ -91,7 +91,7 @@ def test_a_call_must_be_parsed_and_made_once():
 
 def test_tasks_follow_the_seed_and_a_short_run_is_the_start_of_a_long_one():
     assert tasks(seed=1) == tasks(seed=1) != tasks(seed=2)
-    assert tasks(n_tasks=32)[:64] == tasks(n_tasks=16)
+    assert tasks(n_tasks=32)[: 16 * len(KINDS)] == tasks(n_tasks=16)
     assert tasks(["tools"]) == [task for task in tasks() if task.kind == "tools"]
     assert Counter(task.kind for task in tasks(n_tasks=7)) == dict.fromkeys(KINDS, 7)
 
@@ -145,7 +145,7 @@ def test_only_the_kind_that_is_worse_fails_and_its_losses_are_the_examples():
     ours = [Answer("{}") if task.kind == "extraction" else answering(task, task.expected) for task in chosen]
     result = judge(chosen, ours, theirs, "llama-server")
     counts = [[row[key] for key in ("right", "reference_right", "wins", "losses", "verdict")] for row in result["rows"]]
-    assert counts == [[0, 12, 0, 12, "worse"], *[[16, 12, 4, 0, "pass"]] * 3]
+    assert counts == [[0, 12, 0, 12, "worse"], *[[16, 12, 4, 0, "pass"]] * 4]
     assert (result["verdict"], result["notes"]) == ("worse", [])
     assert [example["reference_is_right"] for example in result["examples"]] == [True] * 4
     assert judge(chosen, theirs, theirs, "llama-server")["verdict"] == "pass"

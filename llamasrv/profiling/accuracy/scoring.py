@@ -29,6 +29,8 @@ def is_right(task: Task, answer: Answer, *, calls_in_text: bool = False) -> bool
         return _equal(_written_calls(answer.content) if calls_in_text else calls, [task.expected])
     if "response_format" in task.body:
         return _equal(_parsed(answer.content), task.expected)
+    if "choices" in task.body:
+        return bool(answer.content == task.expected)
     if task.labels:
         named = [label for label in task.labels if _contains(answer.content.casefold(), label.casefold())]
         return named == [task.expected]

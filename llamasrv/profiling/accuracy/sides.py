@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import shutil
 import sys
@@ -76,12 +77,21 @@ def run(side: Side, rounds: Sequence[Sequence[Task]], report: Callable[[int], No
             for task in tasks:
                 # A salt of its own keeps a request from the prefix cache.
                 salt = {"cache_salt": str(len(answers))} if side.name == PLAIN else {}
-                answers.append(_ask(client, task.body | salt, usage))
+                body = _for_llama_server(task.body) if side.name == LLAMA_SERVER else task.body
+                answers.append(_ask(client, body | salt, usage))
                 if answers[-1].error and not client.is_healthy():
                     raise process.failure()
                 report(len(answers))
             n_rounds += 1
         return Run(answers, n_rounds, {**usage, "seconds": monotonic() - start})
+
+
+def _for_llama_server(body: Json) -> Json:
+    """Return the request with any `choices` as a grammar, which is how llama-server takes them."""
+    if "choices" not in body:
+        return body
+    grammar = "root ::= " + " | ".join(map(json.dumps, body["choices"]))
+    return {name: value for name, value in body.items() if name != "choices"} | {"grammar": grammar}
 
 
 def _ask(client: Client, body: Json, usage: Counter[str]) -> Answer:

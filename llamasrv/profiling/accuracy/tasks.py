@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from llamasrv.profiling.servers import Json
 
-Kind = Literal["extraction", "classification", "tools", "copying"]
+Kind = Literal["extraction", "classification", "tools", "copying", "choices"]
 
 VARIANTS = 4
 # Of one kind. Every pairing of a subject and a wording has enough different prompts for this many.
@@ -200,11 +200,29 @@ def _copying(random: Random, subject: int, wording: int) -> Task:
     return Task("copying", wording, _body(prompt), text)
 
 
+def _choice(random: Random, subject: int, wording: int) -> Task:
+    """Return a choice among labels, which a constraint can bias by the tokens that each label starts with."""
+    verdict, good, name = random.randrange(2), random.choice(GOODS), random.choice(NAMES)
+    review = f"{name} writes: {random.choice(list(OPINIONS.values())[verdict]).format(good)}"
+    labels = [("good", "bad"), ("happy", "unhappy"), ("positive", "negative"), ("likes it", "hates it")][subject]
+    prompt = f"Is this review {_listed([f'{label!r}' for label in labels], 'or')}? {review}"
+    if wording < 2:
+        prompt += ["", "\nAnswer with the label alone."][wording]
+        return Task("choices", wording, _body(prompt, choices=list(labels)), labels[verdict])
+    if wording == 2:
+        body = _body(prompt, properties={"label": {**STRING, "enum": list(labels)}})
+        return Task("choices", wording, body, {"label": labels[verdict]})
+    tools = [_tool(label.replace(" ", "_"), f"Label a review as {label!r}.") for label in labels]
+    body = _body(prompt, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    return Task("choices", wording, body, {"name": tools[verdict]["function"]["name"], "arguments": {}})
+
+
 GENERATORS: dict[Kind, Callable[[Random, int, int], Task]] = {
     "extraction": _extraction,
     "classification": _classification,
     "tools": _tool_call,
     "copying": _copying,
+    "choices": _choice,
 }
 
 
