@@ -6,8 +6,8 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal, Unpack, get_args
 
@@ -18,8 +18,10 @@ from llamasrv import native
 from llamasrv._options import checked
 from llamasrv.api import tracing
 from llamasrv.api.input.embedding import EmbeddingInputs, Tokens, as_list, packs
-from llamasrv.errors import ClosedError, RequestError
+from llamasrv.api.passes import PassThread
+from llamasrv.errors import RequestError
 from llamasrv.models import resolve
+from llamasrv.models.pairs import check_reranker
 from llamasrv.native import internals, raw
 from llamasrv.native.context import DEFAULT_CONTEXT
 from llamasrv.native.model import model_options
@@ -68,6 +70,8 @@ class Embedder(Closing):
         self.model = native.Model(self.path, **model_options({**options, "own_kernels": own_kernels}))
         try:
             self.pooling = _pooling(self.model, pooling)
+            if self.pooling == "rank":
+                check_reranker(self.model)
             self._context = _context(self.model, self.pooling, n_ctx, n_threads=n_threads, own_kernels=own_kernels)
         except BaseException:
             self.model.close()
@@ -77,7 +81,7 @@ class Embedder(Closing):
         self._pack_tokens = min(n_batch or (self.n_ctx if internals.gpus(self.model) else _CPU_PACK_TOKENS), self.n_ctx)
         self._inputs = EmbeddingInputs(self.model, self.n_ctx, is_reranker=self.pooling == "rank")
         self._batch = native.Batch(self._context)
-        self._executor = ThreadPoolExecutor(1, "llamasrv-embedder")
+        self._passes = PassThread()
 
     def embed(
         self,
@@ -110,8 +114,7 @@ class Embedder(Closing):
     def close(self) -> None:
         """Free the model. Calls under way raise `ClosedError` after their present batch. Closing twice is harmless."""
         self.model.close()
-        self._release_cores()
-        self._executor.shutdown()
+        self._passes.close()
 
     def _plan_embedding(
         self, texts: Inputs, dimensions: int | None, normalize: bool, truncate: bool
@@ -158,15 +161,9 @@ class Embedder(Closing):
             on_usage(sum(map(len, inputs)))
         try:
             for pack in packs(inputs, self._pack_tokens, self._context.n_seq):
-                yield self._executor.submit(self._decode, pack)
-        except RuntimeError:
-            raise ClosedError("This Embedder is closed.") from None
+                yield self._passes.submit(partial(self._decode, pack))
         finally:
-            self._release_cores()
-
-    def _release_cores(self) -> None:
-        with suppress(RuntimeError):  # It is closed already.
-            self._executor.submit(threadpool.end_work)
+            self._passes.release_cores()
 
     def _decode(self, pack: list[Tokens]) -> list[Floats]:
         internals.check_open(self.model, self)
@@ -207,6 +204,11 @@ class AsyncEmbedder:
 
     async def _compute(self, inputs: list[Tokens], on_usage: UsageCallback | None) -> list[Floats]:
         return [row for future in self._embedder._submit(inputs, on_usage) for row in await asyncio.wrap_future(future)]
+
+
+def watched(embedder: Embedder) -> PassThread:
+    """Return the thread of an `Embedder`, for the server's watchdog. It is no part of the public API."""
+    return embedder._passes
 
 
 def _scores(rows: list[Floats]) -> Floats:

@@ -100,7 +100,7 @@ class Llama:
         }
         self._is_for_langchain = langchain.is_caller(settings)
         if self._is_for_langchain:
-            settings = langchain.without_default_batch(settings)
+            settings = langchain.without_defaults(settings)
         settings = {name: value for name, value in settings.items() if name not in IGNORED_IN_PYTHON}
         self._call_defaults = {"repeat_last_n": last_n_tokens_size, "lora": _ADAPTER if lora_path else None}
         options = load_options(settings, UNSUPPORTED_IN_PYTHON)
@@ -123,8 +123,6 @@ class Llama:
             self._resources = resources.pop_all()
         self.metadata = self._model.metadata
         self.context_params = _context_params(self._backend, options)
-        if self._is_for_langchain:
-            langchain.warn_of_default_rope(settings, self.metadata)
 
     def __getstate__(self) -> Json:
         """Return the arguments that load the model again, which is all that llama-cpp-python pickles."""

@@ -5,11 +5,28 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
+from llamasrv.errors import ModelError
+
 if TYPE_CHECKING:
     from llamasrv import native
 
 # Metadata of a converted reranker: the offset added to a token id to mark it as document rather than query.
 SECOND_SEGMENT_KEY = "llamasrv.second_segment_offset"
+
+
+def check_reranker(model: native.Model) -> None:
+    """Refuse a BERT cross-encoder that another tool converted, whose scores would be far from the model's own.
+
+    llama.cpp's converter drops its pooling layer, and llama.cpp ignores the token types that mark the document.
+    """
+    metadata = model.metadata
+    has_types = int(metadata.get("tokenizer.ggml.token_type_count", 1)) > 1
+    if model.architecture == "bert" and has_types and SECOND_SEGMENT_KEY not in metadata:
+        raise ModelError(
+            f"{model.path.name} is a BERT reranker that llamasrv did not convert. It lacks what tells the document "
+            "from the query, so its scores would be wrong. Give the repository or folder that it was made from, "
+            "such as cross-encoder/ms-marco-MiniLM-L6-v2, and llamasrv converts that."
+        )
 
 
 def encode_pair(model: native.Model, query: str, text: str) -> list[int]:

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from llamasrv import native
 from llamasrv.api.embedder import Embedder
 from llamasrv.api.input.embedding import packs
-from llamasrv.errors import ClosedError, ContextOverflowError, RequestError
-from llamasrv.models.pairs import _fill
+from llamasrv.errors import ClosedError, ContextOverflowError, ModelError, RequestError
+from llamasrv.models.pairs import SECOND_SEGMENT_KEY, _fill
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -61,6 +61,13 @@ def test_vectors_agree_with_transformers(embedder):
 
 def test_scores_agree_with_transformers(reranker):
     assert reranker.rerank(QUERY, DOCUMENTS.keys()) == pytest.approx(list(DOCUMENTS.values()), abs=0.15)
+
+
+def test_a_bert_reranker_from_another_converter_is_refused(reranker, tmp_path):
+    key = SECOND_SEGMENT_KEY.encode()
+    (path := tmp_path / "other.gguf").write_bytes(reranker.path.read_bytes().replace(key, key.upper()))
+    with pytest.raises(ModelError, match="its scores would be wrong"):
+        Embedder(path)
 
 
 def test_forms_of_input(embedder, reranker):
@@ -227,3 +234,11 @@ def test_truncate_keeps_the_start_and_the_closing_token(embedder, reranker):
     assert [cut] == reranker._inputs.pairs("water", [word * (reranker.n_ctx - 4)], truncate=False)
     with pytest.raises(ContextOverflowError):
         reranker.rerank(word * 1000, ["sky"], truncate=True)
+
+
+def test_wordpiece_reads_hangul_and_long_words_as_bert_does(embedder):
+    texts = ["x " + "ab" * 51 + ", y", "한국어 문장입니다"]
+    long_word, korean = (embedder._inputs.tokens(text, 0, truncate=False) for text in texts)
+    assert list(long_word) == [101, 1060, 100, 1010, 1061, 102]
+    assert list(korean[:5]) == [101, 1469, 30006, 30021, 29991]
+    assert len(korean) == 23

@@ -158,11 +158,12 @@ def test_rope_settings_overrides_and_a_suffix_reach_the_model(tiny):
 LANGCHAIN = {"n_parts": -1, "f16_kv": True, "n_ctx": 512, "seed": -1, "n_threads": 1}
 
 
-@pytest.mark.parametrize(("n_batch", "base", "expected"), [(8, 10000.0, (512, 1)), (16, 0, (16, 0))])
-def test_langchains_defaults_slow_nothing_and_harm_nothing_in_silence(tmp_path, caplog, n_batch, base, expected):
+@pytest.mark.parametrize(("n_batch", "base", "expected"), [(8, 10000.0, (512, None)), (16, 20000, (16, 20000))])
+def test_langchains_defaults_leave_the_models_own_values(tmp_path, n_batch, base, expected):
     path = write_tiny_model(tmp_path / "a.gguf", metadata={"llama.rope.freq_base": 500000.0})
     llama = Llama(path, n_batch=n_batch, rope_freq_base=base, rope_freq_scale=1.0, **LANGCHAIN)
-    assert (llama.context_params.n_batch, caplog.text.count("LangChain's default")) == expected
+    assert (llama.context_params.n_batch, llama._backend.options["rope_freq_base"]) == expected
+    assert llama._backend.options["rope_freq_scale"] is None
     llama.close()
 
 

@@ -5,6 +5,7 @@ import struct
 import threading
 import zlib
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -45,6 +46,8 @@ def test_every_form_of_one_image_gives_one_reply(vision_llm, tmp_path):
     wrapped = "DATA:image/png;BASE64," + base64.encodebytes(saved(A)).decode().replace("\n", "\r\n").rstrip("=\r\n")
     forms = [{"type": "image", "image": source} for source in (A, saved(A), tmp_path / "a.png")]
     forms += [at(wrapped), {"type": "image_url", "image_url": data_url(A)}, saved(A, "BMP")]
+    forms += [at("data:image/png;base64," + base64.urlsafe_b64encode(saved(A)).decode()), saved(A, "TIFF")]
+    forms += [at("data:image/png;base64," + quote(base64.b64encode(saved(A)), safe=""))]
     expected = scores(vision_llm, A)
     assert [scores(vision_llm, form).expected for form in forms] == [expected] * len(forms)
     assert scores(vision_llm, noise(2)).expected != expected
@@ -62,6 +65,45 @@ def test_an_image_is_read_as_a_viewer_shows_it():
     assert (shown(saved(Image.new("RGB", (4, 4), "blue"), "GIF", **frames)) == [0, 0, 255]).all()
 
 
+def test_damage_that_a_viewer_overlooks_is_harmless():
+    def with_chunk(kind, data, crc=None):
+        checksum = struct.pack(">I", zlib.crc32(kind + data) if crc is None else crc)
+        return saved(A)[:33] + struct.pack(">I", len(data)) + kind + data + checksum + saved(A)[33:]
+
+    long_text = with_chunk(b"zTXt", b"a\0\0" + zlib.compress(bytes(3 * 2**20)))
+    for data in (with_chunk(b"tEXt", b"a\0b", crc=0), with_chunk(b"eXIf", b"not a TIFF"), long_text, saved(A)[:-12]):
+        assert (shown(data) == np.asarray(A)).all()
+    jpeg = saved(A, "JPEG")
+    assert (shown(jpeg[:-2]) == shown(jpeg)).all()
+    # The orientation, and then a resolution that is text where a fraction belongs.
+    exif = b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<HHHIIHHI4sI", 2, 0x112, 3, 1, 6, 0x11A, 2, 4, b"abc", 0)
+    assert (shown(saved(A, "JPEG", exif=exif)) == np.rot90(shown(jpeg), -1)).all()
+
+
+@pytest.mark.parametrize(
+    ("mode", "level", "kind"),
+    [("I;16B", 25700, "TIFF"), ("I", 25700, "PPM"), ("F", 100 / 255, "TIFF"), ("L", 100, "AVIF")],
+)
+def test_every_depth_keeps_its_levels(mode, level, kind):
+    assert abs(shown(saved(Image.new(mode, (8, 8), level), kind)) - 100).max() <= 1
+
+
+def test_what_the_model_cannot_take_becomes_a_line_unless_the_user_asks_about_it(tiny, vision_llm):
+    def prompt(llm, *messages):
+        return llm.model.vocab.decode([token for token in llm.prompt_tokens(list(messages)) if token >= 0])
+
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "look"}}]}
+    result, answer = {**user(b"<svg/>"), "role": "tool"}, {"role": "assistant", "content": "b"}
+    assert "An image is left out here, as it is none of PNG" in prompt(vision_llm, user("a"), call, result)
+    with LLM(tiny(), n_ctx=64, n_threads=1) as llm:
+        for messages in (
+            [user(A), answer, user("a")],
+            [user("a"), call, result],
+            [call, result | user("c") | {"role": "tool"}, user(A)],
+        ):
+            assert "An image is left out here, as the model takes only text." in prompt(llm, *messages)
+
+
 def test_low_detail_takes_fewer_tokens(tiny, projector):
     with LLM(tiny("mrope"), mmproj=projector("qwen2vl_merger"), n_ctx=4096) as llm:
         url = data_url(Image.new("RGB", (1024, 256)))
@@ -73,7 +115,8 @@ def test_low_detail_takes_fewer_tokens(tiny, projector):
     ("item", "reason"),
     [
         (b"<svg/>", "is none of PNG"),
-        (saved(A, "TIFF"), "is none of PNG"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0", "is none of PNG"),
+        (at("data:image/png;base64,iVBO*Rw0K"), "not valid base64"),
         (saved(A)[:-3000], "is damaged"),
         (png_header(9000, 9000), "9000 by 9000 pixels"),
         (png_header(60_000, 60_000), "more than 67,108,864 pixels"),

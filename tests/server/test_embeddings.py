@@ -42,6 +42,14 @@ def test_floats_and_base64_match_the_python_api(embedder, embedding_url):
     assert floats.usage.prompt_tokens == 6 + 9 + 5
 
 
+def test_openais_token_ids_are_refused_with_the_fix(embedding_url):
+    hello_world = [[15339, 1917]]
+    refusal = httpx.post(f"{embedding_url}/v1/embeddings", json={"input": hello_world})
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "input")
+    assert "check_embedding_ctx_length=False" in refusal.text
+    assert httpx.post(f"{embedding_url}/embedding", json={"content": hello_world}).status_code == 200
+
+
 @pytest.mark.parametrize(
     ("given", "count"), [("a", 1), ([101, 1037, 102], 1), ([[101, 1037, 102]], 1), (["a"] * 200, 200)]
 )

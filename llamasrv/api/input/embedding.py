@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -18,6 +20,9 @@ Tokens = list[int]
 _CHARACTERS_PER_TOKEN = 256
 # Of a text that is to be cut anyway, this many for each token are tokenized.
 _TRUNCATED_CHARACTERS_PER_TOKEN = 32
+# BERT reads a word of over 100 characters as unknown, as it does a letter of Linear B. Each ideograph is a word.
+_LETTER = r"[^\W_\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]"
+_OVERLONG_WORD, _UNKNOWN_WORD = re.compile(f"(?<!{_LETTER}){_LETTER}{{101,}}"), "\U00010000"
 
 
 class EmbeddingInputs:
@@ -27,6 +32,10 @@ class EmbeddingInputs:
         self._model = model
         self._n_ctx = n_ctx
         self._is_reranker = is_reranker
+        metadata = model.metadata
+        self._is_wordpiece = metadata.get("tokenizer.ggml.model") == "bert"
+        lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase", "true")
+        self._strips_accents = metadata.get("tokenizer.ggml.normalizer.strip_accents", lowercase) == "true"
 
     def tokens(self, item: Any, index: int, truncate: bool) -> Tokens:
         """Return the tokens of a text or a list of ids. `index` names it in errors."""
@@ -48,15 +57,25 @@ class EmbeddingInputs:
             if not isinstance(text, str):
                 raise RequestError(f"Input {index} must be text, not {type(text).__name__}.", "texts")
             self._check_characters(len(query), index)
-            pairs.append(self._encode(partial(encode_pair, self._model, query), text, index, truncate))
+            pairs.append(
+                self._encode(partial(encode_pair, self._model, self._normalized(query)), text, index, truncate)
+            )
         return pairs
 
     def _encode(self, encode: Callable[[str], Tokens], text: str, index: int, truncate: bool) -> Tokens:
         if truncate:
-            tokens = encode(text[: self._n_ctx * _TRUNCATED_CHARACTERS_PER_TOKEN])
+            tokens = encode(self._normalized(text[: self._n_ctx * _TRUNCATED_CHARACTERS_PER_TOKEN]))
             return self._check_length(self._cut(tokens, encode("")) if len(tokens) > self._n_ctx else tokens, index)
         self._check_characters(len(text), index)
-        return self._check_length(encode(text), index)
+        return self._check_length(encode(self._normalized(text)), index)
+
+    def _normalized(self, text: str) -> str:
+        """Return a text that llama.cpp's WordPiece tokenizes as BERT's does `text`."""
+        if not self._is_wordpiece:
+            return text
+        # llama.cpp strips accents by keeping the first part of each character, which is a third of a Hangul syllable.
+        text = unicodedata.normalize("NFD", text) if self._strips_accents else text
+        return _OVERLONG_WORD.sub(_UNKNOWN_WORD, text)
 
     def _cut(self, tokens: Tokens, frame: Tokens) -> Tokens:
         """Cut the end off a text's tokens. `frame` is those of an empty text, whose ending pooling may need."""

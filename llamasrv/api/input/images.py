@@ -5,15 +5,18 @@ from __future__ import annotations
 import base64
 import io
 import os
+import struct
 import time
 import urllib.request
 from collections.abc import Sequence
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from llamasrv.chat import ImagePart
 from llamasrv.chat.images import UnreadableImageError
@@ -23,10 +26,14 @@ MAX_BYTES = 20 * 2**20
 # A phone's 50 megapixels fit.
 MAX_PIXELS = 2**26
 MAX_ASPECT_RATIO = 200
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+# Not all of Pillow's, some of which run other programs.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "ICO", "JPEG2000", "PPM")
 # What OpenAI's `detail: low` means.
 LOW_DETAIL = (512, 512)
 FETCH_SECONDS = 30
+
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_PICTURE_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"eXIf")
 
 
 def read_file(part: ImagePart, hosts: Sequence[str], deadline: float) -> bytes:
@@ -54,7 +61,7 @@ def read_file(part: ImagePart, hosts: Sequence[str], deadline: float) -> bytes:
 def decode(data: bytes, part: ImagePart) -> Image.Image:
     """Decode an image as a viewer would show it: upright, on white, and of an animation the first frame."""
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        with Image.open(io.BytesIO(_without_harmless_damage(data)), formats=FORMATS) as image:
             _check_size(image, part)
             rgb = _upright_rgb(image)
     except RequestError:
@@ -78,10 +85,36 @@ def _check_size(image: Image.Image, part: ImagePart) -> None:
         _refuse(part, f"has {width} by {height} pixels, and one side may be at most {MAX_ASPECT_RATIO} times the other")
 
 
+def _without_harmless_damage(data: bytes) -> bytes:
+    """Mend what viewers overlook and Pillow refuses: a JPEG without its end marker, and a PNG's bad metadata."""
+    if data.startswith(b"\xff\xd8"):
+        return data + b"\xff\xd9"
+    if not data.startswith(_PNG_SIGNATURE):
+        return data
+    kept, position = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
+    while position + 8 <= len(data):
+        size, kind = struct.unpack_from(">I4s", data, position)
+        if kind in _PNG_PICTURE_CHUNKS:
+            kept.append(data[position : position + 12 + size])
+        position += 12 + size
+    return b"".join(kept)
+
+
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):
-        image = image.point(lambda level: level / 257)  # Converting would clip them.
+    image.load()
+    # Damaged EXIF fails in many ways, so only the orientation is read, and nothing else is written back.
+    exif = Image.Exif()
+    with suppress(Exception):
+        exif[ExifTags.Base.Orientation] = int(image.getexif()[ExifTags.Base.Orientation])
+    if image.mode.startswith(("I", "F")):
+        # Converting would clip their levels, which go up to 65,535, or as floats to 1.
+        levels = np.asarray(image)
+        scale = 1 / 257 if image.mode != "F" else 255 if levels.max() <= 1 else 1
+        image = Image.fromarray((levels * scale).round().clip(0, 255).astype(np.uint8))
+    if exif:
+        image = image.copy()
+        image.info["exif"] = exif.tobytes()
+        image = ImageOps.exif_transpose(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

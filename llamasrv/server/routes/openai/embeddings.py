@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import base64
-from typing import Annotated, Literal, Required
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Required
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt, with_config
 from typing_extensions import TypedDict
 
+from llamasrv import native
 from llamasrv._options import STRICT_KEYS
 from llamasrv.errors import RequestError
 from llamasrv.server.http.bodies import documented, read_body
@@ -61,6 +63,7 @@ async def create_embeddings(request: Request) -> Response:
     if not is_single and not 1 <= len(given) <= MAX_INPUTS:
         raise RequestError(f"input must have from 1 to {MAX_INPUTS} items, not {len(given)}.", "input")
     model, embedder = await dependencies.embedder(request, body)
+    _refuse_foreign_ids([given] if is_single else given, embedder.model.vocab)
     counts: list[int] = []
     with renamed_error_params({"texts": "input", "": "input"}):
         work = embedder.aio.embed(
@@ -95,6 +98,22 @@ async def rerank(request: Request) -> Response:
         for index in (-scores).argsort(kind="stable")[: body.get("top_n")].tolist()
     ]
     return json_response({"object": "list", "model": model, "results": results, "usage": _usage(counts)})
+
+
+def _refuse_foreign_ids(inputs: Sequence[Any], vocab: native.Vocab) -> None:
+    """Raise for token ids that may be OpenAI's, as in its API they are. Only the model's own frame tells them apart."""
+    if not (lists := [ids for ids in inputs if isinstance(ids, list) and ids]):
+        return
+    frame = vocab.encode("")
+    first = frame[:1] if vocab.adds_bos else []
+    last = frame[len(first) :]
+    if not frame or any(ids[: len(first)] != first or ids[len(ids) - len(last) :] != last for ids in lists):
+        raise RequestError(
+            "input has token ids without this model's start and end tokens, so they may be OpenAI's, which mean "
+            "something else to it. Send text: give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False. "
+            "/embedding takes any of the model's own ids.",
+            "input",
+        )
 
 
 def _usage(counts: list[int]) -> Json:
