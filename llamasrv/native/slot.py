@@ -37,8 +37,8 @@ class _Context(Protocol):
     def logits(self, *, copy: bool) -> Floats: ...
     def truncate(self, seq: int, length: int) -> int: ...
     def copy(self, source: int, target: int) -> None: ...
-    def _read_state(self, seq: int) -> NDArray[np.uint8]: ...
-    def _write_state(self, seq: int, data: NDArray[np.uint8]) -> bool: ...
+    def _read_state(self, seq: int, *, partial: bool = False) -> NDArray[np.uint8]: ...
+    def _write_state(self, seq: int, data: NDArray[np.uint8], *, rewind_to: int | None = None) -> bool: ...
 
 
 def _free_sequence(context: _Context, seq: int, creator_process: int) -> None:
@@ -88,12 +88,18 @@ class Slot(Closing):
             self._append(lost)
 
     def fork(self) -> Slot:
-        """Return another slot with the same tokens, which are neither computed nor stored twice."""
+        """Return another slot with the same tokens, which are not computed again, and share their cells."""
         context = self._checked_context()
         with context._lock:
             forked = context.slot()
             context.copy(self.seq, forked.seq)
             forked._tokens = self.tokens
+            # llama.cpp never reuses a cell of a sliding window that two sequences share, so each gets its own.
+            if context.model.n_swa and self._tokens:
+                window = context._read_state(self.seq, partial=True)
+                if not context._write_state(forked.seq, window, rewind_to=len(self)):
+                    forked._tokens = []
+                    forked._append(self.tokens)
             return forked
 
     def save(self) -> bytes:

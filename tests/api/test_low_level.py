@@ -1,5 +1,7 @@
+import copy
 import json
 
+import numpy as np
 import pytest
 from pydantic import BaseModel
 
@@ -60,3 +62,17 @@ def test_a_forbidden_token_changes_nothing_and_reset_starts_again(model):
         grammar.reset()
     with pytest.raises(RequestError, match="row of"):
         grammar.mask([0.0])
+
+
+@pytest.mark.parametrize("fork", [Grammar.fork, copy.copy, copy.deepcopy])
+@pytest.mark.parametrize(
+    "output", [{"type": "object"}, Choices(["{}", "{a"]), Regex("[{}]{2}"), Gbnf('root ::= !<[5]> "}"')]
+)
+def test_a_fork_goes_on_by_itself(model, output, fork):
+    grammar, logits = Grammar(model, output), np.zeros(model.vocab.size, np.float32)
+    before = grammar.mask(logits)
+    other = fork(grammar)
+    other.accept(model.vocab.encode("{")[0])
+    assert (grammar.mask(logits) == before).all()
+    assert (fork(other).mask(logits) == other.mask(logits)).all()
+    assert (other.mask(logits) != before).any()

@@ -115,6 +115,18 @@ def test_a_slot_goes_back_by_recomputing(path):
         assert slot.eval([7]) == pytest.approx(cold.eval([*words(1, 50), 7]), abs=TOLERANCE)
 
 
+def test_forks_may_fill_the_whole_cache(path):
+    with native.Model(path) as model, model.context(n_ctx=4096, n_batch=64, n_threads=1) as context:
+        slot = context.slot()
+        slot.eval(words(0, 400))
+        for seed in range(1, 9):
+            with slot.fork() as other, slot.fork() as third:
+                other.eval(words(seed, 200))
+                third.eval(words(seed + 10, 200))
+                expected = slot.eval(words(seed, 201))
+                assert other.eval(words(seed, 201)[-1:]) == pytest.approx(expected, abs=TOLERANCE)
+
+
 def test_an_encoder_decoder_model_is_refused_by_name(tiny):
     with pytest.raises(ModelError, match="encoder-decoder model"):
         LLM(tiny("encoder-decoder"))
