@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -135,6 +136,7 @@ def _environment() -> Path:
         announce(DOWNLOAD_NOTICE.format(folder=folder))
         if sys.platform == "linux":
             announce("That is with PyTorch's build for the CPU. If pip finds only the one for CUDA, it is 3 GB more.")
+        _ask_before_installing()
         failure = "Cannot install llama.cpp's converter"
         _run([sys.executable, "-m", "venv", "--clear", folder], failure)
         # Where that index cannot be reached, pip goes on with its usual one.
@@ -144,6 +146,18 @@ def _environment() -> Path:
 
     build_once(folder.with_name(folder.name + ".ready"), install, lambda marker: marker.exists() and python.exists())
     return python
+
+
+def _ask_before_installing() -> None:
+    """Raise if the user, asked on a terminal, declines. A script or a service has nobody to ask, and goes on."""
+    from rich.console import Console
+    from rich.prompt import Confirm
+
+    if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+        with suppress(EOFError):
+            if Confirm.ask("Install them?", console=Console(stderr=True), default=True):
+                return
+        raise ModelError("llama.cpp's converter was not installed. A GGUF file or repository needs none.")
 
 
 def _run(command: Sequence[str | Path], failure: str, **variables: str) -> None:
