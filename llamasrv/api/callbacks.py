@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamasrv.constraints.base import Constraint
-from llamasrv.constraints.choices import ChoiceConstraint
 from llamasrv.engine.request import Request
 from llamasrv.errors import RequestError
 
@@ -81,7 +80,10 @@ class Callbacks:
 
 
 class CallbackConstraint(Constraint):
-    """A `Constraint` that runs the callbacks, and then the request's own grammar if it has one."""
+    """A `Constraint` that runs the callbacks, and then the request's own grammar if it has one.
+
+    It offers no choices to score, since the callbacks could not see the logits of their branches.
+    """
 
     def __init__(self, callbacks: Callbacks, request: Request, eog: Collection[int]) -> None:
         self._callbacks = callbacks
@@ -117,9 +119,6 @@ class CallbackConstraint(Constraint):
 
     def finished(self) -> bool:
         return self._grammar is not None and self._grammar.finished()
-
-    def choices(self) -> ChoiceConstraint | None:
-        return self._grammar.choices() if self._grammar else None
 
 
 def _functions(name: str, given: Any) -> list[Any]:

@@ -97,9 +97,9 @@ class Choice(Generic[T]):
         """The text as the `output` that was asked for: an instance of the class, JSON data, or the text itself."""
         if self._parse is None:
             raise AttributeError("Only a call with `output=` has a parsed reply.")
-        if self.finish_reason != "stop":
-            cause = self.finish_reason or "a cancel"
-            raise DecodeError(f"The reply ended with {cause} before its output was whole: {self.text[-80:]!r}")
+        if self.finish_reason != "stop" or self.stop_string is not None:
+            cause = f"the stop string {self.stop_string!r}" if self.stop_string else self.finish_reason or "a cancel"
+            raise DecodeError(f"The reply ended with {cause}, so its output may not be whole: {self.text[-80:]!r}")
         return self._parse(self.text)
 
     @property

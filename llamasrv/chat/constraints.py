@@ -63,7 +63,7 @@ class ConstraintCompiler:
             f"output must be a JsonSchema, Regex, Choices or Gbnf, not {type(output).__name__}", "output"
         )
 
-    def text_matcher(self, output: Regex | Gbnf) -> Callable[[], TextMatcher]:
+    def text_matcher(self, output: Regex) -> Callable[[], TextMatcher]:
         """Compile the check of whether a reply that is cut at a stop string still matches `output`."""
         constraint = self.output(output)
         return lambda: TextMatcher(constraint(), self._table)

@@ -15,7 +15,7 @@ from llamasrv.chat.effort import EffortLevels
 from llamasrv.chat.images import ImageCheck, ImagePart, ImagePlaceholders
 from llamasrv.chat.layout import AnswerFormat, ReplyProbe
 from llamasrv.chat.messages import normalize_messages
-from llamasrv.chat.options import ChatOptions, Gbnf, Output, Regex
+from llamasrv.chat.options import ChatOptions, Output, Regex
 from llamasrv.chat.parser import Parser
 from llamasrv.chat.prefill import render_prompt
 from llamasrv.chat.reasoning import HARMONY, ReasoningFormat, find_reasoning_format
@@ -155,7 +155,7 @@ class ChatFormat:
         """Compile the constraint for a plain completion, which needs no template."""
         return self._compiler.output(output)
 
-    def text_matcher(self, output: Regex | Gbnf) -> Callable[[], TextMatcher]:
+    def text_matcher(self, output: Regex) -> Callable[[], TextMatcher]:
         """Compile the check of whether a reply that is cut at a stop string still matches `output`."""
         return self._compiler.text_matcher(output)
 

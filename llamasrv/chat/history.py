@@ -60,7 +60,7 @@ class HistoryAdapter:
     def _renders_stray_results(self) -> bool:
         """Whether a result reaches the prompt without its call right before it."""
         stray = {"role": "tool", "tool_call_id": _SHORT_ID[::-1], "content": _TEXT}
-        starts = ([], [_USER], [_USER, _ANSWER], [_USER, *_exchange()], [_USER, *_exchange(), _USER])
+        starts = [[], [_USER], [_USER, _ANSWER], [_USER, *_exchange()], [_USER, *_exchange(), _USER]]
         return all(_TEXT in self._probe([*start, stray, *end]) for start in starts for end in ([], [_ANSWER, _USER]))
 
     @cached_property

@@ -99,7 +99,7 @@ def _fold_system_messages(chat: list[Message]) -> list[Message]:
 
 def _system_as_user(chat: list[Message]) -> list[Message]:
     if len(chat) > 1 and chat[1]["role"] == "user":
-        return [_merged(chat[:2], chat[1], "\n"), *chat[2:]]
+        return [_merged(chat[:2], chat[1]), *chat[2:]]
     return [{**chat[0], "role": "user"}, *chat[1:]]
 
 
@@ -132,6 +132,6 @@ def _is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
 
 
-def _merged(messages: list[Message], fields: Message | None = None, gap: str = "\n\n") -> Message:
+def _merged(messages: list[Message], fields: Message | None = None) -> Message:
     """Return one message with the content of all, and otherwise `fields` or those of the first."""
-    return {**(fields or messages[0]), "content": gap.join(filter(None, (item["content"] for item in messages)))}
+    return {**(fields or messages[0]), "content": "\n\n".join(filter(None, (item["content"] for item in messages)))}

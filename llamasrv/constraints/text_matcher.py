@@ -1,4 +1,4 @@
-"""Tells whether the start of a reply is a whole match of its grammar, so that a stop string may end it there."""
+"""Tells whether the start of a reply is a whole match of its regex, so that a stop string may end it there."""
 
 from __future__ import annotations
 
@@ -10,18 +10,14 @@ class TextMatcher:
     """Follows one reply's text."""
 
     def __init__(self, constraint: Constraint, table: TokenTable) -> None:
-        self._constraint: Constraint | None = constraint
+        self._constraint = constraint
         self._table = table
 
     def feed(self, text: str) -> None:
         for token in self._table.encode(text) if text else ():
-            # A grammar that refers to tokens may not match the text alone, and then nothing is known of it.
-            if not (self._constraint and self._constraint.allowed([token])):
-                self._constraint = None
-                return
             self._constraint.accept(token)
 
     def ends_after(self, text: str) -> bool:
         """Return whether the text so far, and then `text`, is a whole match."""
         tokens = [*(self._table.encode(text) if text else ()), min(self._table.eog)]
-        return self._constraint is None or self._constraint.allowed(tokens) == len(tokens)
+        return self._constraint.allowed(tokens) == len(tokens)

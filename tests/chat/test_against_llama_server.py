@@ -59,6 +59,11 @@ DIFFERENCES = [
     ),
     ("The template does not escape the strings of a call, so we write it ourselves.", ["result"], "LFM2.5-8B-A1B"),
     ("The template drops the system message after a result.", ["result"], "mistralai-Mistral-Nemo-Instruct-2407"),
+    (
+        "The template has no system role. We join that text to the user's with a blank line, and not with one break.",
+        ["system", "history"],
+        "google-gemma-2-2b-it",
+    ),
     ("llama-server drops an answer that has reasoning.", ["history"], "unsloth-mistral-Devstral-Small-2507"),
 ]
 

@@ -248,6 +248,22 @@ def test_loose_tools_relax_and_strict_ones_name_the_path(harness):
     assert error.value.param == "tools[0].function.parameters"
 
 
+def test_a_count_of_keys_that_repeats_could_meet_is_refused_in_a_strict_tool(smol):
+    with pytest.raises(RequestError, match="#/properties/a/minProperties"):
+        smol.prepare(ASK, ChatOptions([tool("f", record(a={"type": "object", "minProperties": 2}), strict=True)]))
+
+
+def test_numbers_are_exact_in_every_format(harness):
+    schema = record(id={"enum": [1234567890123456789]}, share={"type": "number", "exclusiveMinimum": 0, "maximum": 0.5})
+    make = harness.turn(tools=[tool("f", schema, strict=True)]).constraint
+    for id, share, is_valid in [
+        (1234567890123456789, 0.5, True),
+        (1234567890123456768, 0.5, False),
+        (1234567890123456789, 0, False),
+    ]:
+        assert accepts(make, harness.vocab, harness.rendered_calls(("f", {"id": id, "share": share}))) == is_valid
+
+
 def test_free_form_arguments(harness):
     call = ("f", {"a": [1, {"b": None}], "c": "text"})
     turn = harness.turn(tools=[tool("f", {"type": "object"})])

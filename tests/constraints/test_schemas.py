@@ -84,6 +84,12 @@ def test_impossible_dates_and_times_are_rejected(model, constrain, name, valid, 
     assert [text for text in valid + invalid if accepts(make, model.vocab, f'"{text}"')] == valid
 
 
+def test_a_byte_order_mark_is_whitespace_in_a_pattern(model, constrain):
+    make = constrain(JsonSchema({"type": "string", "pattern": r"^\S[\S-]\\S$"}))
+    texts = ["ab\\S", "\ufeffb\\S", "a\ufeff\\S"]
+    assert [accepts(make, model.vocab, json.dumps(text, ensure_ascii=False)) for text in texts] == [True, False, False]
+
+
 def test_pydantic_schemas_give_valid_objects(model, constrain):
     schema = Owner.model_json_schema()
     before = copy.deepcopy(schema)

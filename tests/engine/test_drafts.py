@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamasrv import LLM, Regex, native
+from llamasrv import LLM, Gbnf, Regex, native
 from llamasrv.api import drafters
 from llamasrv.engine.spec.cost_model import MAX_BATCH, ROWWISE, TILED, CostModel
 from llamasrv.engine.spec.draft_length import best_length_alone, best_length_batched
@@ -150,7 +150,7 @@ def test_options_hold_with_drafts(tiny, options):
 
 
 def test_a_stop_inside_an_accepted_draft_ends_the_reply_there(small):
-    form = {"output": Regex("[a-z]{30}"), **GREEDY}
+    form = {"output": Gbnf("root ::= [a-z]{30}"), **GREEDY}
     whole = small.complete(PROMPT, **form)
     stop = whole.text[11:14]
     cut = draft_from(small, whole.tokens).complete(PROMPT, **form, stop=stop)

@@ -46,3 +46,9 @@ def test_a_models_own_template_that_drops_the_message_disables_chat_only(tmp_pat
         with pytest.raises(RequestError, match="leaves the user's message out"):
             llm.chat("x")
         assert llm.complete("x", max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
+
+
+@pytest.mark.parametrize("ending", [",}", "", "} // The default."])
+def test_broken_json_is_not_taken_for_jinja(ending):
+    with pytest.raises(RequestError, match="not valid JSON"):
+        read_template(json.dumps({"chat_template": TEMPLATE})[:-1] + ending)

@@ -170,11 +170,14 @@ class InputProcessor:
         return self._engine.prepare([callbacks.attach(choice, self._vocab.eog) for choice in choices]), callbacks
 
     def _stops(self, options: GenerationOptions, output: OutputFormat | None) -> Callable[[], StopStrings] | None:
-        """Return the factory of the reply's stop strings. None may cut structured output short of a whole match."""
+        """Return the factory of the reply's stop strings.
+
+        They never cut structured output short of a whole match, except GBNF, whose users cut it as in llama.cpp.
+        """
         stops = list(filter(None, [options["stop"]] if isinstance(options["stop"], str) else options["stop"]))
         if not stops or isinstance(output, chat.JsonSchema | chat.Choices):
             return None
-        return partial(StopStrings, stops, self.format.text_matcher(output) if output else None)
+        return partial(StopStrings, stops, self.format.text_matcher(output) if isinstance(output, chat.Regex) else None)
 
     def _checked(self, kind: type[T], given: Mapping[str, Any]) -> T:
         self._engine.check()

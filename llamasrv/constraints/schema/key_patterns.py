@@ -36,7 +36,7 @@ def too_few_keys(root: Node) -> Iterator[str]:
 def _keys_matching(pattern: str, limit: int, steps: Iterator[int]) -> set[str] | None:
     """Return the keys that `pattern` matches, or None if they may be more than `limit`."""
     start = byte_matcher("start: %json " + json.dumps({"type": "string", "pattern": pattern}), "schema")
-    found, pending = set(), [(b"", start)]
+    found, pending = set[str](), [(b"", start)]
     while pending:
         text, matcher = pending.pop()
         if matcher.is_error() or len(found) > limit or len(text) > _MAX_KEY_BYTES:

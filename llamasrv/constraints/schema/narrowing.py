@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from llamasrv.constraints.schema.tree import Node, children, lookup, resolve, walk_all
@@ -28,6 +29,11 @@ def narrow_node(node: Node) -> None:
     """Add exact patterns for formats, and clamp huge bounds. The keywords' types must already be checked."""
     if node.get("format") in _FORMAT_PATTERNS:
         node.setdefault("pattern", _FORMAT_PATTERNS[node["format"]])
+    if "pattern" in node:
+        # ECMAScript counts the byte order mark as whitespace, and Rust's regex does not.
+        node["pattern"] = re.sub(
+            r"\\.", lambda found: "[^\\s\ufeff]" if found[0] == r"\S" else found[0], node["pattern"]
+        )
     for keyword, ceiling in _UPPER_BOUNDS.items():
         if node.get(keyword, 0) > (ceiling if keyword == "maxLength" else _HUGE):
             node[keyword] = ceiling

@@ -24,7 +24,7 @@ class StopChecker(Protocol):
 class StopStrings:
     """A `StopChecker` for raw text. It holds back what could be the start of a stop string.
 
-    With `matcher`, a stop string counts only where the text before it is a whole match of the reply's grammar, or
+    With `matcher`, a stop string counts only where the text before it is a whole match of the reply's regex, or
     else the text through it, which then keeps the stop string.
     """
 
