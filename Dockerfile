@@ -43,9 +43,11 @@ RUN apt-get update \
     && useradd --uid 10001 --no-create-home --home-dir /cache llamasrv \
     && install --directory --owner 10001 --group 0 --mode 775 /cache
 COPY --from=build /opt/llamasrv /opt/llamasrv
+# Docker kills a container 10 seconds after SIGTERM, and ending what the drain leaves takes up to 4.
 ENV PATH="/opt/llamasrv/bin:${PATH}" \
     HF_HOME=/cache/huggingface \
     LLAMASRV_CACHE_DIR=/cache/llamasrv \
+    LLAMASRV_DRAIN_TIMEOUT=5 \
     LLAMASRV_HOST=0.0.0.0 \
     LLAMASRV_PORT=8000
 USER 10001

@@ -101,7 +101,11 @@ def server_options(arguments: argparse.Namespace) -> ServerOptions:
     given = {**given_options(arguments, ServerFlags), **given_options(arguments, RequestDefaults)}
     if is_legacy and not (given.get("api_key") or from_file.get("api_key")):
         from_file["api_key"] = legacy.api_key()
-    return config.merge_options(from_file, given)
+    options = config.merge_options(from_file, given)
+    for name in ("LLAMASRV_API_KEY", "API_KEY")[: 1 + is_legacy]:
+        if os.environ.get(name) == "" and not options["api_key"]:
+            raise RequestError(f"{name} is empty, which would let anyone in. Give a key, or unset it.", "api_key")
+    return options
 
 
 def _read(path: Path, default_syntax: str) -> dict[str, Any]:

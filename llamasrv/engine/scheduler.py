@@ -162,9 +162,13 @@ class Scheduler(Generic[S]):
     def _is_overtaking_too_often(self, sequence: S) -> bool:
         return sequence is not self.waiting[0] and self.waiting[0].times_overtaken >= LOOKAHEAD
 
+    def _runs_alone(self, sequence: S) -> bool:
+        """Return whether a sequence gets an empty KV cache, which a seeded one needs in order to repeat exactly."""
+        return sequence.deterministic and not self.running and self.kv_cache.can_empty_for(sequence.scope)
+
     def _match(self, sequence: S) -> Match:
         """Look up the sequence's prompt in the prefix cache."""
-        if sequence.deterministic and not self.running:
+        if self._runs_alone(sequence):
             # With others waiting, a cache hit would change which of their tokens meet in a batch.
             limit = min(sequence.max_cached_length, self._exact_limit(sequence)) if len(self.waiting) == 1 else 0
             return self.kv_cache.match_exact(sequence.tokens, limit, sequence.scope, self._chunk_size)
@@ -194,7 +198,7 @@ class Scheduler(Generic[S]):
         return self.kv_cache.can_pin(committed + needed + HEADROOM)
 
     def _admit_one(self, sequence: S, match: Match) -> None:
-        is_alone = sequence.deterministic and not self.running
+        is_alone = self._runs_alone(sequence)
         claim = self.kv_cache.claim_alone if is_alone else self.kv_cache.claim
         sequence.slot = claim(sequence.tokens, sequence.spans, sequence.scope, match)
         self._alone = sequence if is_alone else None

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import cast
 
-from llamasrv.server.routes.openai.responses.store import ResponseStore, StoredResponse
+from llamasrv.server.routes.openai.responses.store import Key, ResponseStore, StoredResponse
 
 
 class SessionResponse(StoredResponse):
@@ -21,10 +21,10 @@ class SharedStore:
     def __init__(self) -> None:
         self._store = ResponseStore()
 
-    async def get(self, key: Hashable) -> SessionResponse | None:
+    async def get(self, key: Key) -> SessionResponse | None:
         return cast(SessionResponse | None, self._store.get(key))
 
-    async def change(self, key: Hashable, entry: SessionResponse | None) -> None:
+    async def change(self, key: Key, entry: SessionResponse | None) -> None:
         """Store `entry`, or delete the key if it is None."""
         if entry:
             self._store.put(key, entry)
@@ -36,7 +36,7 @@ class SharedStore:
 class StoreUpdate:
     """A write or deletion. It is sent in order with a response's chunks, so it applies before the response ends."""
 
-    key: Hashable
+    key: Key
     stored: StoredResponse | None
 
 
@@ -55,12 +55,12 @@ store_access: ContextVar[StoreAccess] = ContextVar("loan")
 class ReplicaStore(ResponseStore):
     """The store that a replica's routes see. It keeps nothing, and goes through the request's `StoreAccess`."""
 
-    def get(self, key: Hashable) -> StoredResponse | None:
+    def get(self, key: Key) -> StoredResponse | None:
         return store_access.get().stored
 
-    def put(self, key: Hashable, stored: StoredResponse) -> None:
+    def put(self, key: Key, stored: StoredResponse) -> None:
         store_access.get().report(StoreUpdate(key, stored))
 
-    def delete(self, key: Hashable) -> bool:
+    def delete(self, key: Key) -> bool:
         store_access.get().report(StoreUpdate(key, None))
         return store_access.get().stored is not None

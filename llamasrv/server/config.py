@@ -36,7 +36,7 @@ def read_document(path: Path, syntax: str) -> Table:
         raise RequestError(f"It is larger than {MAX_FILE_BYTES // 2**20} MiB, so it is no file of settings.")
     parse: Any = {"TOML": tomllib.loads, "JSON": json.loads, "YAML": yaml.safe_load}[syntax]
     try:
-        document = parse(data.decode("utf-8-sig"))
+        document = parse(text := data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise RequestError("It is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
@@ -45,6 +45,11 @@ def read_document(path: Path, syntax: str) -> Table:
         raise RequestError(f"It is not valid {syntax}: {' '.join(str(error).split())}") from None
     if not (isinstance(document, dict) and document):
         raise RequestError("It must hold settings by name, and has none.")
+    # YAML reads a blank value as null, which is how llama-cpp-python's files say that there is no key.
+    spelled = yaml.load(text, yaml.BaseLoader) if syntax == "YAML" else document
+    for name, value in spelled.items():
+        if name.lower().replace("-", "_") == "api_key" and value in ("", []):
+            raise RequestError(f"{name} is empty, which would let anyone in. Give a key, or remove the line.")
     return document
 
 

@@ -9,6 +9,7 @@ from textwrap import indent
 
 import nh3
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
 from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
@@ -19,6 +20,18 @@ _TAGS = {
     *("p", "h1", "h2", "h3", "h4", "h5", "h6", "blockquote", "ul", "ol", "li", "pre", "hr", "br"),
     *("table", "thead", "tbody", "tr", "th", "td", "a", "code", "em", "strong", "s"),
 }
+# One link's definition may be used any number of times, and a table's rows are filled up with empty cells.
+_MAX_GROWTH, _SLACK = 4, 10_000
+
+
+class _TooLargeError(Exception):
+    """The HTML would be many times the size of the text."""
+
+
+def _limit_tokens(state: StateBlock, *_: object) -> bool:
+    if len(state.tokens) > len(state.src) + _SLACK:
+        raise _TooLargeError
+    return False
 
 
 def _keep_code_in_prose(state: StateInline, silent: bool) -> bool:
@@ -47,14 +60,27 @@ def _image_as_link(_renderer: object, tokens: Sequence[Token], index: int, *_: o
 # The newline rule would strip the indentation of a paragraph's later lines.
 _parser = MarkdownIt("js-default").disable("newline")
 _parser.inline.ruler.before("emphasis", "code_in_prose", _keep_code_in_prose)
+# A table asks the rules that can end a block quote whether each of its rows ends it.
+_parser.block.ruler.before("table", "limit", _limit_tokens, {"alt": ["blockquote"]})
 _parser.core.ruler.push("indentation", _keep_indentation)
 _parser.add_render_rule("image", _image_as_link)
 
 
 def render(text: str) -> str:
-    """Return `text` as HTML. HTML in it stays text, and links may lead only to the web and to mail."""
+    """Return `text` as HTML. HTML in it stays text, and links may lead only to the web and to mail.
+
+    A text that would grow out of proportion is shown as it was written.
+    """
+    try:
+        tokens = _parser.parse(text)
+        links = (child for token in tokens for child in token.children or ())
+        if sum(len(str(value)) for link in links for value in link.attrs.values()) > _MAX_GROWTH * len(text) + _SLACK:
+            raise _TooLargeError
+        html = _parser.renderer.render(tokens, _parser.options, {})
+    except _TooLargeError:
+        html = f"<pre>{escape(text)}</pre>"
     return nh3.clean(
-        _parser.render(text),
+        html,
         tags=_TAGS,
         attributes={"a": {"href"}, "ol": {"start"}},
         url_schemes={"http", "https", "mailto"},

@@ -107,7 +107,7 @@ class ServerFlags(ModelSettings, total=False):
         Field(default=[], description="Keys, joined by commas, of which clients need one."),
     ]
     isolate_keys: Annotated[
-        bool, Field(default=False, description="Share no cached prefixes or drafts between API keys.")
+        bool, Field(default=True, description="Keep API keys from sharing or clearing each other's cached prefixes.")
     ]
     strict_fields: Annotated[
         bool, Field(default=False, description="Refuse a request with an unknown field, instead of ignoring the field.")

@@ -103,13 +103,20 @@ def test_a_cross_origin_page_cannot_call_a_loopback_server(url, headers, status,
         ({"allowed_hosts": "a.example,LLM.example"}, 200),
         ({"allowed_hosts": "*"}, 200),
         ({"api_key": "k"}, 200),
-        ({"host": "0.0.0.0"}, 200),
+        ({"host": "0.0.0.0"}, 403),
+        ({"host": "0.0.0.0", "api_key": "k"}, 200),
         ({"host": "0.0.0.0", "allowed_hosts": "a.example"}, 403),
     ],
 )
 def test_other_host_names(llm, options, status):
     with serving(llm, **options) as url:
         assert httpx.get(f"{url}/health", headers={"host": "llm.example:443"}).status_code == status
+
+
+def test_a_server_on_every_address_takes_the_names_of_a_private_network(llm):
+    with serving(llm, host="0.0.0.0") as url:
+        for name in ("localhost", "10.0.0.5:8000", "llamasrv:8000", "box.local", "llm.ai.svc.cluster.local"):
+            assert httpx.get(f"{url}/v1/models", headers={"host": name}).status_code == 200
 
 
 def test_a_model_name_is_only_a_name(url, model_path, monkeypatch):

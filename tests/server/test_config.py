@@ -34,6 +34,33 @@ def each(options, setting):
     return {model.name: model.settings[setting] for model in model_specs(options)}
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        *(("a.yaml", f"api_key:{value}\nmodels: [{{model: a.gguf}}]") for value in ("", ' ""', " # To do")),
+        ("a.json", '{"api_key": "", "models": [{"model": "a.gguf"}]}'),
+        ("a.toml", 'API-KEY = ""'),
+        ("a.toml", "api_key = []"),
+    ],
+)
+def test_an_empty_key_in_a_file_is_refused(options, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(RequestError, match="is empty, which would let anyone in"):
+        options("--config", tmp_path / name)
+
+
+def test_an_empty_key_elsewhere_is_refused_and_null_means_none(options, tmp_path, monkeypatch):
+    (tmp_path / "a.yaml").write_text("api_key: null\nmodels: [{model: a.gguf}]")
+    assert options("--config", tmp_path / "a.yaml")["api_key"] == []
+    for flag in ("--api-key", "--api_key"):
+        with pytest.raises(RequestError, match=r"api.key"):
+            options(flag, "")
+    monkeypatch.setenv("LLAMASRV_API_KEY", "")
+    with pytest.raises(RequestError, match="LLAMASRV_API_KEY is empty"):
+        options()
+    assert options("--api-key", "k")["api_key"] == ["k"]
+
+
 def test_models_repeat_with_or_without_names(options, monkeypatch):
     expected = {"chat": "org/a:Q4_0", "org/b": "org/b", "c.gguf": "/models/lr=1/c.gguf"}
     flags = "--model", "chat=org/a:Q4_0", "--model", "org/b", "--model", "/models/lr=1/c.gguf"

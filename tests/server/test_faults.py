@@ -106,6 +106,17 @@ def test_the_process_exits_with_1_when_its_engine_dies_or_hangs(tiny, tmp_path, 
 
 
 @pytest.mark.slow
+def test_the_process_exits_with_1_when_an_embedding_model_hangs(tiny, tmp_path):
+    patch = "import threading, llamasrv; llamasrv.Embedder._decode = lambda *_: threading.Event().wait()"
+    (tmp_path / "sitecustomize.py").write_text(patch)
+    flags = "--model", tiny(), "--pooling", "mean", "--step-timeout", 0.5
+    with server_process(*flags, env={"PYTHONPATH": str(tmp_path)}) as server:
+        response = httpx.post(f"{server.url}/v1/embeddings", json={"input": "a"}, timeout=60)
+        assert "The engine hung" in response.json()["error"]["message"]
+        assert server.wait(60) == 1
+
+
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize(("seconds", "tokens"), [(60, 40), pytest.param(0, 8000, marks=pytest.mark.slow)])
 def test_sigterm_lets_a_stream_finish_or_ends_it_with_an_event(model_path, seconds, tokens):

@@ -47,3 +47,20 @@ def test_words_are_kept_and_html_is_text(text):
     html = render(text)
     assert "<i>" not in html
     assert "```" in text or re.sub("<[^>]*>", "", html).count("Z") == text.count("Z")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[a]: https://a.example/" + "x" * 60_000 + "\n\n" + "[a] " * 2000,
+        '[a]: https://a.example/ "' + "x" * 60_000 + '"\n\n' + "![a] " * 2000,
+        ("|a" * 250 + "\n" + "|-" * 250 + "\n" + "b\n" * 250 + "\n") * 80,
+    ],
+    ids=["link", "image", "tables"],
+)
+def test_html_stays_in_proportion_to_its_text(text):
+    assert len(text) <= len(render(text)) < 2 * len(text)
+
+
+def test_a_definition_may_be_used_often():
+    assert render("[i]: https://a.example/x\n\n" + "See [i]. " * 500).count(LINK) == 500

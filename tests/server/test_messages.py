@@ -58,9 +58,11 @@ def test_structured_output_and_stop_sequences(claude):
     message = claude.messages.parse(**ASK, max_tokens=30, output_format=Place)
     assert (message.parsed_output, message.stop_reason) == (Place(city="Oslo"), "end_turn")
     config = {"format": {"type": "json_schema", "schema": OSLO}}
-    cut = both_ways(claude, **ASK, max_tokens=30, output_config=config, stop_sequences=["ity"])
-    assert (cut.stop_reason, cut.stop_sequence) == ("stop_sequence", "ity")
-    assert "".join(cut.content[0].text.split()) == '{"c'
+    whole = both_ways(claude, **ASK, max_tokens=30, output_config=config, stop_sequences=["ity"])
+    assert (whole.stop_reason, Place.model_validate_json(whole.content[0].text)) == ("end_turn", Place(city="Oslo"))
+    start, space, _ = both_ways(claude, **ASK, max_tokens=8).content[0].text.partition(" ")
+    cut = both_ways(claude, **ASK, max_tokens=8, stop_sequences=[space])
+    assert (cut.stop_reason, cut.stop_sequence, cut.content[0].text) == ("stop_sequence", " ", start)
 
 
 def test_a_tool_call_goes_back_as_history(claude):
@@ -116,6 +118,24 @@ def test_text_documents_reach_the_model_in_a_message_or_a_result(claude, llm):
         assert "\n".join(part["text"] for part in message["content"]) == text
     counted = claude.messages.count_tokens(model="any", messages=[{"role": "user", "content": blocks}])
     assert counted.input_tokens == len(llm.prompt_tokens(text))
+
+
+def test_a_history_from_anthropics_own_servers_goes_on(claude):
+    pdf = {"type": "document", "title": "Notes", "source": {"type": "base64", "data": "JVBERi0="}}
+    image = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+    found = [{"type": "web_search_result", "title": "Oslo today", "encrypted_content": "x" * 5000}]
+    blocks = [
+        {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "rain"}},
+        {"type": "web_search_tool_result", "tool_use_id": "s1", "content": found},
+        {"type": "tool_use", "id": "t1", "name": "Read File", "input": {}},
+    ]
+    results = [{"type": "tool_result", "tool_use_id": "t1", "content": [pdf, image]}, pdf]
+    messages = [*HELLO, {"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
+    tools = [{"name": "Read File", "input_schema": {"type": "object"}}]
+    assert claude.messages.create(model="any", messages=messages, tools=tools, max_tokens=1).usage.input_tokens < 500
+    text = "".join(part["text"] for part in chat_messages({"messages": messages})[1]["content"])
+    assert '"query": "rain"' in text
+    assert "Oslo today" in text
 
 
 def test_a_last_message_of_the_assistant_is_continued(claude, llm):

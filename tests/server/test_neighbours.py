@@ -82,7 +82,7 @@ def test_slow_preparations_delay_no_plain_request_and_abandoned_ones_are_dropped
         return prepare(self, prompt, *rest)
 
     monkeypatch.setattr(InputProcessor, "completion", completion)
-    with serving(small) as url, ExitStack() as cleanup:
+    with serving(small, max_queue=41 * 128) as url, ExitStack() as cleanup:
         cleanup.callback(gate.set)
         with ExitStack() as clients:
             for _ in range(40):
@@ -94,6 +94,19 @@ def test_slow_preparations_delay_no_plain_request_and_abandoned_ones_are_dropped
         gate.set()
         contexts[0].executor.shutdown()
     assert len(started) <= 8
+
+
+def test_requests_that_the_queue_cannot_take_are_never_prepared(small, contexts, monkeypatch):
+    gate, started, prepare = threading.Event(), [], InputProcessor.completion
+    monkeypatch.setattr(
+        InputProcessor, "completion", lambda *given: (started.append(1), gate.wait(60), prepare(*given))[2]
+    )
+    with serving(small, max_queue=8) as url, ExitStack() as cleanup:
+        cleanup.callback(gate.set)
+        cleanup.enter_context(sending(url, json.dumps(SHORT | {"n": 128})))
+        eventually(lambda: started)
+        assert post(url, SHORT | {"n": 128}).status_code == 429
+    assert len(started) == 1
 
 
 def test_the_loop_runs_between_the_pieces_of_a_large_document():

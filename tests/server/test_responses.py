@@ -207,10 +207,33 @@ def test_a_stored_response_belongs_to_its_key_and_drops_its_instructions(llm):
 def test_items_that_are_referred_to_outlive_their_responses():
     store = ResponseStore(capacity=1000)
     for turn in range(20):
-        assert [store.get_item(earlier) for earlier in range(turn)] == [{"turn": earlier} for earlier in range(turn)]
-        store.put(turn, {"input": [], "response": {"history": "x" * 300}})
-        store.put_item(turn, {"turn": turn})
-    assert store.get(0) is None
+        assert [store.get_item((0, earlier)) for earlier in range(turn)] == [
+            {"turn": earlier} for earlier in range(turn)
+        ]
+        store.put((0, turn), {"input": [], "response": {"history": "x" * 300}})
+        store.put_item((0, turn), {"turn": turn})
+    assert store.get((0, 0)) is None
+
+
+def test_one_key_cannot_push_out_the_responses_of_another():
+    store, stored = ResponseStore(capacity=1000), {"input": [], "response": {"history": "x" * 300}}
+    store.put((0, "a"), stored)
+    for turn in range(20):
+        store.put((1, turn), stored)
+    assert store.get((0, "a")) == store.get((1, 19)) == stored
+
+
+def test_hosted_calls_and_files_in_the_history_become_text(client):
+    items = [
+        {"role": "user", "content": [{"type": "input_file", "file_id": "file-1"}]},
+        {"type": "web_search_call", "id": "ws_1", "action": {"type": "search", "query": "rain"}},
+        {"type": "image_generation_call", "id": "ig_1", "result": "A" * 100_000},
+        {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image", "image_url": "data:,"}]},
+    ]
+    assert 100 < client.responses.input_tokens.count(input=items).input_tokens < 400
+    with pytest.raises(openai.BadRequestError, match="Extract the text of a PDF"):
+        client.responses.input_tokens.count(input=items[:1])
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 300))))
@@ -218,11 +241,11 @@ def test_the_store_keeps_the_newest_within_its_cap(puts):
     store = ResponseStore(capacity=250)
     for key, length in puts:
         stored = {"input": [], "response": {"a": "x" * length}}
-        store.put(key, stored)
-        assert store.get(key) == (stored if len(json.dumps(stored, separators=",:")) <= 250 else None)
+        store.put((0, key), stored)
+        assert store.get((0, key)) == (stored if len(json.dumps(stored, separators=",:")) <= 250 else None)
         assert store.size <= 250
     for key in range(6):
-        store.delete(key)
+        store.delete((0, key))
     assert store.size == 0
 
 

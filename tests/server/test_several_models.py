@@ -54,6 +54,14 @@ def score(registry, name, **fields):
     return ask(registry, name, **fields).json()["choices"][0]["logprobs"]["token_logprobs"][0]
 
 
+def test_props_loads_a_model_but_not_for_another_sites_image(three_models):
+    with hosting(models=three_models, n_ctx=256) as registry:
+        for headers in ({"sec-fetch-site": "cross-site"}, {"user-agent": "Mozilla/5.0"}):
+            assert http.get(f"{registry.url}/props?model=b", headers=headers).status_code == 403
+        assert loaded(registry) == []
+        assert http.get(f"{registry.url}/props?model=b").json()["default_generation_settings"]["n_ctx"] == 256
+
+
 def loaded(registry):
     return [card["id"] for card in http.get(f"{registry.url}/v1/models").json()["data"] if card["loaded"]]
 

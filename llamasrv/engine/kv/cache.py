@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 from llamasrv.engine.kv.checkpoints import CheckpointBudget, thinned, total_bytes
 from llamasrv.engine.kv.follower import Follower
 from llamasrv.engine.kv.host_cache import MIN_OFFLOAD_TOKENS, HostPrefix, HostPrefixCache, State, latest_checkpoint
 from llamasrv.engine.kv.media_spans import MediaSpans
+from llamasrv.engine.kv.owners import of_largest_owner, owner_of
 from llamasrv.engine.kv.prefix_index import PrefixIndex, common_prefix
 from llamasrv.engine.kv.slot import Slot
 from llamasrv.native.memory import MemoryKind
@@ -75,6 +77,7 @@ class KVCache:
         checkpoint_bytes = cache_bytes - self.host_cache.capacity
         self.checkpoints = CheckpointBudget(self.slots, checkpoint_bytes, self.drafts_need_checkpoints)
         self._followers = followers
+        self._has_owners = False
         self._memory = memory
         self._clock = itertools.count(1)
         self._index = PrefixIndex[Slot]()
@@ -139,6 +142,17 @@ class KVCache:
                 best = Match(length, source) if length > best.length else best
         return best
 
+    def can_empty_for(self, scope: Hashable) -> bool:
+        """Return whether the host cache has room for the other owners' prefixes, which `claim_alone` evicts."""
+        owner = owner_of(scope)
+        others = [slot for slot in self.slots if slot.length >= MIN_OFFLOAD_TOKENS and owner_of(slot.scope) != owner]
+        if not others:
+            return True
+        needed = sum(self._memory.state_size(slot.seq) for slot in self.slots if slot.length)
+        return self.host_cache.has_room(
+            needed + total_bytes([slot.checkpoints for slot in self.slots]), len(self.slots)
+        )
+
     def claim_alone(self, tokens: array[int], spans: MediaSpans, scope: Hashable, match: Match) -> Slot:
         """As `claim` with a result of `match_exact`, but move every other prefix to the host cache.
 
@@ -181,6 +195,7 @@ class KVCache:
         self.trim(slot, match.length)
         slot.tokens, slot.scope = tokens, scope
         slot.busy = True
+        self._has_owners = self._has_owners or bool(owner_of(scope))
         self._index.put(slot, scope, tokens[:])
         slot.checkpoint_positions = set()
         if isinstance(source, HostPrefix):
@@ -314,8 +329,17 @@ class KVCache:
                 self.host_cache.add(entry)
 
     def _least_recently_used(self, exclude: object = None) -> Slot | None:
-        idle = (slot for slot in self.slots if slot.length and not slot.busy and slot is not exclude)
-        return min(idle, key=lambda slot: slot.last_used, default=None)
+        idle = [slot for slot in self.slots if slot.length and not slot.busy and slot is not exclude]
+        idle.sort(key=lambda slot: slot.last_used)
+        if idle and self._has_owners:
+            # A slot's count decides when the slots have run out, and its cells when those have.
+            is_short_of_slots = all(slot.length or slot.busy for slot in self.slots)
+            size: Callable[[Slot], int] = (lambda _: 1) if is_short_of_slots else (lambda slot: slot.length)
+            held = Counter[str]()
+            for slot in self.slots:
+                held[owner_of(slot.scope)] += size(slot) if slot.busy else 0
+            idle = of_largest_owner(idle, size, held)
+        return idle[0] if idle else None
 
     def _rollback_length(self, slot: Slot, length: int) -> int:
         """Return the greatest length, up to `length`, that the slot can roll back to."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llamasrv.engine.kv.owners import of_largest_owner, owner_of
 from llamasrv.engine.kv.prefix_index import PrefixIndex
 from llamasrv.native.memory import MemoryKind
 
@@ -79,9 +80,22 @@ class HostPrefixCache:
                 superseded.append(entry)  # An earlier turn of the same conversation.
         for entry in superseded:
             self._remove(entry)
-        while self.size + size > self.capacity or len(self._entries) >= MAX_ENTRIES:
-            self._remove(next(iter(self._entries)))
+        while not self.has_room(size):
+            if not self._evict_for(owner_of(scope), size):
+                return False
         return True
+
+    def has_room(self, size: int, n_entries: int = 1) -> bool:
+        return self.size + size <= self.capacity and len(self._entries) + n_entries <= MAX_ENTRIES
+
+    def _evict_for(self, owner: str, size: int) -> bool:
+        """Remove the oldest entry of the owner with the most, unless that is another's who has less than `size`."""
+        is_counted = len(self._entries) >= MAX_ENTRIES
+        held = Counter({owner: 1 if is_counted else size})
+        oldest, *_ = of_largest_owner(list(self._entries), lambda entry: 1 if is_counted else entry.size, held)
+        if is_fair := held[owner_of(oldest.scope)] >= held[owner]:
+            self._remove(oldest)
+        return is_fair
 
     def add(self, entry: HostPrefix) -> None:
         self._entries[entry] = None

@@ -24,6 +24,8 @@ KEEP_GIL_PREFIXES = (
     "llama_vocab_",
     "llama_token_to_piece",
     "llama_sampler_accept",
+    "llama_sampler_chain_",
+    "llama_sampler_free",
     "llama_memory_seq_",
     "llama_get_logits",
 )

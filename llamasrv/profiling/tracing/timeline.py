@@ -120,6 +120,7 @@ class _RequestClock:
     reads: list[Read]
     last_step: int = -2
     next_position: int = -1
+    prompt_end: int = -1
     pending: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
 
     def add_step(self, index: int, step: Step, work: Work) -> None:
@@ -127,6 +128,8 @@ class _RequestClock:
         for phase, seconds in _phases(step, "prefill" if work.is_prefill else "decode"):
             self.pending[phase] += seconds
         self.clock, self.last_step = step.end, index
+        if work.is_prefill:
+            self.prompt_end = work.position + work.tokens
 
     def emit_tokens(self, step: Step, work: Work) -> Iterator[Token]:
         parts = tuple(seconds / work.produced for seconds in self.pending.values())
@@ -134,6 +137,8 @@ class _RequestClock:
         first = work.position + work.tokens
         # Under logprobs, tokens that a grammar forced come out only with the pass that scores them.
         first = self.next_position if work.position < self.next_position < first else first
+        # A pass that scores a branch of some choices gives tokens in the branch's place.
+        first = work.position if work.position == max(self.next_position, self.prompt_end) else first
         self.next_position = first + work.produced
         for position in range(first, self.next_position):
             delivery = self._delivery(position, step.end - step.post)

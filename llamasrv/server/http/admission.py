@@ -46,7 +46,8 @@ class Reservation:
 
         Any free capacity admits the whole request, so that one with more choices than the queue holds can run too.
         """
-        self.check_queue()
+        if count > self._sequences:
+            self.check_queue()
         self._limits.sequences += count - self._sequences
         self._sequences = count
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import base64
+import hashlib
 import ipaddress
 import secrets
+import socket
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -15,10 +17,13 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from llamasrv.engine.kv.owners import owned_salt
 from llamasrv.server.settings import ServerOptions
 
 # No public DNS serves these, so no web page can be loaded from them.
 _LOCAL_SUFFIXES = (".localhost", ".internal")
+# Nor these, which machines on a private network go by. Docker Compose's names have no dot at all.
+_NETWORK_SUFFIXES = (".local", ".home.arpa", ".lan", ".svc")
 
 
 async def require_key(request: Request) -> None:
@@ -44,11 +49,26 @@ async def require_key_or_password(request: Request) -> None:
         raise HTTPException(401, message, {"WWW-Authenticate": 'Basic realm="The API key is the password"'})
 
 
+def has_isolated_keys(request: Request) -> bool:
+    """Return whether the server has several keys, whose holders must not learn of or disturb each other's work."""
+    options = request.app.state.options
+    return bool(options["isolate_keys"]) and len(set(options["api_key"])) > 1
+
+
 def cache_salt(request: Request, asked: str | None = None) -> str | None:
-    """Return the `cache_salt` for a generation. With `isolate_keys`, each API key gets its own prefix cache."""
-    if not request.app.state.options["isolate_keys"]:
+    """Return the `cache_salt` for a generation. Each isolated key gets salts of its own."""
+    if not has_isolated_keys(request):
         return asked
-    return f"{request.state.key_index}:{asked or ''}"
+    return owned_salt(str(request.state.key_index), hashlib.sha256(asked.encode()).hexdigest() if asked else "")
+
+
+def may_be_embedded(request: Request) -> bool:
+    """Return whether another site's page may have caused the request, as an `<img>` does, without any `Origin`."""
+    headers = request.headers
+    is_known = "origin" in headers or headers.get("sec-fetch-site") in ("same-origin", "none")
+    # A page can add neither of these headers without a preflight.
+    has_key = bool(_credentials(request, "bearer") or headers.get("x-api-key"))
+    return request.method in ("GET", "HEAD") and _may_be_browser(headers) and not (is_known or has_key)
 
 
 def _credentials(request: Request, scheme: str) -> str:
@@ -111,9 +131,11 @@ class CrossOriginGuard:
         self._refuse = refuse
         self._origins = options["cors_origins"]
         self._hosts = [host.lower() for host in options["allowed_hosts"]]
-        # A rebound page has no key, and a server that is open to the network has host names that we cannot know.
-        is_exposed_to_rebinding = is_loopback(options["host"]) and not options["api_key"]
-        self._checks_host = "*" not in self._hosts and (is_exposed_to_rebinding or bool(self._hosts))
+        # A rebound page has no key.
+        self._checks_host = "*" not in self._hosts and (not options["api_key"] or bool(self._hosts))
+        self._takes_network_names = not (is_loopback(options["host"]) or self._hosts)
+        if self._takes_network_names:
+            self._hosts = [socket.gethostname().lower(), options["host"].lower()]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -136,6 +158,7 @@ class CrossOriginGuard:
         try:
             name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
             is_local = name == "localhost" or name.endswith(_LOCAL_SUFFIXES)
+            is_local |= self._takes_network_names and ("." not in name or name.endswith(_NETWORK_SUFFIXES))
             if not (is_local or name in self._hosts or host in self._hosts):
                 ipaddress.ip_address(name)  # Raises for a name. An IP address cannot be rebound.
         except ValueError:

@@ -14,8 +14,9 @@ from fastapi import HTTPException, Request
 from pydantic_core import from_json
 
 from llamasrv._options import adapter
+from llamasrv.api.options import MAX_CHOICES
 from llamasrv.errors import RequestError
-from llamasrv.server.http.executors import MAX_PLAIN_BYTES, kind_of
+from llamasrv.server.http.executors import MAX_PLAIN_BYTES, count_choices, kind_of
 from llamasrv.server.http.ignored import ignored_fields
 from llamasrv.server.http.request_context import request_context
 from llamasrv.server.http.spellings import respell
@@ -53,6 +54,9 @@ async def read_body(request: Request, kind: type[T]) -> T:
         body, unknown = await asyncio.get_running_loop().run_in_executor(executors["parsing"], _without_gc, read)
     for name, known in unknown.items():
         ignored_fields(request).add(name, known)
+    # Preparing thousands of choices takes the GIL from the engine, so they get their place in the queue before that.
+    if 1 < (n_choices := count_choices(body)) <= MAX_CHOICES:
+        request_context(request).reservation.reserve_sequences(n_choices)
     request_context(request).executor = executors[kind_of(data, body)]
     return cast(T, body)
 

@@ -31,12 +31,17 @@ def create_executors() -> dict[Kind, Executor]:
     }
 
 
-def kind_of(data: bytearray, body: Mapping[str, Any]) -> Kind:
-    """Return the kind of a request, from the text of its body and the validated fields."""
+def count_choices(body: Mapping[str, Any]) -> int:
+    """Return how many sequences the validated fields of a request ask for."""
     prompt = body.get("prompt")
     prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
+    return prompts * int(body.get("n", 1))
+
+
+def kind_of(data: bytearray, body: Mapping[str, Any]) -> Kind:
+    """Return the kind of a request, from the text of its body and the validated fields."""
     # DRY's sampler searches the whole vocabulary for its sequence breakers.
-    if prompts * body.get("n", 1) > MAX_PLAIN_CHOICES or body.get("dry_multiplier"):
+    if count_choices(body) > MAX_PLAIN_CHOICES or body.get("dry_multiplier"):
         return "sampling"
     if any(body.get(name) for name in _CONSTRAINT_FIELDS):
         return "constrained"

@@ -74,9 +74,9 @@ async def error_response(request: Request, error: Exception) -> Response:
 
 
 async def cancel_on_disconnect(request: Request, work: Awaitable[T]) -> T:
-    """Await `work`, but cancel it if the client disconnects. The body must have been read."""
+    """Await `work`, but cancel it if the client disconnects. Any body that is still unread is dropped."""
     task = asyncio.ensure_future(work)
-    disconnect = asyncio.ensure_future(request.receive())
+    disconnect = asyncio.ensure_future(_disconnection(request))
     try:
         await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
@@ -85,6 +85,11 @@ async def cancel_on_disconnect(request: Request, work: Awaitable[T]) -> T:
     finally:
         task.cancel()
         disconnect.cancel()
+
+
+async def _disconnection(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
 
 
 def _openai_error_event(error: Exception) -> bytes:

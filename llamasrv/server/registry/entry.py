@@ -14,10 +14,11 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal, TypeVar
 
 from llamasrv._options import only
-from llamasrv.api.embedder import Embedder
+from llamasrv.api.embedder import Embedder, watched
 from llamasrv.api.llm import LLM, engine_of
 from llamasrv.api.loading import EmbeddingModelError
 from llamasrv.api.options import LLMOptions
+from llamasrv.api.passes import PassThread
 from llamasrv.engine.core import Engine
 from llamasrv.errors import LlamasrvError
 from llamasrv.models.memory import MemorySize
@@ -51,6 +52,8 @@ class ModelEntry:
         """The context length at its last load."""
         self.ref_count = 0
         """The number of requests that use it or wait for it."""
+        self.key_indexes: set[int] = set()
+        """The API keys that have asked for it since it was last unloaded."""
         self.on_release: Callable[[], None] = lambda: None
         self.last_used = time.monotonic()
         self.footprint: MemorySize | None = None
@@ -71,6 +74,12 @@ class ModelEntry:
         return engine_of(instance) if isinstance(instance, LLM) else None
 
     @property
+    def worker(self) -> Engine | PassThread | None:
+        """What runs its forward passes, if it is loaded."""
+        instance = self.instance
+        return watched(instance) if isinstance(instance, Embedder) else self.engine
+
+    @property
     def max_length(self) -> int | None:
         """The context length, if it is known. An `n_ctx` shared by all models may exceed an embedding model's."""
         is_n_ctx_certain = self.embeds is False or "n_ctx" in self.spec.own
@@ -86,8 +95,8 @@ class ModelEntry:
     @property
     def is_idle(self) -> bool:
         """Whether it is loaded and unused. A hung or failed engine is never idle, as unloading would hide that."""
-        engine = self.engine
-        return bool(self.instance) and not self.ref_count and not (engine and (engine.busy_since or engine.failure))
+        worker = self.worker
+        return worker is not None and not (self.ref_count or worker.busy_since or worker.failure)
 
     @property
     def is_loading_or_unloading(self) -> bool:
@@ -137,13 +146,14 @@ class ModelEntry:
 
         logger.info("Unloading %s: %s.", self.name, _WHY[reason])
         self.unloads[reason] += 1
+        self.key_indexes.clear()
         self.unloading = self.run_in_thread(self._free_and_collect, self._detach())
         self.unloading.add_done_callback(on_unloaded)
 
     def abort(self, failure: LlamasrvError) -> None:
-        """End the engine's requests with `failure`."""
-        if engine := self.engine:
-            engine.abort(failure)
+        """End the model's requests with `failure`."""
+        if worker := self.worker:
+            worker.abort(failure)
 
     def observe(self, observer: Observer) -> None:
         """Apply `observer` to the model now if it is loaded, and at each later load."""

@@ -56,9 +56,9 @@ class ModelRegistry:
     def failure(self) -> LlamasrvError | None:
         """The error that stops the server from serving and calls for a restart, if there is one."""
         for model in self.models:
-            if (engine := model.engine) and engine.failure:
-                return engine.failure
-            # An embedder has no engine to fail, and closes when it loses an RPC worker.
+            if (worker := model.worker) and worker.failure:
+                return worker.failure
+            # An embedder closes when it loses an RPC worker.
             if (instance := model.instance) and (reason := internals.why_closed(instance.model)):
                 return ClosedError(reason)
         return None
@@ -125,8 +125,8 @@ class ModelRegistry:
                     model.abort(DecodeError(f"The engine hung: {cause}."))
 
     def _running_steps(self) -> list[tuple[ModelEntry, float]]:
-        """Return each model that is in an engine step, with the time at which that began."""
-        return [(model, start) for model in self.models if (engine := model.engine) and (start := engine.busy_since)]
+        """Return each model that is in a step, with the time at which that began."""
+        return [(model, start) for model in self.models if (worker := model.worker) and (start := worker.busy_since)]
 
 
 def _check(model: ModelEntry) -> None:

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fastapi import Request
+from fastapi import HTTPException, Request
 from typing_extensions import TypedDict
 
 from llamasrv import LLM, Embedder, native
@@ -16,7 +16,7 @@ from llamasrv.api.results import Result, T
 from llamasrv.api.streams import AsyncStream
 from llamasrv.chat.effort import EFFORTS
 from llamasrv.errors import RequestError
-from llamasrv.server.http.auth import cache_salt
+from llamasrv.server.http.auth import cache_salt, may_be_embedded
 from llamasrv.server.http.executors import MAX_PLAIN_BYTES
 from llamasrv.server.http.ignored import note_ignored
 from llamasrv.server.http.request_context import request_context
@@ -70,12 +70,16 @@ async def vocabulary(request: Request, body: Mapping[str, Any]) -> native.Vocab:
 def _acquire(request: Request, body: Mapping[str, Any]) -> tuple[str, ModelEntry]:
     """Look up the model that `body` names, and keep it from being unloaded until the response has ended."""
     name, model = registry(request).find(body.get("model"))
+    if not model.instance and may_be_embedded(request):
+        raise HTTPException(403, f"{name} is not loaded, and a link or an image on another site may not load it.")
     request_context(request).acquire_model(name, model)
     return name, model
 
 
 async def _loaded(request: Request, model: ModelEntry) -> LLM | Embedder:
-    return model.instance or await cancel_on_disconnect(request, registry(request).loader.ensure_loaded(model))
+    instance = model.instance or await cancel_on_disconnect(request, registry(request).loader.ensure_loaded(model))
+    model.key_indexes.add(request.state.key_index)
+    return instance
 
 
 def drop_unusable_reasoning(

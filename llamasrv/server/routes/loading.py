@@ -9,6 +9,7 @@ from pydantic import with_config
 from typing_extensions import TypedDict
 
 from llamasrv._options import STRICT_KEYS
+from llamasrv.server.http.auth import has_isolated_keys
 from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.responses import json_response
 from llamasrv.server.registry.model_registry import registry
@@ -36,6 +37,8 @@ async def unload_model(request: Request) -> Response:
     name, model = models.find(body.get("model"))
     if models.is_borrowed:
         raise HTTPException(409, f"{name} belongs to the program that runs this server, and cannot be unloaded.")
+    if has_isolated_keys(request) and model.key_indexes - {request.state.key_index}:
+        raise HTTPException(403, f"Other keys have used {name}, and unloading it would drop their cached prompts.")
     if not models.loader.unload_unless_busy(model):
         raise HTTPException(409, f"{name} is in use. Try again when its requests have ended.")
     if model.unloading:

@@ -16,6 +16,7 @@ from llamasrv import LLM
 from llamasrv._options import STRICT_KEYS
 from llamasrv.api import tracing
 from llamasrv.api.llm import traced
+from llamasrv.server.http.auth import has_isolated_keys
 from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.responses import lazy_json_response
 from llamasrv.server.registry.model_registry import ModelRegistry
@@ -84,7 +85,7 @@ async def stop_trace(request: Request) -> Response:
 
 async def _live_trace(request: Request) -> LiveTrace:
     await read_body(request, TraceBody)
-    if request.app.state.options["isolate_keys"]:
+    if has_isolated_keys(request):
         raise HTTPException(403, "A trace would show one key's requests to another. Start the server with --trace.")
     found: LiveTrace = request.app.state.live_trace
     return found

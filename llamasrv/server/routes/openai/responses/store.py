@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections import Counter, OrderedDict, defaultdict
 from typing import NotRequired, TypedDict, cast
 
 from pydantic_core import to_json
@@ -12,6 +11,9 @@ from pydantic_core import to_json
 from llamasrv.server.http.responses import Json
 
 MAX_STORED_BYTES = 64 * 2**20
+
+Key = tuple[int, str]
+"""The index of an API key, and an id."""
 
 
 class StoredResponse(TypedDict):
@@ -26,47 +28,56 @@ class ResponseStore:
     """Holds JSON text, whose size is known exactly. Only the event loop's thread uses it."""
 
     def __init__(self, capacity: int = MAX_STORED_BYTES) -> None:
-        self.size = 0
         self._capacity = capacity
-        self._entries = OrderedDict[Hashable, bytes]()
+        self._entries = defaultdict[int, OrderedDict[tuple[str, str], bytes]](OrderedDict)
+        self._sizes = Counter[int]()
+        """Both are by API key. The one that has the most loses its entries first."""
 
-    def put(self, key: Hashable, stored: StoredResponse) -> None:
+    @property
+    def size(self) -> int:
+        return self._sizes.total()
+
+    def put(self, key: Key, stored: StoredResponse) -> None:
         """Store a response, evicting the least recently used if needed. One larger than the capacity is dropped."""
-        self._put(("response", key), stored)
+        self._put("response", key, stored)
 
-    def get(self, key: Hashable) -> StoredResponse | None:
-        return cast(StoredResponse | None, self._get(("response", key)))
+    def get(self, key: Key) -> StoredResponse | None:
+        return cast(StoredResponse | None, self._get("response", key))
 
-    def delete(self, key: Hashable) -> bool:
+    def delete(self, key: Key) -> bool:
         """Remove a response, and return whether it was there."""
-        return self._delete(("response", key))
+        return self._delete("response", key)
 
-    def put_item(self, key: Hashable, item: Json) -> None:
+    def put_item(self, key: Key, item: Json) -> None:
         """Store an output item. While it is referred to, it outlives its response, which holds the whole history."""
-        self._put(("item", key), item)
+        self._put("item", key, item)
 
-    def get_item(self, key: Hashable) -> Json | None:
-        return cast(Json | None, self._get(("item", key)))
+    def get_item(self, key: Key) -> Json | None:
+        return cast(Json | None, self._get("item", key))
 
-    def delete_item(self, key: Hashable) -> None:
-        self._delete(("item", key))
+    def delete_item(self, key: Key) -> None:
+        self._delete("item", key)
 
-    def _put(self, key: Hashable, value: object) -> None:
-        self._delete(key)
+    def _put(self, kind: str, key: Key, value: object) -> None:
+        self._delete(kind, key)
         if len(data := to_json(value)) > self._capacity:
             return
-        self._entries[key] = data
-        self.size += len(data)
+        owner, id = key
+        self._entries[owner][kind, id] = data
+        self._sizes[owner] += len(data)
         while self.size > self._capacity:
-            self._delete(next(iter(self._entries)))
+            [(largest, _)] = self._sizes.most_common(1)
+            self._sizes[largest] -= len(self._entries[largest].popitem(last=False)[1])
 
-    def _get(self, key: Hashable) -> object:
-        if key not in self._entries:
+    def _get(self, kind: str, key: Key) -> object:
+        entries, id = self._entries[key[0]], key[1]
+        if (kind, id) not in entries:
             return None
-        self._entries.move_to_end(key)
-        return json.loads(self._entries[key])
+        entries.move_to_end((kind, id))
+        return json.loads(entries[kind, id])
 
-    def _delete(self, key: Hashable) -> bool:
-        data = self._entries.pop(key, b"")
-        self.size -= len(data)
+    def _delete(self, kind: str, key: Key) -> bool:
+        owner, id = key
+        data = self._entries[owner].pop((kind, id), b"")
+        self._sizes[owner] -= len(data)
         return bool(data)
