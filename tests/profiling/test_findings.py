@@ -87,7 +87,7 @@ def test_each_model_of_a_process_keeps_its_own_recording(tiny, tmp_path, monkeyp
     assert sorted(trace(recording=file)["tokens"] for file in tmp_path.rglob("recording.jsonl")) == [3, 5]
 
 
-def test_a_running_server_is_traced_without_its_text_or_paths(tiny, tmp_path):
+def test_a_running_server_is_traced_without_its_text_or_paths(tiny, tmp_path, capsys):
     with (
         LLM(tiny(), n_ctx=256, system="a secret") as llm,
         serving(llm, api_key="k") as url,
@@ -100,7 +100,8 @@ def test_a_running_server_is_traced_without_its_text_or_paths(tiny, tmp_path):
         assert len(llm._engine._observers) == 1  # The metrics'.
         stop = httpx.post(f"{url}/extras/trace/stop", json={}, headers={"Authorization": "Bearer k"})
         assert stop.status_code == 409
-        with serving(llm, api_key="k", isolate_keys=True) as url:
+        with serving(llm, api_key="k,other") as url:
             assert main(["profile", "trace", "--url", url, "--api-key", "k"]) == 2
+            assert "403" in capsys.readouterr().err
     assert json.loads((tmp_path / "trace.json").read_text())["requests"]
     assert not any("secret" in file.read_text() for file in tmp_path.rglob("*.json*"))
