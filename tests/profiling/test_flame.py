@@ -79,7 +79,8 @@ def test_a_workload_shows_python_above_native_frames_and_no_loading(model_path, 
 def test_an_idle_server_is_waiting_and_its_model_is_recognised(tiny):
     with server_process("--model", tiny(), "--n-ctx", 128) as server:
         document = flame(pid=server.pid, seconds=1, rate=10)
-    assert document["threads"][stacks.ENGINE]["waiting"] == 1
+    # One sample of the watchdog at work would leave the idle engine out of the summary, so this reads the stacks.
+    assert {stacks.kind(one["frames"]) for one in document["stacks"] if one["thread"] == stacks.ENGINE} == {"waiting"}
     assert document["provenance"]["model"] == tiny().name
 
 
