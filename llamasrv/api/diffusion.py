@@ -21,7 +21,6 @@ _NOT_IN_ORDER = "it does not sample its tokens in order"
 # For each option, the values that ask for nothing, and why no other can apply.
 _REFUSED_AT_LOAD: dict[str, tuple[tuple[object, ...], str]] = {
     "draft": (("auto", "none"), _NOT_IN_ORDER),
-    "fill_table": (("idle", "never"), _NOT_IN_ORDER),
     "max_rollback": ((0,), _NO_CACHE),
     "type_k": (("f16",), _NO_CACHE),
     "type_v": (("f16",), _NO_CACHE),

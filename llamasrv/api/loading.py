@@ -15,7 +15,6 @@ from llamasrv.api import diffusion
 from llamasrv.api.fitting import fit_context, fit_weights
 from llamasrv.api.options import LLMOptions
 from llamasrv.api.speculation import load_speculation, wants_mtp
-from llamasrv.api.table_filling import table_filler
 from llamasrv.chat import ChatFormat
 from llamasrv.chat.template import Template
 from llamasrv.engine.core import Engine
@@ -114,16 +113,8 @@ def _start_causal_engine(
     speculation, interval = load_speculation(context, options), options["stream_interval"] / 1000
     stepper = Stepper(context, speculation, cache_bytes=cache_ram * memory.MIB, interval=interval)
     options["max_rollback"] = stepper.scheduler.kv_cache.max_rollback
-    filler = table_filler(stepper, chat_format, options)
     warm_up.join(MAX_WARM_UP_SECONDS)
-    engine = Engine(stepper, options["max_model_len"] or context.n_ctx, filler)
-    if filler and options["fill_table"] == "now":
-        try:
-            engine.run_now(filler)
-        except BaseException:
-            engine.close()
-            raise
-    return engine
+    return Engine(stepper, options["max_model_len"] or context.n_ctx)
 
 
 def read_template(given: str | None) -> str | None:

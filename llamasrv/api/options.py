@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Required
+from typing import Annotated, Any, Required
 
 from pydantic import BeforeValidator, Field, SkipValidation, with_config
 from typing_extensions import TypedDict
@@ -61,14 +61,6 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
         Field(
             default="auto",
             description="Speculative decoding: auto, ngram, recycle, mtp, a drafter or layers:N, with commas; or none.",
-        ),
-    ]
-    fill_table: Annotated[
-        Literal["idle", "now", "never"] | None,
-        BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
-        Field(
-            default=None,
-            description="When the model fills the table of recycle: idle, now or never. Default: idle in the server.",
         ),
     ]
     max_rollback: Annotated[

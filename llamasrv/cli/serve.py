@@ -39,7 +39,7 @@ examples:
 _GROUPS = {
     "model": "model alias n_ctx max_model_len chat_template tool_format mmproj image_hosts pooling *lora config",
     "network and access": "host port api_key isolate_keys cors_origins allowed_hosts root_path ssl_*",
-    "speed and memory": "n_threads n_parallel n_batch draft fill_table max_rollback flash_attn type_? cache_ram "
+    "speed and memory": "n_threads n_parallel n_batch draft max_rollback flash_attn type_? cache_ram "
     "own_kernels mmap mlock repack",
     "GPUs": "n_gpu_layers device tensor_split split_mode main_gpu override_tensor n_cpu_moe rpc",
     "several models": "max_loaded idle_timeout load_wait",

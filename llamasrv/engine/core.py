@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from time import perf_counter
 from weakref import WeakSet
 
-from llamasrv.engine.decoder import Decoder, IdleTask
+from llamasrv.engine.decoder import Decoder
 from llamasrv.engine.output.queue import OutputQueue
 from llamasrv.engine.request import Request
 from llamasrv.engine.sequence import Sequence
@@ -49,7 +49,7 @@ class RequestHandle:
 class Engine:
     """Runs steps on a thread of its own. Any thread may call its methods."""
 
-    def __init__(self, stepper: Decoder, max_model_len: int, idle_task: IdleTask | None = None) -> None:
+    def __init__(self, stepper: Decoder, max_model_len: int) -> None:
         context = stepper.context
         self.limits = EngineLimits(context.n_ctx, max_model_len, context.n_batch, stepper.n_seq)
         self.context_options = context.options
@@ -65,9 +65,6 @@ class Engine:
         self._is_abandoned = False
         self._vocab = context.model.vocab
         self._is_on_cpu = not internals.gpus(context.model)
-        self._idle_task = idle_task
-        self._stats_when_idle: EngineStats | None = None
-        """Set during an idle task, whose sequences are no load."""
         self._output_queues = WeakSet[OutputQueue]()
         # A SimpleQueue may be written to from a finalizer, which can run in the middle of anything.
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -107,7 +104,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         """Return the present load. It does not wait for the step under way, so counts may be of either side of it."""
-        return self._stats_when_idle or self._stepper.stats()
+        return self._stepper.stats()
 
     def owns(self, handle: RequestHandle) -> bool:
         """Return whether `handle` was submitted to this engine."""
@@ -164,18 +161,6 @@ class Engine:
         while not self.failure and not reached.wait(0.1):
             pass
 
-    def run_now(self, task: IdleTask) -> None:
-        """Run a task on an idle engine without its delay, and wait for it."""
-        done = threading.Event()
-
-        def command() -> None:
-            self._run_task(task)
-            done.set()
-
-        self._commands.put(command)
-        while not self.failure and not done.wait(0.1):
-            pass
-
     def _add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             if self.failure:
@@ -226,23 +211,10 @@ class Engine:
 
     def _wait_for_command(self) -> Callable[[], None]:
         """Block until there is a command, leaving the cores to other models meanwhile."""
-        while True:
-            threadpool.end_work()
-            try:
-                return self._commands.get(timeout=self._idle_task.delay() if self._idle_task else None)
-            except Empty:
-                pass
-            finally:
-                self._claim_cores()
-            assert self._idle_task
-            self._run_task(self._idle_task)
-
-    def _run_task(self, task: IdleTask) -> None:
-        self._stats_when_idle = self._stepper.stats()
-        try:
-            task.run(lambda: not self._commands.empty())
-        finally:
-            self._stats_when_idle = None
+        threadpool.end_work()
+        command = self._commands.get()
+        self._claim_cores()
+        return command
 
     def _iterate(self) -> None:
         """Run the queued commands, then one step if there is work."""

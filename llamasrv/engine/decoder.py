@@ -1,9 +1,8 @@
-"""What the engine's thread drives: a decoder that steps its sequences, and work for when there are none."""
+"""What the engine's thread drives: a decoder that steps its sequences."""
 
 from __future__ import annotations
 
 from collections import abc
-from collections.abc import Callable
 from typing import Protocol
 
 from llamasrv.engine.sequence import Sequence
@@ -41,13 +40,3 @@ class Decoder(Protocol):
         """Do brief work that can wait until no sequence does."""
 
     def stats(self) -> EngineStats: ...
-
-
-class IdleTask(Protocol):
-    """Long work for an idle engine."""
-
-    def delay(self) -> float | None:
-        """Return for how many seconds the engine must be idle before `run`; None once nothing is left to do."""
-
-    def run(self, is_interrupted: Callable[[], bool]) -> None:
-        """Work until done or interrupted, and leave the decoder idle."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import tomllib
 from collections.abc import Mapping
@@ -112,6 +113,9 @@ def _normalize_keys(table: Table, prefix: str) -> Table:
         if (name := key.lower().replace("-", "_")) in normalized:
             raise RequestError(f"{prefix}{name} is given twice. Keep one.")
         normalized[name] = value
+    # Files of version 1 may have this key, which never changed an answer.
+    if normalized.pop("fill_table", None) is not None:
+        logging.getLogger("llamasrv.server").warning("%sfill_table no longer has any effect. Remove it.", prefix)
     return normalized
 
 

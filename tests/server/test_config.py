@@ -9,6 +9,7 @@ from llamasrv.cli import build_parser
 from llamasrv.cli.serve import server_options
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import DEFAULT_MODEL
+from llamasrv.server import config
 from llamasrv.server.registry.model_registry import ModelRegistry
 from llamasrv.server.registry.specs import model_specs
 from llamasrv.server.settings import ServerOptions
@@ -228,3 +229,10 @@ def test_what_is_cheap_to_check_fails_at_start(options, flags, table, words):
 def test_a_setting_that_an_embedding_model_cannot_use_is_an_error(options, tiny_embedder, others):
     with pytest.raises(RequestError, match="no use for n_parallel"):
         ModelRegistry(options(file=others + f"[models.e]\nmodel = '{tiny_embedder}'\nn_parallel = 2"))
+
+
+def test_a_file_with_the_removed_fill_table_still_opens(tmp_path, caplog):
+    document = {"fill-table": "never", "n_ctx": 256, "models": {"a": {"model": "a.gguf", "fill_table": "now"}}}
+    options = config.file_options(document, tmp_path)
+    assert options == {"n_ctx": 256, "models": {"a": {"model": str(tmp_path / "a.gguf")}}}
+    assert "models.a.fill_table no longer has any effect" in caplog.text

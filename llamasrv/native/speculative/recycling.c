@@ -11,11 +11,9 @@ enum {
     MAX_MIXED = 2 * MAX_ORDER * CANDIDATES,
 };
 // In replays, 16 candidates or a weight from 0.7 to 3 change acceptance by under 0.002, and the third order adds 0.005.
-static const float SHORTER_CONTEXT_WEIGHT = 1.5f;
-// A row of a scope's own text counts as this many of the shared table's.
-static const float OWN_WEIGHT = 2;
+static const float SHORTER_CONTEXT_WEIGHT = 0.75f;
 
-// Its size is repeated in Python, and its layout is that of the saved files.
+// Its size is repeated in Python.
 struct entry {
     uint32_t tag;
     uint32_t count;  // 0 if the entry is free.
@@ -95,28 +93,25 @@ void learn(const struct table *table, const llama_token *end, int32_t length, co
 }
 
 // Interpolates the entries of each order, trusting each by its count, as Witten-Bell smoothing does.
-static void mix(struct mixture *mixture, const struct table *shared, const struct table *own, const llama_token *end) {
+static void mix(struct mixture *mixture, const struct table *table, const llama_token *end) {
     uint64_t hash = 0;
     for (int order = 1; order <= MAX_ORDER; order++) {
         hash = extend_hash(hash, end[-order]);
-        const struct entry *of_shared = shared ? find(shared, hash, false) : NULL;
-        const struct entry *of_own = own ? find(own, hash, false) : NULL;
-        float shared_weight = of_shared ? of_shared->count : 0, own_weight = of_own ? OWN_WEIGHT * of_own->count : 0;
-        float total = shared_weight + own_weight + SHORTER_CONTEXT_WEIGHT;
+        const struct entry *entry = find(table, hash, false);
+        if (!entry) continue;
+        float total = entry->count + SHORTER_CONTEXT_WEIGHT;
         for (int i = 0; i < mixture->size; i++) mixture->probs[i] *= SHORTER_CONTEXT_WEIGHT / total;
-        if (of_shared) add_entry(mixture, of_shared, shared_weight / total);
-        if (of_own) add_entry(mixture, of_own, own_weight / total);
+        add_entry(mixture, entry, entry->count / total);
     }
 }
 
 // Appends the likeliest tokens to the MAX_ORDER in `tokens`, and returns how many. It goes on while the product of
-// their `probs` is at least `min_prob`. Either table may be NULL.
-int32_t predict(const struct table *shared, const struct table *own, llama_token *tokens, float *probs,
-                int32_t max_tokens, float min_prob) {
+// their `probs` is at least `min_prob`.
+int32_t predict(const struct table *table, llama_token *tokens, float *probs, int32_t max_tokens, float min_prob) {
     int count = 0;
     for (float product = 1; count < max_tokens && product >= min_prob; product *= probs[count++]) {
         struct mixture mixture = {0};
-        mix(&mixture, shared, own, tokens + MAX_ORDER + count);
+        mix(&mixture, table, tokens + MAX_ORDER + count);
         if (!mixture.size) break;
         int best = likeliest(&mixture);
         tokens[MAX_ORDER + count] = mixture.tokens[best];

@@ -28,7 +28,7 @@ def functions() -> tuple[Any, Any]:
     with PROGRAM.built() as path:
         library = ctypes.CDLL(str(path))
     learn = ctypes.PYFUNCTYPE(None, c_void_p, c_void_p, c_int32, c_void_p, c_int32)
-    predict = ctypes.PYFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_float)
+    predict = ctypes.PYFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_int32, c_float)
     return learn(("learn", library)), predict(("predict", library))
 
 
@@ -55,10 +55,8 @@ class Predictor:
         self._tokens = (c_int32 * (MAX_ORDER + MAX_DRAFT_TOKENS))()
         self._probs = (c_float * MAX_DRAFT_TOKENS)()
 
-    def predict(
-        self, shared: Table | None, own: Table | None, tokens: array[int], max_tokens: int, min_prob: float
-    ) -> list[tuple[int, float]]:
+    def predict(self, table: Table, tokens: array[int], max_tokens: int, min_prob: float) -> list[tuple[int, float]]:
         """Return the likeliest tokens to follow `tokens`, each with its probability, until their product is too low."""
         self._tokens[:MAX_ORDER] = [*[-1] * (MAX_ORDER - len(tokens)), *tokens[-MAX_ORDER:]]
-        count = self._predict(shared, own, self._tokens, self._probs, min(max_tokens, MAX_DRAFT_TOKENS), min_prob)
+        count = self._predict(table, self._tokens, self._probs, min(max_tokens, MAX_DRAFT_TOKENS), min_prob)
         return list(zip(self._tokens[MAX_ORDER : MAX_ORDER + count], self._probs[:count], strict=True))

@@ -92,8 +92,6 @@ def speculative(
         for name, plan in plans.items():
             for drafter, suitable in plan.items():
                 settings: Any = {**base, "draft": ",".join(_parts(drafter, PREDICTION)) or "ngram"}
-                if "recycle" not in settings["draft"].lower() and "auto" not in settings["draft"].lower():
-                    settings["fill_table"] = None
                 with LLM(name, **settings) as llm:
                     origins[name] = provenance(llm.model.path, llm.options)
                     for task in suitable:

@@ -30,7 +30,7 @@ logger = logging.getLogger("llamasrv.server")
 REQUESTS_AT_ONCE = 128
 _RETRY_SECONDS = 0.2
 # Nothing here waits for a client, and a model may be busy for hours before another gets its memory.
-_SERVER_OPTIONS = {"max_queue": INT32_MAX, "load_wait": INT32_MAX, "fill_table": "never"}
+_SERVER_OPTIONS = {"max_queue": INT32_MAX, "load_wait": INT32_MAX}
 
 Write = Callable[[BatchRequest, dict[str, Any]], None]
 

@@ -71,7 +71,6 @@ def model_specs(options: ServerOptions) -> list[ModelSpec]:
     }
     tables |= {name: table for name, table in options["models"].items() if name not in tables}
     shared: dict[str, Any] = {**only(ModelConfig, options)}
-    shared["fill_table"] = shared["fill_table"] or "idle"
     if shared["idle_timeout"] is None:
         shared["idle_timeout"] = DEFAULT_IDLE_TIMEOUT if len(tables) > 1 else 0
     if len(tables) > 1:

@@ -13,12 +13,9 @@ from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.acceptance import AcceptanceRate
 from llamasrv.engine.spec.proposers.base import Chunk, Proposal, Proposer
 from llamasrv.engine.spec.proposers.lookup import sampling_mode
-from llamasrv.engine.spec.table_file import TableFile
 from llamasrv.native import Context
 from llamasrv.native.speculative.recycling import Predictor, Table
 
-SHARED_SCOPE = object()
-"""The scope of the model's own text, which no user wrote. What is learned from it serves every scope."""
 # These bound the memory, at 1.8 MB for each scope.
 SCOPE_ENTRIES = 2**15
 MAX_SCOPES = 16
@@ -27,12 +24,11 @@ MAX_SEQUENCES = 8
 
 
 class RecyclingProposer(Proposer):
-    """Keeps a table for each scope, beside the shared one."""
+    """Keeps a table for each scope."""
 
     name = "recycle"
 
     def __init__(self, target: Context) -> None:
-        self.shared, self.progress = TableFile(target.model).load()
         self._target = target
         self._eog = target.model.vocab.eog
         self._predictor = Predictor()
@@ -43,11 +39,10 @@ class RecyclingProposer(Proposer):
         self._is_crowded = False
 
     def propose(self, sequence: Sequence, max_tokens: int, min_prob: float) -> Proposal | None:
-        if sequence.deterministic or self._is_crowded:
+        if sequence.deterministic or self._is_crowded or not (table := self._tables.get(sequence.scope)):
             return None
-        own, mode = self._tables.get(sequence.scope), sampling_mode(sequence)
-        proposal, prob, draft = Proposal([], []), 1.0, []
-        for token, confidence in self._predictor.predict(self.shared, own, sequence.tokens, max_tokens, min_prob):
+        proposal, prob, draft, mode = Proposal([], []), 1.0, [], sampling_mode(sequence)
+        for token, confidence in self._predictor.predict(table, sequence.tokens, max_tokens, min_prob):
             if token in self._eog:
                 break
             rate, kind = self._acceptance.calibrated(confidence, mode)
@@ -63,26 +58,21 @@ class RecyclingProposer(Proposer):
         for sequence, (length, draft) in proposed.items():
             self._acceptance.record_draft(draft, sequence.tokens[length:])
         self._is_crowded = len(chunks) > MAX_SEQUENCES
-        if self._is_crowded and chunks[0].sequence.scope is not SHARED_SCOPE:
+        if self._is_crowded:
             return
         for chunk in chunks:
             sequence = chunk.sequence
             # A grammar masks the logits in place.
-            if (
-                chunk.n_logits
-                and not (sequence.constraint or sequence.error)
-                and (table := self._table(sequence.scope))
-            ):
+            if chunk.n_logits and not (sequence.constraint or sequence.error):
+                table = self._table(sequence.scope)
                 for offset in range(chunk.count - 1, chunk.count + chunk.accepted):
                     table.learn(sequence.tokens, chunk.position + offset + 1, self._target, chunk.batch_index + offset)
 
     def forget(self, sequence: Sequence) -> None:
         self._proposed.pop(sequence, None)
 
-    def _table(self, scope: Hashable) -> Table | None:
+    def _table(self, scope: Hashable) -> Table:
         """Return the table that learns from `scope`, making room for it if it is new."""
-        if scope is SHARED_SCOPE:
-            return self.shared
         if scope not in self._tables:
             if len(self._tables) == MAX_SCOPES:
                 self._tables.popitem(last=False)
