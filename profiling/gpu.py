@@ -83,7 +83,6 @@ class Run:
                     f"--only={events}",
                     f"--out={arguments.out / name}",
                 )
-        self.python("profiling/mixed_batches.py", f"--model={random}")
 
     def require_gpu(self) -> None:
         """Stop unless the build sees a GPU. Everything would pass on the CPU too, and prove nothing."""

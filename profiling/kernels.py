@@ -3,37 +3,23 @@
 from __future__ import annotations
 
 import argparse
-from time import perf_counter
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from llamasrv import native
 from llamasrv.models import resolve
-from llamasrv.native.memory import SequenceMemory
 from llamasrv.profiling import documents
+from llamasrv.profiling.bench.step import step_times
 from llamasrv.profiling.stats import format_interval, paired
 
 MAX_DRAFT_SIZE = 16
 
 
-def fill(context: native.Context, tokens: list[int]) -> None:
-    for start in range(0, len(tokens), context.n_batch):
-        batch = native.Batch(context)
-        batch.add(tokens[start : start + context.n_batch], seq=0, position=start, outputs=1)
-        context.decode(batch)
-
-
-def pass_ms(context: native.Context, tokens: list[int]) -> float:
-    """Small passes give every token's logits, as when a draft is checked."""
-    batch, depth, is_small = native.Batch(context), context.length(0), len(tokens) <= MAX_DRAFT_SIZE
-    batch.add(tokens, seq=0, position=depth, outputs=len(tokens) if is_small else 1)
-    for _ in range(1 + is_small):  # The first builds the graph, which only a small pass would notice.
-        start = perf_counter()
-        context.decode(batch)
-        seconds = perf_counter() - start
-        context.truncate(0, depth)
-    return 1000 * seconds
+def _outputs(size: int) -> int:
+    """Return how many of a pass's tokens get logits: all of a small one's, as when a draft is checked."""
+    return size if size <= MAX_DRAFT_SIZE else 1
 
 
 def speeds(arguments: argparse.Namespace) -> str:
@@ -41,16 +27,17 @@ def speeds(arguments: argparse.Namespace) -> str:
     options: Any = {"n_ctx": depth + max(sizes), "type_k": arguments.cache_type, "type_v": arguments.cache_type}
     # Each is loaded as its server would load it.
     with native.Model(path, repack=True, mmap=True) as repacked, native.Model(path) as plain:
-        theirs, ours = repacked.context(own_kernels=False, **options), plain.context(**options)
-        tokens = np.random.default_rng(0).integers(plain.vocab.size, size=depth + max(sizes)).tolist()
-        fill(ours, tokens[:depth])
-        if not SequenceMemory(theirs).write_state(0, SequenceMemory(ours).read_state(0)):
-            raise SystemExit("llama.cpp did not take the KV cache.")
-        # Sizes take turns too, so that drift in the machine's speed falls on all alike.
-        timed = [
-            [[pass_ms(context, tokens[depth : depth + size]) for context in (theirs, ours)] for size in sizes]
-            for _ in range(arguments.pairs)
+        # Each size has contexts of its own, so that they can take turns and drift falls on all alike.
+        timers = [
+            [
+                step_times(model.context(own_kernels=model is plain, n_seq=1, **options), depth, size, _outputs(size))
+                for model in (repacked, plain)
+            ]
+            for size in sizes
         ]
+        # The first pass builds the graph.
+        rounds = ([[1000 * next(timer) for timer in pair] for pair in timers] for _ in range(1 + arguments.pairs))
+        timed = list(islice(rounds, 1, None))
     rows = []
     for size, (their_ms, our_ms) in zip(sizes, np.transpose(timed, (1, 2, 0)), strict=True):
         ratio, low, high = paired(their_ms, our_ms)

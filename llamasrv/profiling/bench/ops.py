@@ -6,7 +6,6 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from time import perf_counter
 from typing import Annotated, Any, Unpack
 
 import numpy as np
@@ -24,6 +23,7 @@ from llamasrv.native.bench.op_timer import Node, ObservedContext
 from llamasrv.native.context import DEFAULT_BATCH, ComputeOptions
 from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
+from llamasrv.profiling.bench.step import step_times
 from llamasrv.profiling.documents import Document
 from llamasrv.recording.provenance import provenance
 
@@ -88,26 +88,16 @@ def _measure(
 
     The two contexts alternate, so that a change in the machine's load affects both.
     """
-    tokens = np.random.default_rng(0).integers(plain.model.vocab.size, size=depth + count).tolist()
-
-    def timed(slot: native.Slot) -> float:
-        slot.truncate(depth)
-        start = perf_counter()
-        slot.eval(tokens[depth:], copy=False)
-        return perf_counter() - start
-
-    with plain.slot() as plain_slot, observed.slot() as observed_slot:
-        observed.describing = True
-        for slot in (plain_slot, observed_slot):
-            if depth:
-                slot.eval(tokens[:depth])
-            timed(slot)
-        nodes, observed.describing = observed.nodes, False
-        totals, node_seconds = [], []
-        for index in range(repeat):
-            totals.append((timed(plain_slot), timed(observed_slot)))
-            node_seconds.append(observed.seconds)
-            done((index + 1) / repeat)
+    timers = [step_times(context, depth, count, outputs=1) for context in (plain, observed)]
+    observed.describing = True
+    for timer in timers:
+        next(timer)
+    nodes, observed.describing = observed.nodes, False
+    totals, node_seconds = [], []
+    for index in range(repeat):
+        totals.append(tuple(map(next, timers)))
+        node_seconds.append(observed.seconds)
+        done((index + 1) / repeat)
     if {len(seconds) for seconds in node_seconds} != {len(nodes)}:
         raise DecodeError("The graph changed between equal passes, or Ctrl-C cut one short. Run it again.")
     medians = (1000 * np.median(node_seconds, axis=0)).tolist()

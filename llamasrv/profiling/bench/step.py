@@ -142,8 +142,11 @@ def _measure(
     }
 
 
-def step_times(context: native.Context, depth: int, tokens: int) -> Iterator[float]:
-    """Yield the seconds of one step after another. Each adds `tokens` to every sequence at the same `depth`."""
+def step_times(context: native.Context, depth: int, tokens: int, outputs: int | None = None) -> Iterator[float]:
+    """Yield the seconds of one step after another. Each adds `tokens` to every sequence at the same `depth`.
+
+    The last `outputs` of them get logits; by default all do.
+    """
     token_ids = random.Random(0).choices(range(context.model.vocab.size), k=depth + tokens)
     sequences = SequenceMemory(context)
     with context.slot() as slot:
@@ -152,7 +155,7 @@ def step_times(context: native.Context, depth: int, tokens: int) -> Iterator[flo
         prefix = sequences.read_state(slot.seq)
     batch = native.Batch(context)
     for seq in range(context.n_seq):
-        batch.add(token_ids[depth:], seq=seq, position=depth, outputs=tokens)
+        batch.add(token_ids[depth:], seq=seq, position=depth, outputs=outputs or tokens)
     while True:
         for seq in range(context.n_seq):
             # Restoring gives each sequence cells of its own, and also serves memory that cannot be rewound.
