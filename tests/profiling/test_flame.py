@@ -180,12 +180,13 @@ def test_a_program_is_sampled_without_its_idle_threads_and_the_graph_zooms_and_s
     assert main(["profile", "flame", "--out", str(tmp_path), "--", sys.executable, str(tmp_path / "app.py")]) == 0
     page.goto((tmp_path / "report.html").as_uri())
     page.get_by_role("link", name="Zoom and search").click()
-    first, second = (page.locator(f'g[name^="{name} ("] rect') for name in ("first", "second"))
-    assert page.locator('g[name="parked"]').count() == 0
+    first, second = (page.locator(".frame > span", has_text=f"{name} (") for name in ("first", "second"))
+    assert page.get_by_text("parked").count() == 0
     page.get_by_label("Search").fill("second (")
-    expect(second).to_have_attribute("fill", "#e06cd8")
-    expect(first).not_to_have_attribute("fill", "#e06cd8")
-    first.locator("..").click()
+    expect(second).to_have_css("background-color", "rgb(224, 108, 216)")
+    expect(first).not_to_have_css("background-color", "rgb(224, 108, 216)")
+    first.click()
+    assert first.bounding_box()["width"] == page.locator("#chart").bounding_box()["width"]
     expect(second).to_be_hidden()
     assert all(address.startswith("file:") for address in page.requests)
 
@@ -195,6 +196,6 @@ def test_the_viewer_shows_a_frames_name_as_text(page, tmp_path):
     name = "</script><img src=x onerror=document.title=1>"
     (tmp_path / "page.html").write_text(viewer_page([{"thread": "t", "frames": [name], "samples": 1}]))
     page.goto((tmp_path / "page.html").as_uri())
-    page.locator("g.frame").last.hover()
+    page.locator(".frame > span").last.hover()
     expect(page.get_by_role("status")).to_contain_text(name)
     assert page.locator("img").count() == 0

@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _print_where(folder: Path, tool: str) -> None:
     print(f"\nReport: {folder / 'report.html'}" if tool in _WITH_REPORT else f"\nResults: {folder}", file=sys.stderr)
-    if tool == "flame" and (folder / "flame.html").exists():
+    if tool == "flame":
         print(f"To zoom and search: {folder / 'flame.html'}", file=sys.stderr)
 
 

@@ -91,8 +91,7 @@ def flame(
         documents.write(folder / "flame.json", document)
         documents.write(folder / "flame.speedscope.json", stacks.speedscope(kept, found["rate"]))
         documents.write_text(folder / "flame.svg", charts.flamegraph(kept))
-        if page := viewer_page(kept):
-            documents.write_text(folder / "flame.html", page)
+        documents.write_text(folder / "flame.html", viewer_page(kept))
         if before:
             documents.write_text(folder / "flame.difference.svg", charts.flamegraph(kept, before))
         write_report(folder)

@@ -1,11 +1,9 @@
-"""Writes a flame graph as one page that zooms and searches offline, with d3-flame-graph."""
+"""Writes a flame graph as one page that zooms and searches offline."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from importlib.metadata import PackageNotFoundError, distribution
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment
@@ -14,23 +12,15 @@ from llamasrv.profiling.flamegraph import stacks
 from llamasrv.profiling.report.charts import KIND_COLOURS
 from llamasrv.profiling.schemas import Stack
 
-# The viewer is published for npm. Memray is the package on PyPI that keeps a current copy of it.
-_PACKAGE, _FOLDER = "memray", "memray/reporters/templates/assets/vendor"
-_SCRIPTS = ("d3.min.js", "d3-flamegraph.min.js")
 # Deeper frames count for their caller. The page's data is nested, and JSON encoders recurse.
 MAX_DEPTH = 300
 
 
-def viewer_page(samples: Sequence[Stack]) -> str | None:
-    """Return the page, or None where the viewer is not installed, as on Windows."""
-    try:
-        package = distribution(_PACKAGE)
-    except PackageNotFoundError:
-        return None
-    scripts = [Path(str(package.locate_file(_FOLDER)), name).read_text(encoding="utf-8") for name in _SCRIPTS]
+def viewer_page(samples: Sequence[Stack]) -> str:
+    """Return the page."""
     template = files(__package__).joinpath("viewer.html").read_text(encoding="utf-8")
     page = Environment(autoescape=True).from_string(template)
-    return page.render(scripts=scripts, root=_tree(samples), colours=KIND_COLOURS)
+    return page.render(root=_tree(samples), colours=KIND_COLOURS)
 
 
 def _tree(samples: Sequence[Stack]) -> dict[str, Any]:
