@@ -25,7 +25,8 @@ from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import resolve
 from llamasrv.profiling import documents
 from llamasrv.profiling.bench import tasks
-from llamasrv.profiling.servers import Client, MeasurementError, Process, serving
+from llamasrv.profiling.client import Client, MeasurementError
+from llamasrv.profiling.servers import Process, serving
 from llamasrv.recording.provenance import describe, provenance
 
 T = TypeVar("T")

@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageDraw
 
 from llamasrv.profiling.bench import agent, tasks
-from llamasrv.profiling.servers import Client, MeasurementError, Process
+from llamasrv.profiling.client import Client, MeasurementError
+from llamasrv.profiling.servers import Process
 
 # Six conversations of about 400 tokens overflow this pool, and llama-server's four slots too.
 SMALL_CONTEXT = 1024

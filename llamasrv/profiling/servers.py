@@ -1,9 +1,7 @@
-"""Starts servers and sends them requests, with a client light enough to take no core from what it measures."""
+"""Starts the servers and other processes that are measured."""
 
 from __future__ import annotations
 
-import http.client
-import json
 import os
 import socket
 import subprocess
@@ -12,23 +10,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
 
 import psutil
 
 from llamasrv.api.options import LLMOptions
-from llamasrv.errors import LlamasrvError, RequestError
-from llamasrv.profiling.documents import cell_text
+from llamasrv.profiling.client import TIMEOUT_SECONDS, Client, MeasurementError
 from llamasrv.profiling.options import flag_text
 from llamasrv.server.settings import ServerOptions
-
-Json = dict[str, Any]
-TIMEOUT_SECONDS = 600
-
-
-class MeasurementError(LlamasrvError):
-    """What was to be measured did not start, or did not do the work that it was given."""
 
 
 class Process:
@@ -76,63 +64,6 @@ class Process:
                 process.kill()
         self.child.communicate()
         self._log.close()
-
-
-class Client:
-    """A minimal client of an OpenAI-compatible server. `url` may end in /v1 or not."""
-
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        try:
-            parts = urlsplit(url)
-            self._address = parts.hostname or "", parts.port
-        except ValueError as error:
-            raise RequestError(f"{url} is not a URL: {error}.") from None
-        self._connection_class = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        self._root = parts.path.rstrip("/").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        )
-        self.name = parts.netloc.rpartition("@")[2] + self._root
-
-    def is_healthy(self) -> bool:
-        with suppress(MeasurementError), self._response("/health"):
-            return True
-        return False
-
-    def call(self, path: str, body: Json | None = None) -> Any:
-        """GET `path`, or POST `body` to it, and return the JSON response."""
-        with self._response(path, body) as response:
-            return json.load(response)
-
-    def stream(self, path: str, body: Json) -> list[tuple[float, Json]]:
-        """Return each server-sent event with its seconds since the call. They are parsed only once all have arrived."""
-        start, reads = time.perf_counter(), []
-        with self._response(path, {**body, "stream": True}) as response:
-            while data := response.read1():
-                reads.append((time.perf_counter() - start, data))
-            events, rest = [], b""
-            for seconds, data in reads:
-                *lines, rest = (rest + data).split(b"\n")
-                payloads = (line[5:].strip() for line in lines if line.startswith(b"data:"))
-                events += [(seconds, json.loads(payload)) for payload in payloads if payload.startswith(b"{")]
-        for _, event in events:
-            if "error" in event:
-                raise MeasurementError(f"{self.name} failed in mid-stream: {cell_text(event['error'])[:300]}")
-        return events
-
-    @contextmanager
-    def _response(self, path: str, body: Json | None = None) -> Iterator[http.client.HTTPResponse]:
-        try:
-            with closing(self._connection_class(*self._address, timeout=TIMEOUT_SECONDS)) as connection:
-                data = json.dumps(body).encode() if body else None
-                connection.request("POST" if body else "GET", self._root + path, data, self._headers)
-                response = connection.getresponse()
-                if response.status != 200:
-                    reason = cell_text(response.read(300).decode(errors="replace"))
-                    raise MeasurementError(f"{self.name} answered {path} with status {response.status}: {reason}")
-                yield response
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise MeasurementError(f"{self.name} gave no usable answer to {path}: {error}") from None
 
 
 def llama_server_command(binary: str, model: Path, options: LLMOptions) -> list[str]:

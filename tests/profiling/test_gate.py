@@ -17,11 +17,11 @@ from llamasrv.native import raw
 from llamasrv.native.bench.reference_loop import PROGRAM, Loop
 from llamasrv.native.kernels import build
 from llamasrv.profiling import documents
+from llamasrv.profiling.client import MeasurementError
 from llamasrv.profiling.gate import _new_judge, layers, meter, summary, worker
 from llamasrv.profiling.gate.baselines import Baseline
 from llamasrv.profiling.gate.layers import Layer
 from llamasrv.profiling.gate.worker import Request
-from llamasrv.profiling.servers import MeasurementError
 from tests.servers import serving
 
 SCRIPTS = Path(__file__).parents[2] / "profiling"

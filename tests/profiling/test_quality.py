@@ -10,7 +10,7 @@ from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
 from llamasrv.profiling.accuracy import divergence, sides, summary
 from llamasrv.profiling.accuracy.scoring import Answer
-from llamasrv.profiling.servers import MeasurementError
+from llamasrv.profiling.client import MeasurementError
 from tests.baseline import baseline  # noqa: F401
 
 

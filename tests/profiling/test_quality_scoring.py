@@ -16,7 +16,7 @@ from llamasrv.profiling.accuracy.divergence import divergence
 from llamasrv.profiling.accuracy.scoring import Answer, is_right
 from llamasrv.profiling.accuracy.tasks import GENERATORS, MAX_TASKS, TOOLS, generate_rounds
 from llamasrv.profiling.accuracy.verdicts import judge
-from llamasrv.profiling.servers import MeasurementError
+from llamasrv.profiling.client import MeasurementError
 
 KINDS = list(GENERATORS)
 

@@ -12,7 +12,7 @@ import pytest
 
 from llamasrv.profiling import documents
 from llamasrv.profiling.bench import agent, tasks
-from llamasrv.profiling.servers import Client
+from llamasrv.profiling.client import Client
 
 SCRIPTS = Path(__file__).parents[2] / "profiling"
 

@@ -14,7 +14,8 @@ from typing import Any
 import psutil
 import yaml
 
-from llamasrv.profiling.servers import Client, Process, free_port
+from llamasrv.profiling.client import Client
+from llamasrv.profiling.servers import Process, free_port
 
 PROGRAMS = Path(sys.executable).parent
 

@@ -20,7 +20,7 @@ from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError
 from llamasrv.native import internals
 from llamasrv.native.context import ComputeOptions
-from llamasrv.profiling.servers import Json, MeasurementError
+from llamasrv.profiling.client import Json, MeasurementError
 
 Floats = NDArray[np.float32]
 

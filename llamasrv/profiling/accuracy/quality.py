@@ -21,10 +21,10 @@ from llamasrv.profiling import documents
 from llamasrv.profiling.accuracy import divergence, sides, summary
 from llamasrv.profiling.accuracy.tasks import GENERATORS, MAX_TASKS, Kind, generate_rounds
 from llamasrv.profiling.accuracy.verdicts import judge
+from llamasrv.profiling.client import MeasurementError
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import COMMAS, refuse, split
 from llamasrv.profiling.report import write_report
-from llamasrv.profiling.servers import MeasurementError
 from llamasrv.profiling.stats import CONFIDENCE
 from llamasrv.recording.provenance import provenance
 

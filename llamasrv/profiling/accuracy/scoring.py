@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llamasrv.profiling.accuracy.tasks import Task
-from llamasrv.profiling.servers import Json
+from llamasrv.profiling.client import Json
 
 
 @dataclass(frozen=True)

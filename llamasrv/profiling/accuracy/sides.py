@@ -18,8 +18,9 @@ from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
 from llamasrv.profiling.accuracy.scoring import Answer
 from llamasrv.profiling.accuracy.tasks import Task
+from llamasrv.profiling.client import Client, Json, MeasurementError
 from llamasrv.profiling.options import flags
-from llamasrv.profiling.servers import Client, Json, MeasurementError, llama_server_command, serving
+from llamasrv.profiling.servers import llama_server_command, serving
 
 LLAMASRV, LLAMA_SERVER, PLAIN = "llamasrv", "llama-server", "plain"
 

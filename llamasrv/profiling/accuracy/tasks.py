@@ -14,7 +14,7 @@ from itertools import count, islice
 from random import Random
 from typing import Any, Literal
 
-from llamasrv.profiling.servers import Json
+from llamasrv.profiling.client import Json
 
 Kind = Literal["extraction", "classification", "tools", "copying", "choices"]
 

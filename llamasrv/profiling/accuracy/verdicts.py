@@ -10,7 +10,7 @@ from llamasrv.profiling.accuracy import proportions
 from llamasrv.profiling.accuracy.scoring import Answer, is_right
 from llamasrv.profiling.accuracy.sides import LLAMA_SERVER, LLAMASRV
 from llamasrv.profiling.accuracy.tasks import Task
-from llamasrv.profiling.servers import Json
+from llamasrv.profiling.client import Json
 
 EXAMPLES_PER_KIND = 4
 

@@ -22,9 +22,10 @@ from llamasrv.errors import RequestError
 from llamasrv.native.kernels import build
 from llamasrv.native.model import model_options
 from llamasrv.native.sampling import SamplingOptions
+from llamasrv.profiling.client import Client, Json, MeasurementError
 from llamasrv.profiling.gate.verdicts import KERNELS
 from llamasrv.profiling.gate.worker import BIAS, Arrivals, Request, Runner
-from llamasrv.profiling.servers import Client, Json, MeasurementError, Process, free_port, llama_server_command, serving
+from llamasrv.profiling.servers import Process, free_port, llama_server_command, serving
 
 WORKERS = ("native", "control", "low-level", "llm", "http", KERNELS)
 WORKER = "import sys; from llamasrv.profiling.gate.worker import main; main(sys.argv[1])"
