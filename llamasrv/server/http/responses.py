@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from pydantic_core import to_json
+from sse_starlette.sse import AppStatus, EventSourceResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
@@ -17,7 +18,6 @@ from starlette.responses import StreamingResponse
 from llamasrv.errors import ClosedError, LlamasrvError, RequestError
 from llamasrv.server.http.encoding import PIECE_BYTES, Parts, encode, json_parts, pieces, sse, yield_to_others
 from llamasrv.server.http.request_context import CLIENT_CLOSED_REQUEST, request_context
-from llamasrv.server.http.streaming import KeepAliveStream
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -25,6 +25,9 @@ Json = dict[str, Any]
 logger = logging.getLogger("llamasrv.server")
 
 DONE = b"data: [DONE]\n\n"
+
+# The library would cut every stream at SIGTERM, and the server lets them finish.
+AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
 
 
 def json_response(document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -102,7 +105,7 @@ def event_stream(
     encode_error: Callable[[Exception], bytes | Parts] = _openai_error_event,
     *,
     media_type: str = "text/event-stream",
-    ping: Callable[[], bytes] = lambda: b": ping\n\n",
+    ping: Callable[[], Any] = lambda: b": ping\n\n",
 ) -> Response:
     """Stream `chunks`, each of which holds whole events.
 
@@ -123,4 +126,5 @@ def event_stream(
             last = encode_error(error)
             yield last if isinstance(last, bytes) else await encode(request, last)
 
-    return KeepAliveStream(with_error_event(), media_type, ping, request.app.state.options["ping_interval"])
+    interval = request.app.state.options["ping_interval"]
+    return EventSourceResponse(with_error_event(), media_type=media_type, ping=interval, ping_message_factory=ping)
