@@ -1,6 +1,7 @@
 """Describes what users can rely on. Run it, as `python -m tests.compatibility.surface`, to record an addition."""
 
 import argparse
+import ast
 import dataclasses
 import inspect
 import json
@@ -47,13 +48,21 @@ def python_names():
                 if not field.name.startswith("_"):
                     yield f"{path}.{field.name}", []
             for member, held in inspect.getmembers(value):
-                is_own = not hasattr(Exception, member) and not member.startswith("_")
+                is_inherited = any(hasattr(base, member) for base in (Exception, list) if issubclass(value, base))
+                is_own = not is_inherited and not member.startswith("_")
                 if is_own or member == "__call__" or (member == "__init__" and name not in returned):
                     is_written_here = inspect.isfunction(held) or inspect.ismethod(held)
                     yield f"{path}.{member}", parameters(held) if is_written_here else []
             if inspect.isfunction(value.__init__) and not dataclasses.is_dataclass(value):
                 for attribute in re.findall(r"self\.([a-z]\w*)(?::[^=]*)? = ", inspect.getsource(value.__init__)):
                     yield f"{path}.{attribute}", []
+
+
+def ray_names():
+    """Read from the source, since Ray is an extra that the quick tests do without."""
+    for node in ast.parse(RECORD.parents[2].joinpath("llamasrv/ray/__init__.py").read_text()).body:
+        if isinstance(node, ast.FunctionDef):
+            yield f"llamasrv.ray.{node.name}", [f"{place}:{one.arg}!" for place, one in enumerate(node.args.args)]
 
 
 def commands(parser, path="llamasrv"):
@@ -77,7 +86,8 @@ def routes():
 
 
 def surface():
-    return {name: sorted(parts) for name, parts in sorted([*python_names(), *commands(build_parser()), *routes()])}
+    found = [*python_names(), *ray_names(), *commands(build_parser()), *routes()]
+    return {name: sorted(parts) for name, parts in sorted(found)}
 
 
 def breaks(released, present):
