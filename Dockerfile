@@ -32,7 +32,7 @@ RUN CMAKE_ARGS="-DCMAKE_PROJECT_llama.cpp_INCLUDE=/source/libraries_only.cmake $
 COPY pyproject.toml requirements.lock README.md LICENSE ./
 COPY llamasrv llamasrv
 RUN /opt/llamasrv/bin/pip install --no-cache-dir --constraint requirements.lock . \
-    && /opt/llamasrv/bin/python -I -c "from llamasrv.native.precompile import precompile; precompile()"
+    && /opt/llamasrv/bin/python -I -c "from llamasrv.native.runtime.precompile import precompile; precompile()"
 
 # hadolint ignore=DL3006
 FROM ${BACKEND}-runtime

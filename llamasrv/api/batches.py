@@ -13,7 +13,7 @@ from typing import Generic
 from llamasrv._progress import progress
 from llamasrv.api.input.processor import InputProcessor, Messages, Output
 from llamasrv.api.options import ChatOptions
-from llamasrv.api.output_processor import OutputProcessor
+from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.api.results import Result, T
 from llamasrv.api.streams import Stream
 from llamasrv.engine.core import Engine

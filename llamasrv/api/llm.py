@@ -17,12 +17,12 @@ from llamasrv import native
 from llamasrv.api import fitting, loading, tracing
 from llamasrv.api.aio import AsyncLLM
 from llamasrv.api.batches import BatchRun, Finished, ItemError, in_order
-from llamasrv.api.defaults import usable_defaults
 from llamasrv.api.input.adapters import Adapters
+from llamasrv.api.input.defaults import usable_defaults
 from llamasrv.api.input.processor import InputProcessor, Messages, Output, Prompts
 from llamasrv.api.input.vision import Vision
 from llamasrv.api.options import ChatOptions, CompletionOptions, LLMKeywords, LLMOptions, llm_options
-from llamasrv.api.output_processor import OutputProcessor
+from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.api.results import Result, T, ToolRunResult
 from llamasrv.api.streams import Stream
 from llamasrv.api.tool_loop import ToolLoop

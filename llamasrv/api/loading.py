@@ -16,7 +16,7 @@ from llamasrv.api.fitting import fit_context, fit_weights
 from llamasrv.api.options import LLMOptions
 from llamasrv.api.speculation import load_speculation, wants_mtp
 from llamasrv.chat import ChatFormat
-from llamasrv.chat.template import Template
+from llamasrv.chat.prompt.template import Template
 from llamasrv.engine.core import Engine
 from llamasrv.engine.step import Stepper
 from llamasrv.errors import LlamasrvError, ModelError, RequestError

@@ -10,15 +10,15 @@ from pydantic import BeforeValidator, Field, SkipValidation, with_config
 from typing_extensions import TypedDict
 
 from llamasrv._options import STRICT_KEYS, CommaList, checked, checked_given
-from llamasrv.api.callbacks import LogitsProcessor
-from llamasrv.api.defaults import Defaults, RequestDefaults, with_defaults
 from llamasrv.api.input.adapters import MAX_SCALE, by_name
+from llamasrv.api.input.callbacks import LogitsProcessor
+from llamasrv.api.input.defaults import Defaults, RequestDefaults, with_defaults
 from llamasrv.chat.tools import ToolFormatName
 from llamasrv.errors import RequestError
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native.context import ComputeOptions
 from llamasrv.native.rope import MAX_CONTEXT
-from llamasrv.native.sampling import SamplingOptions
+from llamasrv.native.sampling.options import SamplingOptions
 from llamasrv.native.weights import ModelOptions
 
 MAX_CHOICES = 2048

@@ -12,7 +12,7 @@ from contextlib import aclosing, closing, contextmanager
 from contextvars import copy_context
 from typing import Any, Generic, Self
 
-from llamasrv.api.output_processor import OutputProcessor
+from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.api.results import Event, Result, T
 from llamasrv.engine.core import Engine, RequestHandle
 from llamasrv.engine.output.queue import Delta

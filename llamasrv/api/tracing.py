@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from llamasrv import native
 from llamasrv.api import streams
-from llamasrv.api.output_processor import OutputProcessor
+from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.engine.core import Engine
 from llamasrv.engine.output.queue import Delta
 from llamasrv.errors import RequestError

@@ -6,9 +6,9 @@ Start at `format.ChatFormat`. Nothing in this package does I/O.
 from llamasrv.chat.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
 from llamasrv.chat.format import ChatFormat, ChatPrompt
 from llamasrv.chat.functions import FunctionTool, function_tool
-from llamasrv.chat.images import ImagePart
 from llamasrv.chat.options import ChatOptions, Choices, Gbnf, JsonSchema, Output, Regex
 from llamasrv.chat.parser import Parser
+from llamasrv.chat.prompt.images import ImagePart
 
 __all__ = [
     "ChatFormat",

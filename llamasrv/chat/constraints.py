@@ -10,7 +10,7 @@ from llguidance import regex_to_lark
 from llamasrv import native
 from llamasrv.chat.lark import ANY_TEXT, LarkBuilder, one_of, quote
 from llamasrv.chat.options import Choices, Gbnf, JsonSchema, Output, Regex
-from llamasrv.chat.tokenizer import PromptTokenizer
+from llamasrv.chat.prompt.tokenizer import PromptTokenizer
 from llamasrv.constraints.base import Constraint
 from llamasrv.constraints.choices import ChoiceConstraint, ChoiceTrie
 from llamasrv.constraints.combine import Concat, Either, TokenBudget, Unconstrained

@@ -11,18 +11,18 @@ from typing import Any
 
 from llamasrv import native
 from llamasrv.chat.constraints import ConstraintCompiler, ConstraintFactory
-from llamasrv.chat.effort import EffortLevels
-from llamasrv.chat.images import ImageCheck, ImagePart, ImagePlaceholders
 from llamasrv.chat.layout import AnswerFormat, ReplyProbe
-from llamasrv.chat.messages import normalize_messages
 from llamasrv.chat.options import ChatOptions, Output, Regex
 from llamasrv.chat.parser import Parser
-from llamasrv.chat.prefill import render_prompt
+from llamasrv.chat.prompt.effort import EffortLevels
+from llamasrv.chat.prompt.images import ImageCheck, ImagePart, ImagePlaceholders
+from llamasrv.chat.prompt.messages import normalize_messages
+from llamasrv.chat.prompt.prefill import render_prompt
+from llamasrv.chat.prompt.renderer import Renderer
+from llamasrv.chat.prompt.template import Template
+from llamasrv.chat.prompt.tokenizer import PromptTokenizer
 from llamasrv.chat.reasoning import HARMONY, ReasoningFormat, find_reasoning_format
-from llamasrv.chat.renderer import Renderer
 from llamasrv.chat.reply import ReplyFormat
-from llamasrv.chat.template import Template
-from llamasrv.chat.tokenizer import PromptTokenizer
 from llamasrv.chat.tools import NAMED_FORMATS, ToolFormat, Toolset, find_tool_format
 from llamasrv.constraints.base import Constraint
 from llamasrv.constraints.text_matcher import TextMatcher

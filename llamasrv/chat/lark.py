@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 
-from llamasrv.chat.tokenizer import PromptTokenizer
+from llamasrv.chat.prompt.tokenizer import PromptTokenizer
 
 ANY_TEXT = "/(?s:.*)/"
 

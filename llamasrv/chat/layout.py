@@ -9,8 +9,8 @@ from typing import Any
 
 from llamasrv.chat.markup import TAG, common_start
 from llamasrv.chat.parser import ParseCoroutine, Scanner
+from llamasrv.chat.prompt.template import Message, Template
 from llamasrv.chat.reasoning import ReasoningFormat
-from llamasrv.chat.template import Message, Template
 
 ANSWER = "probe-answer"
 _QUESTION = "probe-question"

@@ -9,7 +9,7 @@ from llamasrv.chat.constraints import ConstraintCompiler, ConstraintFactory
 from llamasrv.chat.lark import LarkBuilder
 from llamasrv.chat.markup import common_start
 from llamasrv.chat.parser import ParseCoroutine, Scanner
-from llamasrv.chat.template import Message, Template
+from llamasrv.chat.prompt.template import Message, Template
 from llamasrv.constraints.base import Constraint
 from llamasrv.constraints.combine import Concat, Unconstrained
 

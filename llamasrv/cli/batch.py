@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from llamasrv.api.defaults import RequestDefaults
+from llamasrv.api.input.defaults import RequestDefaults
 from llamasrv.api.options import gather_defaults
 from llamasrv.cli.flags import add_flags, add_words, given_options, take_model
 from llamasrv.errors import RequestError

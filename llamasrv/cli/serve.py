@@ -16,7 +16,7 @@ from typing_extensions import TypedDict
 from llamasrv import LLM
 from llamasrv._options import STRICT_KEYS
 from llamasrv.api import tracing
-from llamasrv.api.defaults import RequestDefaults
+from llamasrv.api.input.defaults import RequestDefaults
 from llamasrv.api.llm import traced
 from llamasrv.cli import legacy
 from llamasrv.cli.flags import add_flags, add_words, given_options

@@ -21,7 +21,7 @@ from llamasrv.native import internals
 from llamasrv.native.dry_run import ModelFile
 from llamasrv.native.quantizer import file_type_name
 from llamasrv.native.runtime.gguf_header import file_bytes
-from llamasrv.native.sampling import recommended_sampling
+from llamasrv.native.sampling.options import recommended_sampling
 from llamasrv.profiling.documents import cell_text
 
 

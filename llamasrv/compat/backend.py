@@ -8,12 +8,12 @@ from itertools import takewhile
 from typing import Any, cast
 
 from llamasrv import LLM, Stream
-from llamasrv.api.callbacks import Callbacks
-from llamasrv.api.openai_format import Json
+from llamasrv.api.input.callbacks import Callbacks
 from llamasrv.api.options import ChatOptions, CompletionOptions
-from llamasrv.api.output_processor import OutputProcessor
+from llamasrv.api.output.openai_format import Json
+from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.engine.request import Request
-from llamasrv.native.sampler import BatchSampler
+from llamasrv.native.sampling.sampler import BatchSampler
 
 _PENALTIES = {"repeat_penalty", "frequency_penalty", "presence_penalty"}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from llamasrv.api.callbacks import Ids, Logits, LogitsProcessor, StoppingCriterion
+from llamasrv.api.input.callbacks import Ids, Logits, LogitsProcessor, StoppingCriterion
 
 
 class LogitsProcessorList(list[LogitsProcessor]):

@@ -7,12 +7,12 @@ from itertools import accumulate
 from typing import Any
 
 from llamasrv import JsonSchema, Logprob, Result, Stream
-from llamasrv.api.callbacks import Callbacks
-from llamasrv.api.openai_format import Json, chat_delta, chat_logprobs
+from llamasrv.api.input.callbacks import Callbacks
+from llamasrv.api.output.openai_format import Json, chat_delta, chat_logprobs
 from llamasrv.compat.grammar import LlamaGrammar
 from llamasrv.compat.settings import UnsupportedOptions, drop_unsupported
 from llamasrv.errors import RequestError
-from llamasrv.native.sampling import RANDOM_SEEDS
+from llamasrv.native.sampling.options import RANDOM_SEEDS
 
 _UNSUPPORTED: UnsupportedOptions = {
     "tfs_z": (1.0, "llama.cpp has dropped tail-free sampling: use min_p."),

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 import numpy as np
 
 from llamasrv import Embedder, native
-from llamasrv.api.openai_format import Json, envelope
+from llamasrv.api.output.openai_format import Json, envelope
 from llamasrv.compat import calls, langchain
 from llamasrv.compat.backend import Backend
 from llamasrv.compat.settings import (
@@ -31,7 +31,7 @@ from llamasrv.compat.tokenizer import LlamaTokenizer
 from llamasrv.errors import RequestError
 from llamasrv.models import resolve
 from llamasrv.native.devices import machine
-from llamasrv.native.sampling import RANDOM_SEEDS
+from llamasrv.native.sampling.options import RANDOM_SEEDS
 from llamasrv.native.weights import ModelOptions
 
 logger = logging.getLogger("llamasrv.compat")

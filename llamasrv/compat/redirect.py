@@ -9,7 +9,7 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
-from llamasrv.api.callbacks import LogitsProcessor, StoppingCriterion
+from llamasrv.api.input.callbacks import LogitsProcessor, StoppingCriterion
 from llamasrv.compat.callbacks import LogitsProcessorList, StoppingCriteriaList
 from llamasrv.compat.grammar import LlamaGrammar
 from llamasrv.compat.llama import Llama

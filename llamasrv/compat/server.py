@@ -16,7 +16,7 @@ from llamasrv.compat.settings import (
     validate_as,
 )
 from llamasrv.errors import RequestError
-from llamasrv.native.sampling import RANDOM_SEEDS
+from llamasrv.native.sampling.options import RANDOM_SEEDS
 
 _NETWORK = ("api_key", "root_path", "ssl_keyfile", "ssl_certfile")
 _RENAMED = {"model_alias": "alias", "lora_path": "default_lora"}

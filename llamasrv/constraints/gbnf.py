@@ -18,7 +18,7 @@ from llamasrv.constraints.guided import GrammarCache, Guided
 from llamasrv.constraints.token_table import TokenTable
 from llamasrv.errors import DecodeError
 from llamasrv.native.runtime.stack import with_stack
-from llamasrv.native.sampler import top_token_ids
+from llamasrv.native.sampling.sampler import top_token_ids
 
 # Polynomial time can still be long, and llguidance counts only some of its work.
 MAX_STEP_SECONDS = 1.0

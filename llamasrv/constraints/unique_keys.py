@@ -16,7 +16,7 @@ from llamasrv.constraints.guided import next_bytes
 from llamasrv.constraints.json_layout import JsonConstraint
 from llamasrv.constraints.token_table import TokenTable
 from llamasrv.errors import DecodeError
-from llamasrv.native.sampler import top_token_ids
+from llamasrv.native.sampling.sampler import top_token_ids
 
 _QUOTE, _BACKSLASH, _COMMA, _OPEN_OBJECT, _OPEN_ARRAY = b'"\\,{['
 

@@ -6,13 +6,13 @@ from collections import abc
 from time import perf_counter, thread_time
 from typing import NamedTuple
 
-from llamasrv.engine.schedulable import ScheduledChunk
+from llamasrv.engine.sched.schedulable import ScheduledChunk
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.cost_model import GPU, OWN, ROWWISE, TILED, BatchCosts, CostModel
 from llamasrv.native import Batch, Context, internals
 from llamasrv.native.kernels.rowwise import rowwise_switch
 from llamasrv.native.lora import Adapter, use_adapter
-from llamasrv.native.parallel_sampler import ParallelSampler
+from llamasrv.native.sampling.parallel_sampler import ParallelSampler
 
 
 class ForwardPass(NamedTuple):

@@ -13,7 +13,7 @@ from llamasrv.engine.output.detokenizer import StopChecker
 from llamasrv.native import Context
 from llamasrv.native.context import Floats
 from llamasrv.native.lora import Adapter
-from llamasrv.native.sampler import BatchSampler
+from llamasrv.native.sampling.sampler import BatchSampler
 
 
 class TileFeed(NamedTuple):

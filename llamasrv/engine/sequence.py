@@ -18,13 +18,13 @@ from llamasrv.engine.output.detokenizer import Detokenizer
 from llamasrv.engine.output.logprobs import Logprob, token_logprob
 from llamasrv.engine.output.queue import Delta, Outcome, OutputQueue
 from llamasrv.engine.request import Request
-from llamasrv.engine.schedulable import Schedulable, ScheduledChunk
+from llamasrv.engine.sched.schedulable import Schedulable, ScheduledChunk
 from llamasrv.engine.stats import SequenceStats, SequenceUsage
 from llamasrv.errors import DecodeError
 from llamasrv.native import Context, Vocab
 from llamasrv.native.context import Floats
-from llamasrv.native.parallel_sampler import NO_CHOICE
-from llamasrv.native.sampler import MIN_TEMPERATURE, NO_CHOICE_MESSAGE, BatchSampler
+from llamasrv.native.sampling.parallel_sampler import NO_CHOICE
+from llamasrv.native.sampling.sampler import MIN_TEMPERATURE, NO_CHOICE_MESSAGE, BatchSampler
 
 
 @dataclass

@@ -13,15 +13,15 @@ from llamasrv.engine.kv.cache import KVCache
 from llamasrv.engine.kv.slot import Slot
 from llamasrv.engine.model_runner import ForwardPass, ModelRunner
 from llamasrv.engine.output.queue import Delta
-from llamasrv.engine.prefill_split import PrefillSplit
 from llamasrv.engine.progress import PrefillProgress
-from llamasrv.engine.schedulable import ScheduledChunk
-from llamasrv.engine.scheduler import Scheduler
+from llamasrv.engine.sched.prefill_split import PrefillSplit
+from llamasrv.engine.sched.schedulable import ScheduledChunk
+from llamasrv.engine.sched.scheduler import Scheduler
+from llamasrv.engine.sched.throttle import Throttle
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.controller import SpeculationController
 from llamasrv.engine.spec.cost_model import MAX_BATCH, BatchCosts
 from llamasrv.engine.stats import EngineStats, Step, Work
-from llamasrv.engine.throttle import Throttle
 from llamasrv.errors import CacheFullError, DecodeError
 from llamasrv.native import Context, Vocab, internals, raw
 from llamasrv.native.memory import SequenceMemory

@@ -8,7 +8,7 @@ from llamasrv.native.batch import Batch
 from llamasrv.native.context import Context
 from llamasrv.native.model import Model
 from llamasrv.native.quantizer import quantize
-from llamasrv.native.sampler import Sampler
+from llamasrv.native.sampling.sampler import Sampler
 from llamasrv.native.slot import Slot
 from llamasrv.native.vocab import Vocab
 

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 from llamasrv._options import checked
 from llamasrv.errors import ModelError
-from llamasrv.native import overrides, raw
+from llamasrv.native import raw
 from llamasrv.native.context import DEFAULT_BATCH, ContextOptions, context_params
-from llamasrv.native.runtime import abort_guard, logs
+from llamasrv.native.runtime import abort_guard, logs, overrides
 from llamasrv.native.runtime.gguf_header import FileVersion, file_versions
 from llamasrv.native.weights import Weights
 

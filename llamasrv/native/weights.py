@@ -16,11 +16,11 @@ from pydantic import BeforeValidator, Field, with_config
 
 from llamasrv._options import STRICT_KEYS, checked
 from llamasrv.errors import DecodeError, LlamasrvError, ModelError
-from llamasrv.native import overrides, raw
+from llamasrv.native import raw
 from llamasrv.native.devices.options import PlacementOptions
 from llamasrv.native.devices.placement import Placement
 from llamasrv.native.kernels import amx, selection
-from llamasrv.native.runtime import abort_guard, huge_pages
+from llamasrv.native.runtime import abort_guard, huge_pages, overrides
 from llamasrv.native.runtime.gguf_header import bytes_by_type, file_bytes, file_versions, tensor_bytes
 from llamasrv.native.runtime.handles import Owner
 from llamasrv.native.vocab import Vocab

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from ray import serve
 
 from llamasrv._options import checked, request_error
-from llamasrv.api.defaults import RequestDefaults
+from llamasrv.api.input.defaults import RequestDefaults
 from llamasrv.cli.flags import given_options
 from llamasrv.errors import RequestError
 from llamasrv.server import config

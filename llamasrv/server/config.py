@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from llamasrv._options import checked, split_commas
-from llamasrv.api.defaults import RequestDefaults, with_defaults
+from llamasrv.api.input.defaults import RequestDefaults, with_defaults
 from llamasrv.api.options import gather_defaults
 from llamasrv.api.speculation import DRAFT_KEYWORDS
 from llamasrv.errors import RequestError

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Required
 from pydantic import AfterValidator, BeforeValidator, Field, with_config
 
 from llamasrv._options import STRICT_KEYS, CommaList, as_text, checked_given, request_error
-from llamasrv.api.defaults import RequestDefaults
+from llamasrv.api.input.defaults import RequestDefaults
 from llamasrv.api.options import LLMOptions, gather_defaults
 from llamasrv.errors import RequestError
 from llamasrv.models import DEFAULT_MODEL

@@ -3,7 +3,7 @@
 import pytest
 
 from llamasrv import LLM
-from llamasrv.api.defaults import with_defaults
+from llamasrv.api.input.defaults import with_defaults
 from llamasrv.errors import RequestError
 from tests.tiny_models import write_tiny_model
 

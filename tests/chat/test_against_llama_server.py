@@ -6,7 +6,7 @@ import pytest
 
 from llamasrv import native
 from llamasrv.chat import ChatFormat, ChatOptions
-from llamasrv.chat.tokenizer import _BREAK
+from llamasrv.chat.prompt.tokenizer import _BREAK
 from llamasrv.profiling import servers
 from tests.baseline import NEEDS_BASELINE, baseline  # noqa: F401
 from tests.chat.templates import PATHS

@@ -8,7 +8,7 @@ import pytest
 
 from llamasrv import native
 from llamasrv.chat import ChatFormat, ChatOptions
-from llamasrv.chat.template import Template
+from llamasrv.chat.prompt.template import Template
 from llamasrv.chat.tools import Toolset
 from tests.chat.conftest import write_vocab
 from tests.chat.replies import accepts, encode, parse, visible_text

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamasrv.chat import ChatFormat, ChatOptions, Regex, TextDelta
-from llamasrv.chat.template import Template
+from llamasrv.chat.prompt.template import Template
 from llamasrv.errors import RequestError
 
 PLAIN = ChatOptions()

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamasrv.chat import ChatFormat, ChatOptions, Choices, Gbnf, JsonSchema, ReasoningDelta
-from llamasrv.chat.effort import EFFORTS
+from llamasrv.chat.prompt.effort import EFFORTS
 from llamasrv.errors import RequestError
 from tests.chat.replies import Reply, accepts, encode, generate, parse, visible_text
 

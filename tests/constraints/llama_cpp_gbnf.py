@@ -7,7 +7,7 @@ import numpy as np
 
 from llamasrv.constraints.gbnf_syntax import ParsedGbnf, Repeat
 from llamasrv.native import raw
-from llamasrv.native.sampler import CANDIDATE
+from llamasrv.native.sampling.sampler import CANDIDATE
 
 
 def is_left_recursive(text, vocab):

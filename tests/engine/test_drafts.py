@@ -18,7 +18,7 @@ from llamasrv.engine.spec.proposers.ngram_index import MAX_VECTORIZED_TOKENS, Ng
 from llamasrv.engine.spec.proposers.vocab_mapping import VocabMapping
 from llamasrv.errors import LlamasrvError
 from llamasrv.models import downloaded
-from llamasrv.native.sampler import BatchSampler
+from llamasrv.native.sampling.sampler import BatchSampler
 from llamasrv.server.run import _describe_drafts
 from tests.engine.drafting import always_draft, draft_from, make_drafts_free
 

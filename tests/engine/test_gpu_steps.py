@@ -5,7 +5,7 @@ import pytest
 from llamasrv import Regex
 from llamasrv.api.streams import Stream
 from llamasrv.constraints.guided import Guided
-from llamasrv.engine.prefill_split import PrefillSplit
+from llamasrv.engine.sched.prefill_split import PrefillSplit
 from llamasrv.engine.spec.proposers import ngram
 from llamasrv.errors import DecodeError
 from llamasrv.native import raw

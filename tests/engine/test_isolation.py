@@ -106,7 +106,7 @@ def slowed(monkeypatch):
     clock = [0.0]
     for module in (model_runner, controller):
         monkeypatch.setattr(module, "thread_time", lambda: clock[0])
-    monkeypatch.setattr("llamasrv.engine.throttle.PAUSE_FACTOR", 1000)
+    monkeypatch.setattr("llamasrv.engine.sched.throttle.PAUSE_FACTOR", 1000)
 
     def slowed(sequence, name, seconds):
         def spend():
@@ -125,7 +125,7 @@ def test_a_slow_request_sits_out_until_it_is_alone(llm, slowed):
 
 @pytest.mark.parametrize("name", ["accept", "allowed"])
 def test_a_very_slow_request_is_ended(llm, slowed, monkeypatch, name):
-    monkeypatch.setattr("llamasrv.engine.throttle.PAUSE_FACTOR", 0)
+    monkeypatch.setattr("llamasrv.engine.sched.throttle.PAUSE_FACTOR", 0)
     faulty, steps = beside_a_healthy_stream(llm, lambda sequence: slowed(sequence, name, 1.5))
     assert sum(len(step.work) == 2 for step in steps) == 2
     with pytest.raises(DecodeError, match="may take 1 s"):
@@ -134,7 +134,7 @@ def test_a_very_slow_request_is_ended(llm, slowed, monkeypatch, name):
 
 @pytest.mark.parametrize(("seconds", "most"), [(0, 3), (0.2, 2)])
 def test_slow_choices_take_turns_beside_another_request(tiny, slowed, monkeypatch, seconds, most):
-    monkeypatch.setattr("llamasrv.engine.throttle.PAUSE_FACTOR", 0)
+    monkeypatch.setattr("llamasrv.engine.sched.throttle.PAUSE_FACTOR", 0)
     with open_llm(tiny()) as llm:
         healthy = llm._input_processor.completion(words(1, 10), None, HEALTHY)
         slow = llm._input_processor.completion(words(2, 10), FAULTY["output"], {"n": 3, "max_tokens": 5})

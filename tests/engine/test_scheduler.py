@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from llamasrv.engine.kv.cache import KVCache
 from llamasrv.engine.kv.media_spans import MediaSpans, Span
-from llamasrv.engine.schedulable import Schedulable
-from llamasrv.engine.scheduler import LOOKAHEAD, Scheduler
+from llamasrv.engine.sched.schedulable import Schedulable
+from llamasrv.engine.sched.scheduler import LOOKAHEAD, Scheduler
 from llamasrv.native.memory import MemoryKind
 
 IMAGE = b"\xff[\xc8-\xfe]+"

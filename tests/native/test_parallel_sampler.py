@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamasrv import LLM, native
-from llamasrv.native import parallel_sampler
-from llamasrv.native.parallel_sampler import NO_CHOICE, ParallelSampler
-from llamasrv.native.sampler import MAX_PARALLEL_SHORTLIST, BatchSampler
-from llamasrv.native.sampling import BANNED_BIAS
+from llamasrv.native.sampling import parallel_sampler
+from llamasrv.native.sampling.options import BANNED_BIAS
+from llamasrv.native.sampling.parallel_sampler import NO_CHOICE, ParallelSampler
+from llamasrv.native.sampling.sampler import MAX_PARALLEL_SHORTLIST, BatchSampler
 from tests.native.test_sampler import rows
 
 N_ROWS = 12

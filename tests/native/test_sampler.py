@@ -9,8 +9,8 @@ from llamasrv import native
 from llamasrv._options import checked
 from llamasrv.errors import DecodeError
 from llamasrv.native import raw
-from llamasrv.native.sampler import CANDIDATE, BatchSampler, _dry_stage, _stages, top_token_ids
-from llamasrv.native.sampling import BANNED_BIAS, SamplingOptions, recommended_sampling
+from llamasrv.native.sampling.options import BANNED_BIAS, SamplingOptions, recommended_sampling
+from llamasrv.native.sampling.sampler import CANDIDATE, BatchSampler, _dry_stage, _stages, top_token_ids
 
 
 def rows(seed, size):

@@ -30,7 +30,7 @@ FOLDED = f"""\
 {ENGINE};decode (a.py);ffi_call (libffi.so.8);llama_decode (libllama.so);pthread_cond_wait (libc.so.6) 1
 {ENGINE};decode (a.py);ffi_call (libffi.so.8);pthread_cond_timedwait (libc.so.6);0x2 (libc.so.6) 1
 {ENGINE};llama_decode (libllama.so);log (llamasrv/native/runtime/logs.py) 1
-{ENGINE};read (llamasrv/api/output_processor.py) 1
+{ENGINE};read (llamasrv/api/output/processor.py) 1
 thread (1): MainThread;take (mailbox.py);PyThread_acquire_lock_timed (libpython3.11.so.1.0);0x3 (libc.so.6) 90
 thread (1): MainThread;<module> (app.py) 1
 """

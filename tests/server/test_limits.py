@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from llamasrv._options import checked
 from llamasrv.api.input import prompt_length
 from llamasrv.api.input.processor import MAX_MESSAGES
-from llamasrv.chat import template
+from llamasrv.chat.prompt import template
 from llamasrv.errors import ContextOverflowError, RequestError
 from llamasrv.server.http import admission
 from llamasrv.server.http.bodies import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from llamasrv import LLM
 from llamasrv._options import INT32_MAX
 from llamasrv.errors import RequestError
-from llamasrv.native.sampling import BANNED_BIAS
+from llamasrv.native.sampling.options import BANNED_BIAS
 from llamasrv.server.http.spellings import respell
 from llamasrv.server.routes.openai.chat_completions import ChatBody
 from tests.server.forcing import HELLO, literal

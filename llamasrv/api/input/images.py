@@ -19,7 +19,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from llamasrv.chat import ImagePart
-from llamasrv.chat.images import UnreadableImageError
+from llamasrv.chat.prompt.images import UnreadableImageError
 from llamasrv.errors import RequestError
 
 MAX_BYTES = 20 * 2**20

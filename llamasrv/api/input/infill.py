@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from llamasrv import native
 from llamasrv.api.input import prompt_length
 from llamasrv.api.options import InfillFile
-from llamasrv.chat.tokenizer import PromptTokenizer
+from llamasrv.chat.prompt.tokenizer import PromptTokenizer
 from llamasrv.errors import RequestError
 from llamasrv.native import internals
 

@@ -13,16 +13,16 @@ from pydantic import PydanticUserError, TypeAdapter
 from llamasrv import chat, native
 from llamasrv._options import checked, only
 from llamasrv.api import diffusion
-from llamasrv.api.answer_stops import AnswerStops
-from llamasrv.api.callbacks import Callbacks, refuse_reentry
-from llamasrv.api.defaults import RequestDefaults, has_system_message, with_defaults, with_system_prompt
 from llamasrv.api.input import prompt_length
 from llamasrv.api.input.adapters import Adapters
+from llamasrv.api.input.callbacks import Callbacks, refuse_reentry
 from llamasrv.api.input.choices import check_prompt_tokens, make_choices
+from llamasrv.api.input.defaults import RequestDefaults, has_system_message, with_defaults, with_system_prompt
 from llamasrv.api.input.infill import Infill
 from llamasrv.api.input.vision import ImageReader, Vision
 from llamasrv.api.options import MAX_CHOICES, ChatOptions, CompletionOptions, GenerationOptions
-from llamasrv.api.output_processor import OutputProcessor
+from llamasrv.api.output.answer_stops import AnswerStops
+from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.api.results import T
 from llamasrv.chat import ChatPrompt, ImagePart
 from llamasrv.chat import Output as OutputFormat
@@ -32,8 +32,8 @@ from llamasrv.engine.output.detokenizer import StopStrings
 from llamasrv.engine.request import Prompt, Request
 from llamasrv.errors import RequestError
 from llamasrv.native import internals
-from llamasrv.native.sampler import BatchSampler
-from llamasrv.native.sampling import BANNED_BIAS, SamplingOptions, recommended_sampling
+from llamasrv.native.sampling.options import BANNED_BIAS, SamplingOptions, recommended_sampling
+from llamasrv.native.sampling.sampler import BatchSampler
 
 Messages = str | Sequence[Mapping[str, Any]]
 TextOrIds = str | Sequence[int]

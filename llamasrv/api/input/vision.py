@@ -22,7 +22,7 @@ import numpy as np
 
 from llamasrv.api.input import prompt_length
 from llamasrv.chat import ChatPrompt, ImagePart
-from llamasrv.chat.images import UnreadableImageError
+from llamasrv.chat.prompt.images import UnreadableImageError
 from llamasrv.engine.kv.media_spans import MediaSpans, Span
 from llamasrv.engine.request import Prompt, TileFeed
 from llamasrv.errors import RequestError

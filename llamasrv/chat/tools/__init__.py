@@ -21,7 +21,7 @@ from dataclasses import replace
 from typing import Literal
 
 from llamasrv.chat.layout import ReplyProbe
-from llamasrv.chat.template import Template
+from llamasrv.chat.prompt.template import Template
 from llamasrv.chat.tools.base import ToolFormat
 from llamasrv.chat.tools.derive import DESCRIPTION, PROBE_TOOLS, derive_tool_format
 from llamasrv.chat.tools.gemma import GEMMA

@@ -13,7 +13,7 @@ from llamasrv.chat.constraints import ConstraintCompiler, ConstraintFactory
 from llamasrv.chat.lark import ANY_TEXT, LarkBuilder, one_of
 from llamasrv.chat.layout import AnswerFormat
 from llamasrv.chat.parser import ParseCoroutine, Scanner
-from llamasrv.chat.template import Message
+from llamasrv.chat.prompt.template import Message
 from llamasrv.chat.tools.syntax import NAME, CallSyntax, fill, grammar, literal_start, skip
 from llamasrv.chat.tools.toolset import NAME_PATTERN, Tool, Toolset
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from llamasrv.chat.template import Message
+from llamasrv.chat.prompt.template import Message
 from llamasrv.chat.tools.json_calls import JsonCalls
 from llamasrv.chat.tools.syntax import CallSyntax, Trigger
 

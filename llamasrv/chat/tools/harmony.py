@@ -5,7 +5,7 @@ from __future__ import annotations
 from llamasrv.chat.lark import LarkBuilder, one_of
 from llamasrv.chat.layout import AnswerFormat
 from llamasrv.chat.parser import ParseCoroutine, Scanner
-from llamasrv.chat.template import Message
+from llamasrv.chat.prompt.template import Message
 from llamasrv.chat.tools.base import Tools
 from llamasrv.chat.tools.json_calls import JsonCalls
 from llamasrv.chat.tools.syntax import CallSyntax

@@ -10,7 +10,7 @@ from typing import Any
 
 from llamasrv.chat.lark import ANY_TEXT, LarkBuilder, one_of, quote
 from llamasrv.chat.parser import ParseCoroutine, Scanner
-from llamasrv.chat.template import Message
+from llamasrv.chat.prompt.template import Message
 from llamasrv.chat.tools import fields
 from llamasrv.chat.tools.base import ToolFormat
 from llamasrv.chat.tools.members import Member, any_order

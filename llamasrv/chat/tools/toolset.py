@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llamasrv.chat.options import ChatOptions
-from llamasrv.chat.template import Message
+from llamasrv.chat.prompt.template import Message
 from llamasrv.chat.tools.repair import repair
 from llamasrv.constraints.schema.narrowing import has_free_keys
 from llamasrv.constraints.schema.normalize import MAX_SCHEMA_BYTES, Schema

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamasrv.native import Vocab
-from llamasrv.native.sampler import top_token_ids
+from llamasrv.native.sampling.sampler import top_token_ids
 
 # OpenAI's stand-in for "impossible", since JSON has no infinity.
 MIN_LOGPROB = -9999.0

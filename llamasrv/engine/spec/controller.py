@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from time import thread_time
 
 from llamasrv.engine.kv.cache import KVCache
-from llamasrv.engine.scheduler import Scheduler
+from llamasrv.engine.sched.scheduler import Scheduler
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.cost_model import MAX_BATCH, BatchCosts
 from llamasrv.engine.spec.plan import Candidate, DraftPlan

@@ -12,7 +12,7 @@ from llamasrv.native import raw
 from llamasrv.native.context import Context
 from llamasrv.native.runtime import threadpool
 from llamasrv.native.runtime.compiler import Program
-from llamasrv.native.sampler import Sampler
+from llamasrv.native.sampling.sampler import Sampler
 
 PROGRAM = Program(Path(__file__).with_name("reference_loop.c"))
 # In the order of `struct functions`.

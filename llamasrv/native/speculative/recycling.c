@@ -1,6 +1,6 @@
 // The table of token recycling: the model's likeliest next tokens, averaged by the one to three tokens before them.
 
-#include "../top_logits.h"
+#include "../sampling/top_logits.h"
 
 enum {
     CANDIDATES = 8,

@@ -13,8 +13,8 @@ import numpy as np
 
 from llamasrv.native import raw
 from llamasrv.native.context import Context
-from llamasrv.native.parallel_sampler import TOP_LOGITS
 from llamasrv.native.runtime.compiler import Program
+from llamasrv.native.sampling.parallel_sampler import TOP_LOGITS
 
 PROGRAM = Program(Path(__file__).with_name("recycling.c"), [TOP_LOGITS])
 ENTRY_BYTES = 56

@@ -21,7 +21,7 @@ from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
 from llamasrv.native.kernels import build
 from llamasrv.native.model import model_options
-from llamasrv.native.sampling import SamplingOptions
+from llamasrv.native.sampling.options import SamplingOptions
 from llamasrv.profiling.client import Client, Json, MeasurementError
 from llamasrv.profiling.gate.verdicts import KERNELS
 from llamasrv.profiling.gate.worker import BIAS, Arrivals, Request, Runner

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from llamasrv.api import streams
-from llamasrv.api.output_processor import OutputProcessor
+from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.api.results import T
 from llamasrv.server.http.admission import AdmissionLimits, Reservation
 from llamasrv.server.registry.entry import ModelEntry

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from llamasrv._options import INT32_MAX
 from llamasrv.errors import RequestError
-from llamasrv.native.sampling import BANNED_BIAS
+from llamasrv.native.sampling.options import BANNED_BIAS
 
 _RENAMED = {
     "max_completion_tokens": "max_tokens",

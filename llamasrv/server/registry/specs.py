@@ -11,8 +11,8 @@ from typing import Any
 
 from llamasrv import native
 from llamasrv._options import as_text, checked, only, split_commas
-from llamasrv.api.defaults import with_defaults
 from llamasrv.api.input.adapters import split_scale
+from llamasrv.api.input.defaults import with_defaults
 from llamasrv.api.loading import makes_embeddings, read_template
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import DEFAULT_MODEL, files

@@ -14,7 +14,7 @@ from llamasrv.api.llm import chat_format_of
 from llamasrv.api.options import ChatOptions
 from llamasrv.api.results import Result, T
 from llamasrv.api.streams import AsyncStream
-from llamasrv.chat.effort import EFFORTS
+from llamasrv.chat.prompt.effort import EFFORTS
 from llamasrv.errors import RequestError
 from llamasrv.server.http.auth import cache_salt, may_be_embedded
 from llamasrv.server.http.executors import MAX_PLAIN_BYTES

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import abc
 from typing import NamedTuple
 
-from llamasrv.engine.schedulable import ScheduledChunk
+from llamasrv.engine.sched.schedulable import ScheduledChunk
 from llamasrv.engine.sequence import Sequence
 
 Chunk = ScheduledChunk[Sequence]

@@ -17,7 +17,7 @@ from llamasrv.engine.spec.proposers.base import Chunk, Proposal, Proposer
 from llamasrv.errors import CacheFullError
 from llamasrv.native.context import Floats
 from llamasrv.native.memory import SequenceMemory
-from llamasrv.native.sampler import gumbel_noise, top_token_ids
+from llamasrv.native.sampling.sampler import gumbel_noise, top_token_ids
 from llamasrv.native.speculative.contexts import DraftContext, DraftInput
 
 MAX_DRAFT_TOKENS = 15

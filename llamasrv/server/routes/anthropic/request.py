@@ -12,7 +12,7 @@ from llamasrv import JsonSchema
 from llamasrv._options import STRICT_KEYS, only
 from llamasrv.api.options import ChatOptions, LoraScale, StopString
 from llamasrv.errors import RequestError
-from llamasrv.native.sampling import SamplingOptions
+from llamasrv.native.sampling.options import SamplingOptions
 from llamasrv.server.http.responses import Json
 from llamasrv.server.routes.openai.protocol import Ignored, Unsupported, hosted_as_text, refused
 

@@ -11,7 +11,7 @@ from llamasrv import LLM, __version__
 from llamasrv._options import INT32_MAX, as_text, checked, only
 from llamasrv.api.options import SharedOptions
 from llamasrv.native import raw
-from llamasrv.native.sampling import SamplingOptions, recommended_sampling
+from llamasrv.native.sampling.options import SamplingOptions, recommended_sampling
 from llamasrv.server.http.encoding import LazyList
 from llamasrv.server.http.responses import Json, lazy_json_response
 from llamasrv.server.registry.model_registry import registry

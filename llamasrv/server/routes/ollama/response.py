@@ -10,7 +10,7 @@ from fastapi import Request, Response
 from pydantic_core import from_json
 
 from llamasrv import AsyncStream, Event, Logprob, Result
-from llamasrv.api.openai_format import scored_token
+from llamasrv.api.output.openai_format import scored_token
 from llamasrv.server.http.encoding import LazyList
 from llamasrv.server.http.request_context import request_context
 from llamasrv.server.http.responses import Json, lazy_json_response

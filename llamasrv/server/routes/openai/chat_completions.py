@@ -12,8 +12,8 @@ from typing_extensions import TypedDict
 
 from llamasrv import AsyncStream, Choice, Event
 from llamasrv._options import STRICT_KEYS, only
-from llamasrv.api.openai_format import chat_delta, chat_logprobs, envelope, scored_token
 from llamasrv.api.options import MAX_TOP_LOGPROBS, ChatFormatOptions, ChatOptions
+from llamasrv.api.output.openai_format import chat_delta, chat_logprobs, envelope, scored_token
 from llamasrv.errors import RequestError
 from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.encoding import LazyList, sse

@@ -11,8 +11,8 @@ from pydantic import Field, StrictInt, with_config
 
 from llamasrv import AsyncStream, Event, Logprob
 from llamasrv._options import STRICT_KEYS, only
-from llamasrv.api.openai_format import envelope
 from llamasrv.api.options import Alternatives, CompletionOptions, SharedOptions
+from llamasrv.api.output.openai_format import envelope
 from llamasrv.engine.output.detokenizer import Detokenizer
 from llamasrv.errors import RequestError
 from llamasrv.server.http.bodies import documented, read_body

@@ -14,7 +14,7 @@ from llamasrv._options import STRICT_KEYS, only
 from llamasrv.api.options import MAX_TOP_LOGPROBS, ChatOptions, LoraScale
 from llamasrv.chat.tools.toolset import MAX_TOOLS
 from llamasrv.errors import RequestError
-from llamasrv.native.sampling import SamplingOptions
+from llamasrv.native.sampling.options import SamplingOptions
 from llamasrv.server.http.responses import Json
 from llamasrv.server.routes.openai.protocol import (
     Ignored,

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from llamasrv import Event, Logprob, Result, ToolCallDelta
-from llamasrv.api.openai_format import scored_token
+from llamasrv.api.output.openai_format import scored_token
 from llamasrv.server.http.encoding import LazyList, Parts, sse_parts
 from llamasrv.server.http.responses import Json, describe_error
 from llamasrv.server.routes.openai.responses.request import ResponseBody

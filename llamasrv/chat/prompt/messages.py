@@ -6,8 +6,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from llamasrv.chat.images import ImagePart, ImagePlaceholders, Origin, left_out
-from llamasrv.chat.template import Message
+from llamasrv.chat.prompt.images import ImagePart, ImagePlaceholders, Origin, left_out
+from llamasrv.chat.prompt.template import Message
 from llamasrv.errors import RequestError
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}

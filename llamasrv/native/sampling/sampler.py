@@ -5,7 +5,7 @@ highest logits, found with NumPy, and enough of them that it samples the same to
 
 To add a sampler:
 
-1. Declare its option in `SamplerChainOptions` (`sampling.py`), with llama-server's name, its bounds, a description,
+1. Declare its option in `SamplerChainOptions` (`options.py`), with llama-server's name, its bounds, a description,
    and a default that turns it off. `Sampler`, `LLM`'s calls, request bodies and flags get it from there. That makes
    it public surface, to be kept for good: run `python -m tests.compatibility.surface`, and add it to the manual.
 2. In `_stages`, yield its `raw.llama_sampler_init_*` when it is on, at its place in llama-server's order: logit bias,
@@ -40,7 +40,7 @@ from llamasrv.errors import DecodeError, RequestError
 from llamasrv.native import raw
 from llamasrv.native.context import Context
 from llamasrv.native.runtime.handles import Handle, Owner
-from llamasrv.native.sampling import BANNED_BIAS, SamplingOptions
+from llamasrv.native.sampling.options import BANNED_BIAS, SamplingOptions
 from llamasrv.native.vocab import Vocab
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from llamasrv.engine.schedulable import S
+from llamasrv.engine.sched.schedulable import S
 
 # A group runs this many steps in a row: a change of adapter makes llama.cpp plan its buffers again, and encoding a
 # tile takes as long as many tokens.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from llamasrv.native import parallel_sampler
 from llamasrv.native.bench import reference_loop
 from llamasrv.native.kernels import build
+from llamasrv.native.sampling import parallel_sampler
 from llamasrv.native.speculative import recycling
 
-PACKAGE = Path(__file__).parents[1]
+PACKAGE = Path(__file__).parents[2]
 
 
 def precompile(package: Path = PACKAGE) -> list[Path]:

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any, Literal, get_args
 
 from llamasrv.chat.options import ChatOptions
+from llamasrv.chat.prompt.template import Template
 from llamasrv.chat.reasoning import ReasoningFormat
-from llamasrv.chat.template import Template
 from llamasrv.errors import RequestError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

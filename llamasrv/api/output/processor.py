@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic
 
-from llamasrv.api.answer_stops import AnswerStops
-from llamasrv.api.callbacks import Callbacks
+from llamasrv.api.input.callbacks import Callbacks
+from llamasrv.api.output.answer_stops import AnswerStops
 from llamasrv.api.results import Choice, Event, FinishReason, Result, T, Timings, ToolCall, Usage
 from llamasrv.chat import Event as Part
 from llamasrv.chat import Parser, ReasoningDelta, TextDelta

@@ -12,9 +12,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWr
 
 from llamasrv import chat
 from llamasrv._options import STRICT_KEYS, as_text, from_json
-from llamasrv.chat.effort import Effort
+from llamasrv.chat.prompt.effort import Effort
 from llamasrv.errors import RequestError
-from llamasrv.native.sampling import SamplerChainOptions
+from llamasrv.native.sampling.options import SamplerChainOptions
 
 logger = logging.getLogger("llamasrv")
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple, NoReturn, Protocol
 
 from llamasrv.chat.options import ChatOptions
+from llamasrv.chat.prompt.template import Message
 from llamasrv.chat.reasoning import ReasoningFormat
-from llamasrv.chat.template import Message
 from llamasrv.errors import RequestError
 
 

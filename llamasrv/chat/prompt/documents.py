@@ -6,8 +6,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from llamasrv.chat.marks import Marks, renders_whole
-from llamasrv.chat.template import Template
+from llamasrv.chat.prompt.marks import Marks, renders_whole
+from llamasrv.chat.prompt.template import Template
 
 _INSTRUCTIONS = "Use these documents where they help you to answer."
 

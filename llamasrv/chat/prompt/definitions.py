@@ -10,8 +10,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from llamasrv.chat.marks import Marks, renders_whole
-from llamasrv.chat.template import Template
+from llamasrv.chat.prompt.marks import Marks, renders_whole
+from llamasrv.chat.prompt.template import Template
 from llamasrv.chat.tools.repair import repair
 from llamasrv.constraints.schema.tree import MAX_SCHEMA_DEPTH, NESTING, Node, lookup, walk
 

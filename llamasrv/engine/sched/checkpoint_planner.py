@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from llamasrv.engine.kv import boundaries
 from llamasrv.engine.kv.cache import KVCache
 from llamasrv.engine.kv.slot import Slot
-from llamasrv.engine.schedulable import Schedulable
+from llamasrv.engine.sched.schedulable import Schedulable
 
 # From about this length, a prefix is worth a checkpoint, or a step's wait while another sequence computes it.
 MIN_SHARED_PREFIX = 16

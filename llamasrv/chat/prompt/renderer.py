@@ -8,14 +8,14 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from llamasrv.chat import documents
-from llamasrv.chat.definitions import DefinitionAdapter
-from llamasrv.chat.history import HistoryAdapter
-from llamasrv.chat.messages import add_instructions
+from llamasrv.chat.prompt import documents
+from llamasrv.chat.prompt.definitions import DefinitionAdapter
+from llamasrv.chat.prompt.history import HistoryAdapter
+from llamasrv.chat.prompt.messages import add_instructions
+from llamasrv.chat.prompt.roles import RoleAdapter, as_plain_turns
+from llamasrv.chat.prompt.template import Message, RefusedError, Template
+from llamasrv.chat.prompt.tokenizer import PromptTokenizer
 from llamasrv.chat.reasoning import ReasoningFormat
-from llamasrv.chat.roles import RoleAdapter, as_plain_turns
-from llamasrv.chat.template import Message, RefusedError, Template
-from llamasrv.chat.tokenizer import PromptTokenizer
 from llamasrv.chat.tools import ToolFormat, Toolset, renders_tools
 from llamasrv.chat.tools.derive import PROBE_TOOLS
 from llamasrv.chat.tools.generic import results_as_text

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Callable
 from functools import cached_property
 
-from llamasrv.chat.template import Message
+from llamasrv.chat.prompt.template import Message
 from llamasrv.chat.tools.generic import result_as_text
 
 _TEXT = "a-text-to-look-for"

@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import Generic
 
-from llamasrv.engine.batch_groups import BatchGroups
-from llamasrv.engine.checkpoint_planner import MIN_SHARED_PREFIX, CheckpointPlanner
 from llamasrv.engine.kv.boundaries import GENERATION_PROMPT_TOKENS
 from llamasrv.engine.kv.cache import KVCache, Match
 from llamasrv.engine.kv.slot import Slot
-from llamasrv.engine.schedulable import S, ScheduledChunk
+from llamasrv.engine.sched.batch_groups import BatchGroups
+from llamasrv.engine.sched.checkpoint_planner import MIN_SHARED_PREFIX, CheckpointPlanner
+from llamasrv.engine.sched.schedulable import S, ScheduledChunk
 
 # Admission looks this far down the queue for cached prompts, and no sequence is overtaken more often than this.
 LOOKAHEAD = 8

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
 
-from llamasrv.chat.template import Message, Template
+from llamasrv.chat.prompt.template import Message, Template
 
 # Stands between a tool's result and a user's message, for templates that want an answer there. Some refuse "".
 _ACKNOWLEDGEMENT = "Understood."

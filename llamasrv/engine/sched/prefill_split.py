@@ -6,7 +6,7 @@ the cells of all its sequences, most of them masked. So a long chunk of a prompt
 
 from __future__ import annotations
 
-from llamasrv.engine.schedulable import S, ScheduledChunk
+from llamasrv.engine.sched.schedulable import S, ScheduledChunk
 from llamasrv.native.weights import Weights
 
 # A longer chunk counts as a prompt's. A shorter one is a sampled token and any that a grammar forced.

@@ -1,0 +1,1 @@
+"""Turns the engine's deltas into what a caller reads."""

@@ -1,0 +1,1 @@
+"""Turns messages, tools and documents into the tokens of a prompt."""

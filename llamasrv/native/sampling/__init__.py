@@ -1,0 +1,1 @@
+"""llama.cpp's samplers: their options, one sequence's chain, and many sequences at once."""
