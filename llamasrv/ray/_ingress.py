@@ -26,8 +26,8 @@ from llamasrv.ray._response_store import SessionResponse, StoreUpdate
 from llamasrv.ray._sessions import session_id
 from llamasrv.server.http.admission import AdmissionLimits, Reservation
 from llamasrv.server.http.auth import require_key
-from llamasrv.server.http.bodies import MAX_BODY_BYTES, parse_json
 from llamasrv.server.http.executors import MAX_PLAIN_BYTES
+from llamasrv.server.protocol.bodies import MAX_BODY_BYTES, parse_json
 from llamasrv.server.settings import ServerOptions
 
 _CONVERSATION_ROUTES = ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/responses/input_tokens")

@@ -22,10 +22,11 @@ from llamasrv.server.http.auth import CrossOriginGuard, require_key, require_key
 from llamasrv.server.http.executors import create_executors
 from llamasrv.server.http.middleware import RequestMiddleware
 from llamasrv.server.http.responses import error_response
-from llamasrv.server.http.validation import validate
 from llamasrv.server.metrics import Metrics
+from llamasrv.server.protocol.validation import validate
 from llamasrv.server.registry.model_registry import ModelRegistry
 from llamasrv.server.routes import (
+    aliases,
     anthropic,
     api_docs,
     chat_page,
@@ -44,7 +45,7 @@ from llamasrv.server.settings import ServerOptions
 
 AUTHENTICATED_ROUTES = (
     *(chat_completions, completions, responses, embeddings, model_list),
-    *(anthropic, ollama, llamacpp, extras, loading, metrics, page_data, tracing),
+    *(anthropic, ollama, llamacpp, aliases, extras, loading, metrics, page_data, tracing),
 )
 
 

@@ -15,7 +15,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from llamasrv.server.http.bodies import MAX_BODY_BYTES
+from llamasrv.server.protocol.bodies import MAX_BODY_BYTES
 from tests.ray.local_cluster import cluster
 from tests.servers import eventually
 from tests.tiny_models import TOKENS, write_tiny_model

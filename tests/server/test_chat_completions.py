@@ -8,7 +8,7 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from llamasrv._options import adapter
-from llamasrv.server.routes.openai.chat_completions import ChatBody
+from llamasrv.server.protocol.fields import ChatBody
 from tests.server.forcing import HELLO, TOO_LONG, WEATHER, Place, endless_calls, literal, strict_client, thinking_server
 
 ASK = {"model": "any", "messages": HELLO}

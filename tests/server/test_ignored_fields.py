@@ -10,7 +10,7 @@ from openai.types.completion_create_params import CompletionCreateParamsBase
 
 from llamasrv import LLM
 from llamasrv.errors import RequestError
-from llamasrv.server.http import ignored, validation
+from llamasrv.server.protocol import ignored, validation
 from llamasrv.server.routes.openai.completions import CompletionBody
 from llamasrv.server.routes.openai.embeddings import EmbeddingBody
 from tests.server.forcing import HELLO

@@ -16,8 +16,8 @@ from llamasrv.api.input.processor import MAX_MESSAGES
 from llamasrv.chat.prompt import template
 from llamasrv.errors import ContextOverflowError, RequestError
 from llamasrv.server.http import admission
-from llamasrv.server.http.bodies import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES
 from llamasrv.server.lifecycle import Server
+from llamasrv.server.protocol.bodies import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES
 from llamasrv.server.registry.model_registry import ModelRegistry
 from llamasrv.server.run import listen
 from llamasrv.server.settings import ServerOptions

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from llamasrv import LLM, Embedder
 from llamasrv.models import resolve
-from llamasrv.server.routes.openai.chat_completions import ChatBody
+from llamasrv.server.protocol.fields import ChatBody
 from tests.models.checkpoints import checkpoint, save
 from tests.servers import serving
 

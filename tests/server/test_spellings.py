@@ -9,8 +9,8 @@ from llamasrv import LLM
 from llamasrv._options import INT32_MAX
 from llamasrv.errors import RequestError
 from llamasrv.native.sampling.options import BANNED_BIAS
-from llamasrv.server.http.spellings import respell
-from llamasrv.server.routes.openai.chat_completions import ChatBody
+from llamasrv.server.protocol.fields import ChatBody
+from llamasrv.server.protocol.spellings import respell
 from tests.server.forcing import HELLO, literal
 from tests.servers import serving
 from tests.tiny_models import TEMPLATE, TOKENS, write_tiny_model

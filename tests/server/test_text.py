@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from llamasrv import LLM
 from llamasrv.errors import RequestError
-from llamasrv.server.http.bodies import parse_json
+from llamasrv.server.protocol.bodies import parse_json
 from tests.server.forcing import literal
 from tests.servers import serving
 

@@ -17,7 +17,7 @@ from typing import IO, Any, BinaryIO, NamedTuple
 from filelock import FileLock, Timeout
 
 from llamasrv.errors import RequestError
-from llamasrv.server.http.bodies import MAX_BODY_BYTES
+from llamasrv.server.protocol.bodies import MAX_BODY_BYTES
 
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank", "/v1/messages")
 # Version 1 had no `llamasrv` field in its lines.

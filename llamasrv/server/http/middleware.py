@@ -11,9 +11,9 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llamasrv.server.http.admission import AdmissionLimits
-from llamasrv.server.http.ignored import IgnoredFields, IgnoredLog
 from llamasrv.server.http.request_context import CLIENT_CLOSED_REQUEST, RequestContext
 from llamasrv.server.metrics import Metrics
+from llamasrv.server.protocol.ignored import IgnoredFields, IgnoredLog
 
 logger = logging.getLogger("llamasrv.requests")
 

@@ -16,22 +16,22 @@ To add a route:
        @router.post("/extras/summary", openapi_extra=documented(SummaryBody))
        async def summarize(request: Request) -> Response:
            body = await read_body(request, SummaryBody)
-           name, llm, overrides = await dependencies.generator(request, body)
+           name, llm, overrides = await dependencies.llm_for(request, body)
            stream = llm.aio.stream(f"Summarize this: {body['text']}", **overrides)
            result = await dependencies.wait(request, stream)
            return json_response({"model": name, "summary": result.text})
 
-   - The body is a `TypedDict` from `typing_extensions`. `read_body` (in `http.bodies`) validates it and applies the
+   - The body is a `TypedDict` from `typing_extensions`. `read_body` (in `protocol.bodies`) validates it and applies the
      size and queue limits, so do not declare it as a FastAPI parameter. `documented` adds it to `/openapi.json`, as
      FastAPI does the function's docstring.
-   - Get the model from `dependencies.generator`, `embedder` or `vocabulary`. They load it if need be, and keep it
+   - Get the model from `dependencies.llm_for`, `embedder` or `vocabulary`. They load it if need be, and keep it
      loaded until the response ends. Always pass `overrides` on: they select the LoRA adapter and isolate API keys.
    - Generate only through `llm.aio`, and hand the stream to `dependencies.wait` for a whole response, or to
      `dependencies.start` and then `http.responses.event_stream` for server-sent events. That applies admission
      control, counts the tokens, and cancels the generation if the client disconnects. `openai/completions.py` does
      both.
-   - Declare a field that must not be ignored as `Unsupported` (in `openai/protocol.py`). Pass one that is only advice,
-     and is not acted on, to `http.ignored.note_ignored`, and a chat's options to
+   - Declare a field that must not be ignored as `Unsupported` (in `protocol/fields.py`). Pass one that is only advice,
+     and is not acted on, to `protocol.ignored.note_ignored`, and a chat's options to
      `dependencies.drop_unusable_reasoning`.
    - Raise `RequestError(message, field)` for bad input; it becomes a 400. Never block the event loop.
 

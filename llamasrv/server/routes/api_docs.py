@@ -9,8 +9,8 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 
-from llamasrv.server.http.bodies import component_schemas
 from llamasrv.server.http.responses import json_response
+from llamasrv.server.protocol.bodies import component_schemas
 
 router = APIRouter(include_in_schema=False)
 

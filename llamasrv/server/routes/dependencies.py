@@ -18,9 +18,9 @@ from llamasrv.chat.prompt.effort import EFFORTS
 from llamasrv.errors import RequestError
 from llamasrv.server.http.auth import cache_salt, may_be_embedded
 from llamasrv.server.http.executors import MAX_PLAIN_BYTES
-from llamasrv.server.http.ignored import note_ignored
 from llamasrv.server.http.request_context import request_context
 from llamasrv.server.http.responses import cancel_on_disconnect
+from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.registry.entry import ModelEntry
 from llamasrv.server.registry.model_registry import registry
 
@@ -32,7 +32,7 @@ class Overrides(TypedDict):
     cache_salt: str | None
 
 
-async def generator(request: Request, body: Mapping[str, Any]) -> tuple[str, LLM, Overrides]:
+async def llm_for(request: Request, body: Mapping[str, Any]) -> tuple[str, LLM, Overrides]:
     """Return the model id to report, the loaded `LLM`, and the options that every call to it must pass."""
     name, model = _acquire(request, body)
     instance = None if model.embeds else await _loaded(request, model)

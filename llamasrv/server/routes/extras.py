@@ -10,9 +10,9 @@ from pydantic import StrictInt, with_config
 from typing_extensions import TypedDict
 
 from llamasrv._options import STRICT_KEYS
-from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.encoding import LazyList
 from llamasrv.server.http.responses import json_response, lazy_json_response
+from llamasrv.server.protocol.bodies import documented, read_body
 from llamasrv.server.routes import dependencies
 
 router = APIRouter()

@@ -10,8 +10,8 @@ from typing_extensions import TypedDict
 
 from llamasrv._options import STRICT_KEYS
 from llamasrv.server.http.auth import has_isolated_keys
-from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.responses import json_response
+from llamasrv.server.protocol.bodies import documented, read_body
 from llamasrv.server.registry.model_registry import registry
 from llamasrv.server.routes import dependencies
 

@@ -9,8 +9,8 @@ from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
 from llamasrv._options import STRICT_KEYS
-from llamasrv.server.http.bodies import read_body
 from llamasrv.server.http.responses import json_response
+from llamasrv.server.protocol.bodies import read_body
 from llamasrv.server.routes import dependencies
 from llamasrv.server.routes.openai.model_list import list_models
 

@@ -17,8 +17,8 @@ from llamasrv._options import STRICT_KEYS
 from llamasrv.api import tracing
 from llamasrv.api.llm import traced
 from llamasrv.server.http.auth import has_isolated_keys
-from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.responses import lazy_json_response
+from llamasrv.server.protocol.bodies import documented, read_body
 from llamasrv.server.registry.model_registry import ModelRegistry
 
 router = APIRouter()

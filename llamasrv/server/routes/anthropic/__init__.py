@@ -13,10 +13,11 @@ from llamasrv import LLM
 from llamasrv._options import only
 from llamasrv.api.options import ChatOptions
 from llamasrv.errors import LlamasrvError
-from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.encoding import sse
-from llamasrv.server.http.ignored import note_ignored
 from llamasrv.server.http.responses import Json, event_stream, json_response, logger
+from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.fields import renamed_error_params
+from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.routes import dependencies
 from llamasrv.server.routes.anthropic import response
 from llamasrv.server.routes.anthropic.request import (
@@ -28,7 +29,6 @@ from llamasrv.server.routes.anthropic.request import (
     output_constraint,
     refuse_unanswered_calls,
 )
-from llamasrv.server.routes.openai.protocol import renamed_error_params
 
 _FIELD_NAMES = {
     "reasoning_effort": "output_config.effort",
@@ -64,7 +64,7 @@ router = APIRouter(route_class=AnthropicRoute)
 async def create_message(request: Request) -> Response:
     """Anthropic's messages, with llama.cpp's samplers as further fields."""
     body = await read_body(request, MessagesBody)
-    model, llm, overrides = await dependencies.generator(request, body)
+    model, llm, overrides = await dependencies.llm_for(request, body)
     messages, options = await _translate(request, body, llm)
     refuse_unanswered_calls(messages)
     options = only(ChatOptions, {**options, **overrides})
@@ -79,7 +79,7 @@ async def create_message(request: Request) -> Response:
 async def count_message_tokens(request: Request) -> Response:
     """The length of the prompt that `/v1/messages` would run. It may exceed the context."""
     body = await read_body(request, CountBody)
-    _, llm, _ = await dependencies.generator(request, body)
+    _, llm, _ = await dependencies.llm_for(request, body)
     messages, options = await _translate(request, body, llm)
     tokens = await dependencies.in_thread(request, lambda: llm.prompt_tokens(messages, **options))
     return json_response({"input_tokens": len(tokens)})

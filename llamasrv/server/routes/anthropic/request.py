@@ -14,7 +14,7 @@ from llamasrv.api.options import ChatOptions, LoraScale, StopString
 from llamasrv.errors import RequestError
 from llamasrv.native.sampling.options import SamplingOptions
 from llamasrv.server.http.responses import Json
-from llamasrv.server.routes.openai.protocol import Ignored, Unsupported, hosted_as_text, refused
+from llamasrv.server.protocol.fields import Ignored, Unsupported, hosted_as_text, refused
 
 Content = str | list[dict[str, Any]]
 

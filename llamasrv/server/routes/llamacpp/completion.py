@@ -9,8 +9,9 @@ from fastapi import APIRouter, Request, Response
 from llamasrv._options import only
 from llamasrv.api.options import CompletionOptions
 from llamasrv.server.http.auth import AnyContentTypeRoute
-from llamasrv.server.http.bodies import documented, read_body
-from llamasrv.server.http.ignored import note_ignored
+from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.fields import output_constraint, renamed_error_params
+from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.routes import dependencies
 from llamasrv.server.routes.llamacpp.request import (
     CompletionFields,
@@ -20,7 +21,6 @@ from llamasrv.server.routes.llamacpp.request import (
     read_prompts,
 )
 from llamasrv.server.routes.llamacpp.response import Reply
-from llamasrv.server.routes.openai.protocol import output_constraint, renamed_error_params
 
 router = APIRouter(route_class=AnyContentTypeRoute)
 
@@ -30,7 +30,7 @@ router = APIRouter(route_class=AnyContentTypeRoute)
 async def llama_completion(request: Request) -> Response:
     """llama-server's text completion. Several prompts or choices give a list."""
     body = await read_body(request, LlamaCompletionBody)
-    model, llm, overrides = await dependencies.generator(request, body)
+    model, llm, overrides = await dependencies.llm_for(request, body)
     if isinstance(given := body["prompt"], str):
         prompts, texts = read_prompts(llm, given)
     else:
@@ -43,7 +43,7 @@ async def llama_completion(request: Request) -> Response:
 async def llama_infill(request: Request) -> Response:
     """Fill-in-the-middle, as llama.vim and llama.vscode ask for it."""
     body = await read_body(request, LlamaInfillBody)
-    model, llm, overrides = await dependencies.generator(request, body)
+    model, llm, overrides = await dependencies.llm_for(request, body)
     prefix, files, dropped = body["input_prefix"] + body.get("prompt", ""), body.get("input_extra", []), 0
     if files:
         dropped = await dependencies.in_thread(request, partial(excess_files, llm, prefix, body))

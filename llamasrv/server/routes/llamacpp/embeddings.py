@@ -11,12 +11,11 @@ from typing_extensions import TypedDict
 from llamasrv._options import STRICT_KEYS
 from llamasrv.errors import RequestError
 from llamasrv.server.http.auth import AnyContentTypeRoute
-from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.encoding import LazyList
 from llamasrv.server.http.responses import cancel_on_disconnect, lazy_json_response
+from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.fields import MAX_INPUTS, renamed_error_params
 from llamasrv.server.routes import dependencies
-from llamasrv.server.routes.openai.embeddings import MAX_INPUTS
-from llamasrv.server.routes.openai.protocol import renamed_error_params
 
 router = APIRouter(route_class=AnyContentTypeRoute)
 

@@ -13,8 +13,8 @@ from llamasrv.api.input import prompt_length
 from llamasrv.api.input.choices import check_prompt_tokens
 from llamasrv.api.options import MAX_CHOICES, MAX_INFILL_FILES, MAX_TOP_LOGPROBS, InfillFile, SharedOptions
 from llamasrv.errors import RequestError
+from llamasrv.server.protocol.fields import CommonFields
 from llamasrv.server.routes.llamacpp.tokens import Mixed, encode_mixed
-from llamasrv.server.routes.openai.protocol import CommonFields
 
 # The markers and fixed words of a fill-in-the-middle prompt, and those around each other file.
 _FRAME_TOKENS, _FILE_FRAME_TOKENS = 32, 24

@@ -15,11 +15,11 @@ from llamasrv._options import STRICT_KEYS, only
 from llamasrv.api.options import ChatOptions
 from llamasrv.errors import RequestError
 from llamasrv.server.http.auth import AnyContentTypeRoute
-from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.encoding import LazyList
 from llamasrv.server.http.responses import Json, json_response, lazy_json_response
+from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.fields import ChatBody
 from llamasrv.server.routes import dependencies
-from llamasrv.server.routes.openai.chat_completions import ChatBody
 
 router = APIRouter(route_class=AnyContentTypeRoute)
 
@@ -76,7 +76,7 @@ async def llama_detokenize(request: Request) -> Response:
 async def apply_template(request: Request) -> Response:
     """The prompt that `/v1/chat/completions` would run, as text for `/completion`."""
     body = await read_body(request, ChatBody)
-    _, llm, _ = await dependencies.generator(request, body)
+    _, llm, _ = await dependencies.llm_for(request, body)
     given = only(ChatOptions, {**body, "logprobs": None, "prediction": None})
     options = dependencies.drop_unusable_reasoning(request, llm, given)
     tokens = await dependencies.in_thread(request, lambda: llm.prompt_tokens(body["messages"], **options))

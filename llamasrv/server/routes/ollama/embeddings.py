@@ -12,13 +12,13 @@ from pydantic import Field, with_config
 from llamasrv import Embedder
 from llamasrv._options import STRICT_KEYS
 from llamasrv.server.http.auth import AnyContentTypeRoute
-from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.encoding import LazyList
 from llamasrv.server.http.request_context import request_context
 from llamasrv.server.http.responses import cancel_on_disconnect, json_response, lazy_json_response
+from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.fields import MAX_INPUTS
 from llamasrv.server.routes import dependencies
 from llamasrv.server.routes.ollama.protocol import ModelFields, model_selector, nanoseconds, read_options, tagged
-from llamasrv.server.routes.openai.embeddings import MAX_INPUTS
 
 router = APIRouter(route_class=AnyContentTypeRoute)
 

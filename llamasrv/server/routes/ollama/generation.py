@@ -10,9 +10,9 @@ from llamasrv import LLM
 from llamasrv._options import only
 from llamasrv.api.options import ChatOptions, CompletionOptions
 from llamasrv.server.http.auth import AnyContentTypeRoute
-from llamasrv.server.http.bodies import documented, read_body
-from llamasrv.server.http.ignored import note_ignored
 from llamasrv.server.http.responses import Json
+from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.registry.model_registry import registry
 from llamasrv.server.routes import dependencies
 from llamasrv.server.routes.ollama.protocol import model_selector, tagged
@@ -41,7 +41,7 @@ async def ollama_chat(request: Request) -> Response:
     options = generation_options(request, body)
     if not (given := body.get("messages")):
         return await _load(request, body, is_chat=True)
-    name, llm, overrides = await dependencies.generator(request, model_selector(request, body.get("model")))
+    name, llm, overrides = await dependencies.llm_for(request, model_selector(request, body.get("model")))
     reply = Reply(request, body.get("model") or tagged(name), is_chat=True)
     options |= {**overrides, "tools": body.get("tools"), "continue_final_message": is_prefill(given)}
     messages = await dependencies.translated(request, partial(chat_messages, given))
@@ -57,7 +57,7 @@ async def ollama_generate(request: Request) -> Response:
     options, raw = generation_options(request, body), is_raw(body)
     if not (body.setdefault("prompt", "") or body.get("suffix") or body.get("images")):
         return await _load(request, body, is_chat=False)
-    name, llm, overrides = await dependencies.generator(request, model_selector(request, body.get("model")))
+    name, llm, overrides = await dependencies.llm_for(request, model_selector(request, body.get("model")))
     reply = Reply(request, body.get("model") or tagged(name), is_chat=False)
     options |= overrides
     output, context = output_constraint(request, body), None

@@ -17,9 +17,9 @@ from llamasrv.models.memory import metadata_number
 from llamasrv.native import internals
 from llamasrv.native.quantizer import file_type_name
 from llamasrv.server.http.auth import AnyContentTypeRoute
-from llamasrv.server.http.bodies import documented, read_body
-from llamasrv.server.http.ignored import note_ignored
 from llamasrv.server.http.responses import Json, json_response
+from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.registry.entry import ModelEntry
 from llamasrv.server.registry.model_registry import registry
 from llamasrv.server.routes import dependencies

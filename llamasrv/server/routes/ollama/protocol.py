@@ -12,8 +12,8 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from llamasrv.server.http.encoding import json_parts, pieces
-from llamasrv.server.http.ignored import note_ignored
 from llamasrv.server.http.responses import describe_error, event_stream, json_response
+from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.registry.model_registry import registry
 from llamasrv.server.registry.specs import MAX_NAME_CHARACTERS
 

@@ -14,11 +14,11 @@ from llamasrv import JsonSchema
 from llamasrv._options import STRICT_KEYS, checked
 from llamasrv.api.options import MAX_TOP_LOGPROBS
 from llamasrv.errors import RequestError
-from llamasrv.server.http.ignored import note_ignored
 from llamasrv.server.http.request_context import request_context
 from llamasrv.server.http.responses import Json
+from llamasrv.server.protocol.fields import ANY_OBJECT
+from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.routes.ollama.protocol import ModelFields, read_options
-from llamasrv.server.routes.openai.protocol import ANY_OBJECT
 
 # The options that have the same name and meaning in the Python API.
 SHARED_OPTIONS = (

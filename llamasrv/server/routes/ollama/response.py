@@ -14,9 +14,9 @@ from llamasrv.api.output.openai_format import scored_token
 from llamasrv.server.http.encoding import LazyList
 from llamasrv.server.http.request_context import request_context
 from llamasrv.server.http.responses import Json, lazy_json_response
+from llamasrv.server.protocol.replies import encode_stream
 from llamasrv.server.routes import dependencies
 from llamasrv.server.routes.ollama.protocol import line, line_stream, nanoseconds, timestamp
-from llamasrv.server.routes.openai.protocol import encode_stream
 
 
 class Reply:

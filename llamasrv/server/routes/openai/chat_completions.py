@@ -4,35 +4,22 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from itertools import islice
-from typing import Annotated, Any, Literal, Required
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
 
 from llamasrv import AsyncStream, Choice, Event
-from llamasrv._options import STRICT_KEYS, only
-from llamasrv.api.options import MAX_TOP_LOGPROBS, ChatFormatOptions, ChatOptions
+from llamasrv._options import only
+from llamasrv.api.options import ChatOptions
 from llamasrv.api.output.openai_format import chat_delta, chat_logprobs, envelope, scored_token
 from llamasrv.errors import RequestError
-from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.encoding import LazyList, sse
-from llamasrv.server.http.ignored import note_ignored
 from llamasrv.server.http.responses import Json, event_stream, lazy_json_response
-from llamasrv.server.http.validation import MAX_UNKNOWN
+from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.fields import ChatBody, output_constraint
+from llamasrv.server.protocol.ignored import note_ignored
+from llamasrv.server.protocol.replies import encode_stream, final_chunks, probabilities, timings, usage
+from llamasrv.server.protocol.validation import MAX_UNKNOWN
 from llamasrv.server.routes import dependencies
-from llamasrv.server.routes.openai.protocol import (
-    CommonFields,
-    Ignored,
-    Unsupported,
-    encode_stream,
-    final_chunks,
-    output_constraint,
-    probabilities,
-    refused,
-    timings,
-    usage,
-)
 
 router = APIRouter()
 
@@ -41,46 +28,11 @@ _MESSAGE_FIELDS = frozenset(
 )
 
 
-@with_config(extra="ignore")
-class TextPart(TypedDict):
-    type: Literal["text"]
-    text: str
-
-
-class Prediction(TypedDict):
-    type: Literal["content"]
-    content: str | list[TextPart]
-
-
-@with_config(STRICT_KEYS)
-class ChatBody(CommonFields, ChatFormatOptions, total=False):
-    messages: Required[Annotated[list[dict[str, Any]], Field(examples=[[{"role": "user", "content": "Hello"}]])]]
-    tools: list[dict[str, Any]]
-    max_completion_tokens: Annotated[int, Field(ge=0)]
-    logprobs: bool
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-    prediction: Prediction
-    modalities: list[Literal["text"]]
-    verbosity: Annotated[str, Field(description="Ignored: ask for a length in the prompt.")]
-    metadata: Ignored
-    store: Ignored
-    service_tier: Ignored
-    safety_identifier: Ignored
-    prompt_cache_key: Ignored
-    prompt_cache_options: Ignored
-    prompt_cache_retention: Ignored
-    functions: Annotated[Unsupported, refused("Use tools.", [])]
-    function_call: Annotated[Unsupported, refused("Use tool_choice.", "none", "auto")]
-    audio: Annotated[Unsupported, refused("The reply is text only.")]
-    web_search_options: Annotated[Unsupported, refused("Offer a search function in tools.")]
-    moderation: Annotated[Unsupported, refused("No moderation model runs here.")]
-
-
 @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
 async def create_chat_completion(request: Request) -> Response:
     """OpenAI's chat completions, with llama.cpp's samplers as further fields."""
     body = await read_body(request, ChatBody)
-    model, llm, overrides = await dependencies.generator(request, body)
+    model, llm, overrides = await dependencies.llm_for(request, body)
     note_ignored(request, *await dependencies.translated(request, lambda: _unused_fields(body)))
     options = dependencies.drop_unusable_reasoning(request, llm, _options(body, overrides))
     stream = llm.aio.stream(body["messages"], output=output_constraint(body), **options)

@@ -15,19 +15,12 @@ from llamasrv.api.options import Alternatives, CompletionOptions, SharedOptions
 from llamasrv.api.output.openai_format import envelope
 from llamasrv.engine.output.detokenizer import Detokenizer
 from llamasrv.errors import RequestError
-from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.encoding import LazyList, sse
 from llamasrv.server.http.responses import Json, event_stream, lazy_json_response
+from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.fields import CommonFields, output_constraint
+from llamasrv.server.protocol.replies import encode_stream, final_chunks, probabilities, timings, usage
 from llamasrv.server.routes import dependencies
-from llamasrv.server.routes.openai.protocol import (
-    CommonFields,
-    encode_stream,
-    final_chunks,
-    output_constraint,
-    probabilities,
-    timings,
-    usage,
-)
 
 router = APIRouter()
 
@@ -52,7 +45,7 @@ async def create_completion(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
     if body.get("best_of", 1) not in (1, body.get("n", 1)):
         raise RequestError("best_of is not supported: ask for n choices with logprobs, and pick one.", "best_of")
-    model, llm, overrides = await dependencies.generator(request, body)
+    model, llm, overrides = await dependencies.llm_for(request, body)
     # Clients send an empty suffix to models that cannot fill in the middle, too.
     given = {"max_tokens": DEFAULT_MAX_TOKENS, **body, **overrides, "suffix": body.get("suffix") or None}
     options = only(CompletionOptions, given)

@@ -13,16 +13,15 @@ from typing_extensions import TypedDict
 from llamasrv import native
 from llamasrv._options import STRICT_KEYS
 from llamasrv.errors import RequestError
-from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.encoding import LazyList
 from llamasrv.server.http.responses import Json, cancel_on_disconnect, json_response, lazy_json_response
+from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.fields import MAX_INPUTS, Ignored, Unsupported, refused, renamed_error_params
 from llamasrv.server.routes import dependencies
-from llamasrv.server.routes.openai.protocol import Ignored, Unsupported, refused, renamed_error_params
 
 router = APIRouter()
 
 # OpenAI's limit. The response grows by a whole vector for each input, however short.
-MAX_INPUTS = 2048
 
 Truncate = Annotated[bool, Field(description="Cut a text that exceeds the context length, instead of refusing it.")]
 

@@ -14,13 +14,13 @@ from llamasrv import LLM, AsyncStream, Result
 from llamasrv._options import only
 from llamasrv.api.options import ChatOptions
 from llamasrv.errors import RequestError
-from llamasrv.server.http.bodies import documented, read_body
 from llamasrv.server.http.encoding import Parts, encode, json_parts
-from llamasrv.server.http.ignored import note_ignored
 from llamasrv.server.http.request_context import request_context
 from llamasrv.server.http.responses import Json, event_stream, json_response, lazy_json_response
+from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.fields import renamed_error_params
+from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.routes import dependencies
-from llamasrv.server.routes.openai.protocol import renamed_error_params
 from llamasrv.server.routes.openai.responses.request import (
     ResponseBody,
     chat_messages,
@@ -58,7 +58,7 @@ class Chat(NamedTuple):
 async def create_response(request: Request) -> Response:
     """OpenAI's responses, with llama.cpp's samplers as further fields."""
     body = await read_body(request, ResponseBody)
-    model, llm, overrides = await dependencies.generator(request, body)
+    model, llm, overrides = await dependencies.llm_for(request, body)
     chat = await _translate(request, body, llm)
     options = only(ChatOptions, {**chat.options, **overrides})
     stream = llm.aio.stream(chat.messages, output=output_constraint(body), **options)
@@ -96,7 +96,7 @@ async def create_response(request: Request) -> Response:
 async def count_input_tokens(request: Request) -> Response:
     """The length of the prompt that `/v1/responses` would run. It may exceed the context."""
     body = await read_body(request, ResponseBody)
-    _, llm, _ = await dependencies.generator(request, body)
+    _, llm, _ = await dependencies.llm_for(request, body)
     chat = await _translate(request, body, llm)
     tokens = await dependencies.in_thread(request, lambda: llm.prompt_tokens(chat.messages, **chat.options))
     return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})

@@ -16,7 +16,7 @@ from llamasrv.chat.tools.toolset import MAX_TOOLS
 from llamasrv.errors import RequestError
 from llamasrv.native.sampling.options import SamplingOptions
 from llamasrv.server.http.responses import Json
-from llamasrv.server.routes.openai.protocol import (
+from llamasrv.server.protocol.fields import (
     Ignored,
     NamedSchema,
     Unsupported,

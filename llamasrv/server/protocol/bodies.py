@@ -17,10 +17,10 @@ from llamasrv._options import adapter
 from llamasrv.api.options import MAX_CHOICES
 from llamasrv.errors import RequestError
 from llamasrv.server.http.executors import MAX_PLAIN_BYTES, count_choices, kind_of
-from llamasrv.server.http.ignored import ignored_fields
 from llamasrv.server.http.request_context import request_context
-from llamasrv.server.http.spellings import respell
-from llamasrv.server.http.validation import MAX_UNKNOWN, UnknownFields, validate
+from llamasrv.server.protocol.ignored import ignored_fields
+from llamasrv.server.protocol.spellings import respell
+from llamasrv.server.protocol.validation import MAX_UNKNOWN, UnknownFields, validate
 
 T = TypeVar("T")
 

@@ -1,24 +1,22 @@
-"""The body fields and response parts that several OpenAI routes share."""
+"""The body fields that several routes share."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
-from contextlib import aclosing, contextmanager
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Required
 
 from pydantic import AfterValidator, Field, StrictInt, with_config
 from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
-from llamasrv import AsyncStream, Choice, Choices, Event, Gbnf, JsonSchema, Regex, Result
+from llamasrv import Choices, Gbnf, JsonSchema, Regex
 from llamasrv._options import STRICT_KEYS
-from llamasrv.api.streams import event_bursts
+from llamasrv.api.options import MAX_TOP_LOGPROBS, ChatFormatOptions
 from llamasrv.errors import RequestError
-from llamasrv.server.http.encoding import PIECE_BYTES, sse
-from llamasrv.server.http.responses import DONE, Json
+from llamasrv.server.http.responses import Json
 
 Ignored = Annotated[Any, Field(description="Accepted, as it cannot change the output.")]
 
@@ -38,8 +36,8 @@ Unsupported = SkipJsonSchema[Any]
 """A field that would make the reply wrong if it were ignored. Declare it as `Annotated[Unsupported, refused(...)]`."""
 
 ANY_OBJECT = {"type": "object"}
-# The logprobs in one chunk of a stream, alternatives included.
-MAX_CHUNK_LOGPROBS = 4096
+# The inputs of one request for embeddings.
+MAX_INPUTS = 2048
 _OPAQUE_FIELD = re.compile("encrypted_.*|id|.*_id|signature|cache_control")
 _BASE64 = re.compile(r"\A(?:data:[^,]{0,99},)?[\w+/-]{1000}", re.ASCII)
 
@@ -75,6 +73,41 @@ class CommonFields(TypedDict, total=False):
         list[StrictInt], Field(description="Only tokens that end the model's generation anyway; for others use `stop`.")
     ]
     user: Ignored
+
+
+@with_config(extra="ignore")
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(TypedDict):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+
+@with_config(STRICT_KEYS)
+class ChatBody(CommonFields, ChatFormatOptions, total=False):
+    messages: Required[Annotated[list[dict[str, Any]], Field(examples=[[{"role": "user", "content": "Hello"}]])]]
+    tools: list[dict[str, Any]]
+    max_completion_tokens: Annotated[int, Field(ge=0)]
+    logprobs: bool
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+    prediction: Prediction
+    modalities: list[Literal["text"]]
+    verbosity: Annotated[str, Field(description="Ignored: ask for a length in the prompt.")]
+    metadata: Ignored
+    store: Ignored
+    service_tier: Ignored
+    safety_identifier: Ignored
+    prompt_cache_key: Ignored
+    prompt_cache_options: Ignored
+    prompt_cache_retention: Ignored
+    functions: Annotated[Unsupported, refused("Use tools.", [])]
+    function_call: Annotated[Unsupported, refused("Use tool_choice.", "none", "auto")]
+    audio: Annotated[Unsupported, refused("The reply is text only.")]
+    web_search_options: Annotated[Unsupported, refused("Offer a search function in tools.")]
+    moderation: Annotated[Unsupported, refused("No moderation model runs here.")]
 
 
 @contextmanager
@@ -129,83 +162,3 @@ def hosted_as_text(item: Json) -> Json:
         return "..." if isinstance(value, str) and _BASE64.search(value) else value
 
     return {"type": "text", "text": f"[A hosted tool's record: {json.dumps(readable(item), ensure_ascii=False)}]"}
-
-
-def probabilities(choice: Choice) -> Json:
-    """Return the field that a reply has if it is one of the request's `choices`."""
-    return {} if choice.probabilities is None else {"probabilities": choice.probabilities}
-
-
-def usage(result: Result) -> Json:
-    """Return OpenAI's `usage` object."""
-    used = result.usage
-    return {
-        "prompt_tokens": used.prompt_tokens,
-        "completion_tokens": used.completion_tokens,
-        "total_tokens": used.total_tokens,
-        "prompt_tokens_details": {"cached_tokens": used.cached_tokens},
-        "completion_tokens_details": {
-            "accepted_prediction_tokens": used.accepted_prediction_tokens,
-            "rejected_prediction_tokens": used.rejected_prediction_tokens,
-        },
-    }
-
-
-def timings(result: Result) -> Json:
-    """Return the `timings` object. It uses llama-server's names, so that tools which show those work."""
-    used, times = result.usage, result.timings
-    computed = used.prompt_tokens - used.cached_tokens
-    return {
-        "queue_ms": times.queue * 1000,
-        "cache_n": used.cached_tokens,
-        "prompt_n": computed,
-        "prompt_ms": times.prefill * 1000,
-        "prompt_per_second": computed / times.prefill if times.prefill else 0.0,
-        "predicted_n": used.completion_tokens,
-        "predicted_ms": times.decode * 1000,
-        "predicted_per_second": times.tokens_per_second,
-        "forward_passes": times.passes,
-        "draft_n": times.drafted,
-        "draft_n_accepted": times.accepted,
-    }
-
-
-async def encode_stream(
-    stream: AsyncStream, encode: Callable[[Event], bytes], first_chunk: bytes = b""
-) -> AsyncGenerator[bytes, None]:
-    """Yield the encoded events of `stream`. Those that are ready together are joined, as each write is costly."""
-    async with stream, aclosing(event_bursts(stream)) as bursts:
-        if first_chunk:
-            yield first_chunk
-        async for events in bursts:
-            data = bytearray()
-            while events:
-                event = events.popleft()
-                for part in _split_logprobs(event) if event.logprobs else (event,):
-                    data += encode(part)
-                    if len(data) >= PIECE_BYTES:
-                        yield bytes(data)
-                        data.clear()
-            if data:
-                yield bytes(data)
-
-
-def _split_logprobs(event: Event) -> Iterator[Event]:
-    """Yield `event` in parts of at most `MAX_CHUNK_LOGPROBS`. The first has the text, the last the finish reason."""
-    entries = event.logprobs
-    size = MAX_CHUNK_LOGPROBS // (1 + len(entries[-1].top))
-    if len(entries) <= size:
-        yield event
-        return
-    yield replace(event, logprobs=entries[:size], finish_reason=None)
-    for start in range(size, len(entries), size):
-        finish_reason = event.finish_reason if start + size >= len(entries) else None
-        yield Event(event.choice, logprobs=entries[start : start + size], finish_reason=finish_reason)
-
-
-def final_chunks(head: Json, final: Json, result: Result, body: CommonFields) -> bytes:
-    """Return the end of a stream: the last choice's final chunk, the usage chunk if asked for, and `[DONE]`."""
-    chunks = sse({**head, "choices": [final], "timings": timings(result)})
-    if body.get("stream_options", {}).get("include_usage"):
-        chunks += sse({**head, "choices": [], "usage": usage(result), "timings": timings(result)})
-    return chunks + DONE

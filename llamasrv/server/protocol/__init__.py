@@ -1,0 +1,1 @@
+"""What the protocols share: reading bodies, common fields and their spellings, and parts of replies."""
