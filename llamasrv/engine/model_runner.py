@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from llamasrv.engine.sched.schedulable import ScheduledChunk
 from llamasrv.engine.sequence import Sequence
-from llamasrv.engine.spec.cost_model import GPU, OWN, ROWWISE, TILED, BatchCosts, CostModel
+from llamasrv.engine.spec.cost_model import GPU, OWN, TILED, CostModel
 from llamasrv.native import Batch, Context, internals
-from llamasrv.native.kernels.rowwise import rowwise_switch
 from llamasrv.native.lora import Adapter, use_adapter
 from llamasrv.native.sampling.parallel_sampler import ParallelSampler
 
@@ -19,13 +18,12 @@ class ForwardPass(NamedTuple):
     """What `ModelRunner.launch` ran."""
 
     n_tokens: int
-    is_rowwise: bool
     is_typical: bool
     """False for an image, or after a change of LoRA adapter, when its time says nothing of other batches."""
 
 
 class ModelRunner:
-    """Owns the context's batch and the choice of matmul kernel. A step calls `launch`, `wait` and `collect`."""
+    """Owns the context's batch and its cost model. A step calls `launch`, `wait` and `collect`."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -34,8 +32,7 @@ class ModelRunner:
         """Whether `launch` returns long before its pass ends, so that other work can overlap that."""
         self.has_own_matmul = internals.has_own_matmul(context)
         kernel = GPU if self.on_gpu else OWN if self.has_own_matmul else TILED
-        self._use_rowwise = rowwise_switch(context) if kernel is TILED else None
-        self.costs = CostModel(kernel, ROWWISE if self._use_rowwise else None)
+        self.costs = CostModel(kernel)
         self._batch = Batch(context)
         self._sampler = ParallelSampler.of(context)
         self._adapter: Adapter | None = None
@@ -49,22 +46,19 @@ class ModelRunner:
         internals.build_tables(self.context.model.vocab)
         self.costs.calibrate(self._time_pass, self.context.n_outputs)
 
-    def launch(self, chunks: abc.Sequence[ScheduledChunk[Sequence]], batch_costs: BatchCosts) -> ForwardPass:
-        """Start one forward pass over `chunks`, with the kernel that `batch_costs` names for its size."""
+    def launch(self, chunks: abc.Sequence[ScheduledChunk[Sequence]]) -> ForwardPass:
+        """Start one forward pass over `chunks`."""
         first, batch = chunks[0], self._batch
         is_same_adapter = not self._switch_adapter(first.sequence.request.adapter)
         batch.clear()
         rows = [range(0)] if first.is_image else list(map(self._add, chunks))
         n_tokens = len(batch)
-        is_rowwise = n_tokens in batch_costs.rowwise
-        if self._use_rowwise:
-            self._use_rowwise(is_rowwise)
         if first.is_image:
             first.sequence.feed_image(first, self.context)
         else:
             internals.launch(self.context, batch)
         self._launched = list(zip(chunks, rows, strict=True))
-        return ForwardPass(n_tokens, is_rowwise, is_same_adapter and not first.is_image)
+        return ForwardPass(n_tokens, is_same_adapter and not first.is_image)
 
     def wait(self) -> None:
         """Wait for the pass of the last `launch` to end."""
@@ -118,11 +112,9 @@ class ModelRunner:
         use_adapter(self.context, adapter)
         return True
 
-    def _time_pass(self, n_tokens: int, is_rowwise: bool) -> float:
+    def _time_pass(self, n_tokens: int) -> float:
         self._batch.clear()
         self._batch.add([0] * n_tokens, seq=0, position=0, outputs=n_tokens)
-        if self._use_rowwise:
-            self._use_rowwise(is_rowwise)
         start = perf_counter()
         self.context.decode(self._batch)
         seconds = perf_counter() - start

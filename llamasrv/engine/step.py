@@ -20,7 +20,7 @@ from llamasrv.engine.sched.scheduler import Scheduler
 from llamasrv.engine.sched.throttle import Throttle
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.controller import SpeculationController
-from llamasrv.engine.spec.cost_model import MAX_BATCH, BatchCosts
+from llamasrv.engine.spec.cost_model import MAX_BATCH
 from llamasrv.engine.stats import EngineStats, Step, Work
 from llamasrv.errors import CacheFullError, DecodeError
 from llamasrv.native import Context, Vocab, internals, raw
@@ -149,7 +149,7 @@ class Stepper:
             chunks.sort(key=lambda chunk: chunk.size)
         drafted = perf_counter()
 
-        if not (forward := self._launch(chunks, batch_costs)):
+        if not (forward := self._launch(chunks)):
             self._send_deferred()
             return None
         launch = overlap = 0.0
@@ -244,10 +244,10 @@ class Stepper:
             return min(budget, max(streaming + 1, int(self.scheduler.n_batch * (1 - DRAFT_SHARE))))
         return budget
 
-    def _launch(self, chunks: abc.Sequence[ScheduledChunk[Sequence]], batch_costs: BatchCosts) -> ForwardPass | None:
+    def _launch(self, chunks: abc.Sequence[ScheduledChunk[Sequence]]) -> ForwardPass | None:
         """Run the forward pass and commit its chunks. If it fails, preempt a sequence or else fail them all."""
         try:
-            forward = self.runner.launch(chunks, batch_costs)
+            forward = self.runner.launch(chunks)
         except Exception as error:
             if not (isinstance(error, CacheFullError) and self.scheduler.preempt()):
                 for chunk in chunks:
@@ -335,7 +335,7 @@ class Stepper:
         for part in work:
             if part.is_prefill:
                 return
-        self.runner.costs.observe(forward.n_tokens, depth, forward.is_rowwise, seconds)
+        self.runner.costs.observe(forward.n_tokens, depth, seconds)
 
     def _post(self, sequence: Sequence, delta: Delta, *, wake: bool) -> None:
         if delta.outcome:

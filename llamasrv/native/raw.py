@@ -260,6 +260,21 @@ gguf_init_params._fields_ = [
     ("ctx", c.POINTER(c.c_void_p)),
 ]
 
+GGUF_TYPE_UINT8 = 0
+GGUF_TYPE_INT8 = 1
+GGUF_TYPE_UINT16 = 2
+GGUF_TYPE_INT16 = 3
+GGUF_TYPE_UINT32 = 4
+GGUF_TYPE_INT32 = 5
+GGUF_TYPE_FLOAT32 = 6
+GGUF_TYPE_BOOL = 7
+GGUF_TYPE_STRING = 8
+GGUF_TYPE_ARRAY = 9
+GGUF_TYPE_UINT64 = 10
+GGUF_TYPE_INT64 = 11
+GGUF_TYPE_FLOAT64 = 12
+GGUF_TYPE_COUNT = 13
+
 LLAMA_FTYPE_ALL_F32 = 0
 LLAMA_FTYPE_MOSTLY_F16 = 1
 LLAMA_FTYPE_MOSTLY_Q4_0 = 2
@@ -860,17 +875,29 @@ def ggml_backend_dev_by_type(type: int, /) -> Any: ...
 @library.function(None, c.c_char_p)
 def ggml_backend_load_all_from_path(dir_path: Any, /) -> None: ...
 
-@library.function(c.c_int, c.c_void_p)
-def ggml_backend_sched_get_n_backends(sched: Any, /) -> int: ...
-
-@library.function(c.c_void_p, c.c_void_p, c.c_int)
-def ggml_backend_sched_get_backend(sched: Any, i: int, /) -> Any: ...
-
 @library.function(c.c_void_p, c.c_char_p, gguf_init_params)
 def gguf_init_from_file(fname: Any, params: Any, /) -> Any: ...
 
 @library.function(None, c.c_void_p)
 def gguf_free(ctx: Any, /) -> None: ...
+
+@library.function(c.c_int64, c.c_void_p, c.c_char_p)
+def gguf_find_key(ctx: Any, key: Any, /) -> int: ...
+
+@library.function(c.c_int, c.c_void_p, c.c_int64)
+def gguf_get_kv_type(ctx: Any, key_id: int, /) -> int: ...
+
+@library.function(c.c_int, c.c_void_p, c.c_int64)
+def gguf_get_arr_type(ctx: Any, key_id: int, /) -> int: ...
+
+@library.function(c.c_char_p, c.c_void_p, c.c_int64)
+def gguf_get_val_str(ctx: Any, key_id: int, /) -> Any: ...
+
+@library.function(c.c_size_t, c.c_void_p, c.c_int64)
+def gguf_get_arr_n(ctx: Any, key_id: int, /) -> int: ...
+
+@library.function(c.c_char_p, c.c_void_p, c.c_int64, c.c_size_t)
+def gguf_get_arr_str(ctx: Any, key_id: int, i: int, /) -> Any: ...
 
 @library.function(c.c_int64, c.c_void_p)
 def gguf_get_n_tensors(ctx: Any, /) -> int: ...

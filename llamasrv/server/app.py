@@ -23,6 +23,7 @@ from llamasrv.server.http.executors import create_executors
 from llamasrv.server.http.middleware import RequestMiddleware
 from llamasrv.server.http.responses import error_response
 from llamasrv.server.metrics import Metrics
+from llamasrv.server.protocol.fields import ChatBody
 from llamasrv.server.protocol.validation import validate
 from llamasrv.server.registry.model_registry import ModelRegistry
 from llamasrv.server.routes import (
@@ -86,7 +87,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     # Building the commonest route's validators takes tens of milliseconds, for which a first burst would all wait.
-    validate({"messages": []}, chat_completions.ChatBody, strict=True)
+    validate({"messages": []}, ChatBody, strict=True)
     checked(ChatOptions, {})
     async with app.state.registry.watchdog():
         with app.state.registry.observed(app.state.metrics.counting_steps):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from llamasrv import LLM, Gbnf, Regex, native
 from llamasrv.api import drafters
-from llamasrv.engine.spec.cost_model import MAX_BATCH, ROWWISE, TILED, CostModel
+from llamasrv.engine.spec.cost_model import MAX_BATCH, TILED, CostModel
 from llamasrv.engine.spec.draft_length import best_length_alone, best_length_batched
 from llamasrv.engine.spec.proposers import ngram
 from llamasrv.engine.spec.proposers.ngram_index import MAX_VECTORIZED_TOKENS, NgramIndex
@@ -58,7 +58,7 @@ def test_the_draft_length_follows_a_cost_that_is_not_monotonic():
 
 @given(st.floats(0.05, 0.99), st.floats(0.05, 0.99), st.integers(1, 8))
 def test_a_lone_sequence_never_drafts_below_the_break_even(first, later, size):
-    batch_costs = CostModel(TILED, ROWWISE).at(0)
+    batch_costs = CostModel(TILED).at(0)
     accept_probs = [first * later**depth for depth in range(20)]
     assert first >= batch_costs.break_even_alone[size] or not best_length_alone(accept_probs, size, batch_costs.costs)
 
@@ -71,19 +71,15 @@ def test_a_lone_sequence_lets_the_model_sample_a_doubtful_token_before_a_long_dr
     assert best_length_alone([prob * 1.94 for prob in doubtful], 1, costs) > 8
 
 
-def test_costs_and_the_better_kernel_are_learned_through_drift_and_outliers():
-    def truth(size, rowwise):
-        return 1 if size == 1 else 0.4 + 0.6 * size if rowwise else 3 + 0.3 * size
-
-    noise, costs, level = random.Random(0), CostModel(TILED, ROWWISE), 0.01
+def test_costs_are_learned_through_drift_and_outliers():
+    truth = {1: 1, 2: 1.6, 4: 2.8, 16: 7.8}
+    noise, costs, level = random.Random(0), CostModel(TILED), 0.01
     for _ in range(3000):
         size, level = noise.choice([1, 1, 2, 4, 16]), level * math.exp(noise.gauss(0, 0.02))
-        rowwise = size in costs.at(0).rowwise
         stall = 5 if noise.random() < 0.02 else 1
-        costs.observe(size, 0, rowwise, level * truth(size, rowwise) * stall * noise.lognormvariate(0, 0.08))
+        costs.observe(size, 0, level * truth[size] * stall * noise.lognormvariate(0, 0.08))
     batch_costs = costs.at(0)
     assert [batch_costs.costs[size] for size in (2, 4, 16)] == pytest.approx([1.6, 2.8, 7.8], rel=0.12)
-    assert batch_costs.rowwise & {2, 4, 16} == {2, 4}
     assert len(batch_costs.costs) == MAX_BATCH + 1
 
 

@@ -228,7 +228,6 @@ def test_other_models_stay_local_or_share_the_workers(tiny, rpc, caplog):
             assert "RPC" not in caplog.text
             assert not machine.gpus()
             assert [llm._engine._stepper.runner.context._is_asynchronous for llm in (remote, local)] == [True, False]
-            assert remote._engine._stepper.runner._use_rowwise is None
         with LLM(tiny(seed=1), rpc=rpc.replace("127.0.0.1", "localhost")) as other:
             streams = [llm.stream_complete(PROMPT, **scenarios.GREEDY) for llm in (remote, other)]
             for llm, stream in zip((remote, other), streams, strict=True):

@@ -1,8 +1,8 @@
-"""The cost of a forward pass by batch size and matmul kernel, learned online from the engine's own timings.
+"""The cost of a forward pass by batch size, learned online from the engine's own timings.
 
 The cost is neither linear nor monotonic, because kernels work in tiles, and it drifts with whatever else the machine
 is doing. So it is kept as the product of `unit_seconds`, which adapts quickly, and a curve over sizes, which adapts
-slowly. Speculative decoding uses it to choose draft lengths, and the model runner to choose a kernel.
+slowly. Speculative decoding uses it to choose draft lengths.
 """
 
 from __future__ import annotations
@@ -19,24 +19,10 @@ Curve = NDArray[np.float64]
 
 # The largest batch that is modelled, and so the largest that may hold draft tokens.
 MAX_BATCH = 64
-# ggml's row-wise kernel beats its tiled one for a few tokens on some CPUs (Zen 5) and never on others (Ice Lake), so it
-# is measured. Above this size it has always lost, and short prefills, which are not measured, must not get it.
-MAX_ROWWISE = 12
 SIZES = np.maximum(np.arange(MAX_BATCH + 1), 1)
 # Attention makes the curve steeper as sequences grow, so each fourfold depth has its own.
 DEPTH_BANDS = (256, 1024, 4096, 16384)
-# Each is a size, and whether to use the row-wise kernel.
-CALIBRATION_BATCHES = (
-    (1, False),
-    (4, False),
-    (1, False),
-    (4, True),
-    (16, False),
-    (1, False),
-    (2, True),
-    (8, False),
-    (2, False),
-)
+CALIBRATION_SIZES = (1, 4, 1, 16, 1, 8, 2)
 MAX_CALIBRATION_SECONDS = 0.2
 UNIT_LEARNING_RATE = 0.3
 # A size's cost is the mean of about this many of its latest passes.
@@ -65,32 +51,26 @@ TILED = KernelCosts(
     np.where(SIZES == 1, 1, 1 + 0.24 * SIZES + 0.25 * (SIZES % 4 > 0)),
     np.where(SIZES == 1, 1, 3 + 0.33 * SIZES + 0.5 * (SIZES % 4 > 0)),
 )
-ROWWISE = KernelCosts(1 + 0.45 * (SIZES - 1), 1 + 0.6 * (SIZES - 1))
 
 
 class BatchCosts(NamedTuple):
     """The tables that a step reads, each indexed by batch size."""
 
     costs: list[float]
-    """By size, with the cheaper kernel."""
-    rowwise: frozenset[int]
-    """The sizes for which that is the row-wise one."""
     break_even: list[float]
     """The lowest acceptance probability of a first draft token at which any draft pays."""
     break_even_alone: list[float]
     """The same for a lone sequence, which could also wait a step and draft only if that token proves right."""
 
     @classmethod
-    def of(cls, default: Curve, rowwise: Curve | None = None) -> BatchCosts:
-        """Build the tables from the cost curves of the default kernel and, if there is one, the row-wise kernel."""
-        costs = default if rowwise is None else np.where(SIZES <= MAX_ROWWISE, np.minimum(default, rowwise), default)
+    def of(cls, costs: Curve) -> BatchCosts:
+        """Build the tables from a cost curve."""
         # In these matrices, a row is the size without draft tokens and a column the size with them.
         added = SIZES[None, :] - SIZES[:, None]
         added_cost = np.where(added > 0, costs[None, :] - costs[:, None], np.inf)
         added = np.maximum(added, 1)
         batched, alone = (added_cost / added).min(axis=1) * SIZES / costs, (added_cost / costs[added]).min(axis=1)
-        sizes = frozenset(np.nonzero(costs < default)[0].tolist()) - {0, 1}
-        return cls(costs.tolist(), sizes, batched.tolist(), alone.tolist())
+        return cls(costs.tolist(), batched.tolist(), alone.tolist())
 
     def beside_prefill(self, size: int) -> BatchCosts:
         """Return the costs for `size` decoding tokens in a large batch, where each further one costs the same."""
@@ -99,7 +79,7 @@ class BatchCosts(NamedTuple):
 
 
 class _CostCurve:
-    """One kernel's costs by size: a prior, corrected by the timings of each size and of the sizes near it."""
+    """Costs by size: a prior, corrected by the timings of each size and of the sizes near it."""
 
     def __init__(self, prior: Curve) -> None:
         self._prior = prior
@@ -135,33 +115,31 @@ class _CostCurve:
 
 
 class CostModel:
-    """Keeps a cost curve for each kernel and each band of KV cache depth."""
+    """Keeps a cost curve for each band of KV cache depth."""
 
-    def __init__(self, default: KernelCosts, rowwise: KernelCosts | None = None) -> None:
-        self.pessimistic = BatchCosts.of(default.worst, rowwise.worst if rowwise else None)
+    def __init__(self, kernel: KernelCosts) -> None:
+        self.pessimistic = BatchCosts.of(kernel.worst)
         self.unit_seconds = 0.0
         """Seconds for a cost of 1."""
-        self._curves = {0: [_CostCurve(kernel.prior) for kernel in (default, rowwise) if kernel]}
-        """By band of depth: the default kernel's curve at index False, and any row-wise one's at index True."""
+        self._curves = {0: _CostCurve(kernel.prior)}
         self._batch_costs: dict[int, BatchCosts] = {}
-        self._last = (0, 0, False)
+        self._last = (0, 0)
 
     def at(self, depth: float) -> BatchCosts:
         """Return the costs for tokens that are this deep in their sequences."""
         band = bisect(DEPTH_BANDS, depth)
         if band not in self._batch_costs:
-            default, *rowwise = (cost_curve.curve(EXPLORATION_BONUS) for cost_curve in self._curves_of(band))
-            self._batch_costs[band] = BatchCosts.of(default, rowwise[0] if rowwise else None)
+            self._batch_costs[band] = BatchCosts.of(self._curve_of(band).curve(EXPLORATION_BONUS))
         return self._batch_costs[band]
 
-    def observe(self, size: int, depth: float, rowwise: bool, seconds: float) -> None:
+    def observe(self, size: int, depth: float, seconds: float) -> None:
         """Learn from a forward pass of `size` tokens that took `seconds`."""
         if size > MAX_BATCH:
             return
         band, last = bisect(DEPTH_BANDS, depth), self._last
-        _, last_band, _ = last
-        self._last = (size, band, rowwise)
-        cost_curve = self._curves_of(band)[rowwise]
+        _, last_band = last
+        self._last = (size, band)
+        cost_curve = self._curve_of(band)
         if band != last_band or not self.unit_seconds:
             self.unit_seconds = seconds / cost_curve.costs[size]
             return
@@ -175,20 +153,18 @@ class CostModel:
             min(seconds / cost_curve.costs[size], 1.6 * self.unit_seconds) - self.unit_seconds
         )
 
-    def calibrate(self, time_pass: Callable[[int, bool], float], max_size: int) -> None:
+    def calibrate(self, time_pass: Callable[[int], float], max_size: int) -> None:
         """Time a few small batches, for as long as that does not delay start-up noticeably."""
         spent = 0.0
-        has_rowwise = len(self._curves[0]) > 1
-        for size, rowwise in CALIBRATION_BATCHES:
-            if size <= max_size and (has_rowwise or not rowwise):
-                if spent + self.unit_seconds * self._curves[0][rowwise].costs[size] > MAX_CALIBRATION_SECONDS:
+        for size in CALIBRATION_SIZES:
+            if size <= max_size:
+                if spent + self.unit_seconds * self._curves[0].costs[size] > MAX_CALIBRATION_SECONDS:
                     break
-                seconds = time_pass(size, rowwise)
-                self.observe(size, 0, rowwise, seconds)
+                self.observe(size, 0, seconds := time_pass(size))
                 spent += seconds
 
-    def _curves_of(self, band: int) -> list[_CostCurve]:
+    def _curve_of(self, band: int) -> _CostCurve:
         if band not in self._curves:
             nearest = min(self._curves, key=lambda other: abs(other - band))
-            self._curves[band] = [_CostCurve(cost_curve.curve()) for cost_curve in self._curves[nearest]]
+            self._curves[band] = _CostCurve(self._curves[nearest].curve())
         return self._curves[band]
