@@ -65,7 +65,7 @@ def test_a_second_turn_computes_only_what_is_new(llm):
 def test_the_kernels_take_every_matmul_and_attention_node(llm):
     if not build.runnable_builds():
         pytest.skip("this machine cannot run them")
-    dispatcher = llm._engine._stepper.runner.context._dispatcher
+    dispatcher = llm._engine._stepper.runner.context.dispatcher
     before = {kind: count.taken for kind, count in dispatcher.counts().items()}
     _, steps = run(llm, "json")
     counts = dispatcher.counts()

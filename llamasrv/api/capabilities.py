@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from llamasrv import native
 from llamasrv.chat import ChatFormat
-from llamasrv.native import internals
 
 
 def capabilities(model: native.Model, template: str, has_projector: bool) -> tuple[str, ...]:
     """Return the model's capabilities, in Ollama's words."""
-    markers = internals.infill_tokens(model.vocab)
+    markers = model.vocab.infill_tokens
     found = {
         "completion": True,
         # A template that has no syntax for tools gets the generic one.

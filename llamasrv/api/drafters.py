@@ -17,7 +17,6 @@ from llamasrv.engine.spec.proposers.vocab_mapping import same_tokens
 from llamasrv.errors import ModelError
 from llamasrv.models import memory
 from llamasrv.models.downloaded import Downloaded, downloaded_models
-from llamasrv.native import internals
 from llamasrv.native.devices import machine
 from llamasrv.native.memory import MemoryKind, SequenceMemory
 from llamasrv.native.model import model_options
@@ -42,19 +41,15 @@ N_OUTPUTS = 64
 
 def load(name: str, path: Path, target: native.Context, max_context: int | None = None) -> ModelProposer[Any]:
     """Load the draft model or the head in `path`."""
-    local = internals.placement(target.model).local_names()
+    local = target.model.placement.local_names()
     n_gpu_layers = _layers_that_fit(path, local)
     settings = {"own_kernels": target.options["own_kernels"], "n_gpu_layers": n_gpu_layers, "device": local}
     model = ModelWithMtp(path, **model_options(settings))
-    internals.close_with(target.model, model)
+    target.model.close_with(model)
     try:
         if kind := heads.head_kind(model):
             return _head(name, model, kind, target)
-        if (
-            not MemoryKind.of(model).can_roll_back_a_batch
-            or internals.is_encoder(model)
-            or internals.is_diffusion(model)
-        ):
+        if not MemoryKind.of(model).can_roll_back_a_batch or model.is_encoder or model.is_diffusion:
             raise ModelError("a draft model must generate text and be able to rewind.")
         fitted = memory.fitted_context(model, {"n_parallel": target.n_seq, "n_gpu_layers": n_gpu_layers})
         context = _context(model, target, min(fitted, max_context or fitted), is_mtp=False)
@@ -90,13 +85,13 @@ def _can_pair(target: Weights, other: Downloaded) -> bool:
     try:
         with native.Model(other.path, vocab_only=True, device=["none"]) as header:
             is_alike = bool(header.chat_template) == bool(target.chat_template) and not header.is_recurrent
-            is_whole = header.architecture not in heads.HEAD_ARCHITECTURES and not internals.is_encoder(header)
+            is_whole = header.architecture not in heads.HEAD_ARCHITECTURES and not header.is_encoder
             if not (is_alike and is_whole and same_tokens(target.vocab, header.vocab)):
                 return False
     except ModelError:
         return False
     # On the CPU it would hold up a target that is on a GPU.
-    return not internals.gpus(target) or _layers_that_fit(other.path, internals.placement(target).local_names()) == -1
+    return not target.gpus or _layers_that_fit(other.path, target.placement.local_names()) == -1
 
 
 def _layers_that_fit(path: Path, devices: list[str]) -> int:

@@ -22,7 +22,7 @@ from llamasrv.api.passes import PassThread
 from llamasrv.errors import RequestError
 from llamasrv.models import resolve
 from llamasrv.models.pairs import check_reranker
-from llamasrv.native import internals, raw
+from llamasrv.native import raw
 from llamasrv.native.context import DEFAULT_CONTEXT
 from llamasrv.native.model import model_options
 from llamasrv.native.runtime import threadpool
@@ -78,7 +78,7 @@ class Embedder(Closing):
             raise
         self.n_ctx = self._context.n_ctx
         self.n_embd: int = self.model.n_embd
-        self._pack_tokens = min(n_batch or (self.n_ctx if internals.gpus(self.model) else _CPU_PACK_TOKENS), self.n_ctx)
+        self._pack_tokens = min(n_batch or (self.n_ctx if self.model.gpus else _CPU_PACK_TOKENS), self.n_ctx)
         self._inputs = EmbeddingInputs(self.model, self.n_ctx, is_reranker=self.pooling == "rank")
         self._batch = native.Batch(self._context)
         self._passes = PassThread()
@@ -120,7 +120,7 @@ class Embedder(Closing):
         self, texts: Inputs, dimensions: int | None, normalize: bool, truncate: bool
     ) -> tuple[list[Tokens], Callable[[list[Floats]], Floats]]:
         """Validate and tokenize. Returns the inputs, and the function that makes the result from their embeddings."""
-        internals.check_open(self.model, self)
+        self.model.check_open(self)
         if self.pooling == "rank":
             raise RequestError(
                 f"{self.path.name} is a reranker and gives no embeddings. Use an embedding model.", "model"
@@ -143,7 +143,7 @@ class Embedder(Closing):
         return inputs, finish
 
     def _pairs(self, query: str, texts: Iterable[str], truncate: bool) -> list[Tokens]:
-        internals.check_open(self.model, self)
+        self.model.check_open(self)
         if self.pooling != "rank":
             raise RequestError(
                 f"{self.path.name} is an embedding model and cannot rerank. "
@@ -166,12 +166,12 @@ class Embedder(Closing):
             self._passes.release_cores()
 
     def _decode(self, pack: list[Tokens]) -> list[Floats]:
-        internals.check_open(self.model, self)
+        self.model.check_open(self)
         self._context.clear()
         self._batch.clear()
         for seq, tokens in enumerate(pack):
             self._batch.add(tokens, seq=seq, position=0, outputs=len(tokens))
-        if not internals.gpus(self.model):
+        if not self.model.gpus:
             threadpool.start_work()
         self._context.decode(self._batch)
         return [self._context.embedding(seq) for seq in range(len(pack))]
@@ -220,11 +220,11 @@ def _pooling(model: native.Model, requested: Pooling | None) -> Pooling:
     names: dict[str, Pooling] = {str(getattr(raw, f"LLAMA_POOLING_TYPE_{n.upper()}")): n for n in get_args(Pooling)}
     declared = names.get(model.metadata.get(f"{model.architecture}.pooling_type", ""))
     # Many published encoder rerankers do not state their pooling. Other models lack the head that ranking needs.
-    if requested == "rank" and declared != "rank" and (declared or not internals.is_encoder(model)):
+    if requested == "rank" and declared != "rank" and (declared or not model.is_encoder):
         raise RequestError(f"{model.path.name} is not a reranker, so pooling='rank' has no meaning for it.", "pooling")
     if chosen := requested or declared:
         return chosen
-    choices = "'mean', 'last' or 'cls'" + (" ('rank' if it is a reranker)" if internals.is_encoder(model) else "")
+    choices = "'mean', 'last' or 'cls'" + (" ('rank' if it is a reranker)" if model.is_encoder else "")
     raise RequestError(
         f"{model.path.name} does not say how to pool its tokens into an embedding. "
         f"Use an embedding model, or set pooling to {choices}.",

@@ -12,7 +12,6 @@ from llamasrv import native
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import memory, sequence_memory
-from llamasrv.native import internals
 from llamasrv.native.context import DEFAULT_BATCH
 from llamasrv.native.devices import machine
 from llamasrv.native.dry_run import ModelFile
@@ -57,7 +56,7 @@ def fit_context(model: native.Model, options: LLMOptions, usable: float) -> None
     limit = limit or n_ctx
     if not given_n_ctx:
         # Elsewhere a larger cache would take RAM from the start, or its idle prefixes would slow every pass.
-        if is_large and internals.has_per_sequence_attention(model, options["flash_attn"]):
+        if is_large and model.has_per_sequence_attention(options["flash_attn"]):
             n_ctx = max(n_ctx, memory.fitted_pool(model, options, n_seq * limit))
         if limit > n_ctx:
             n_ctx = memory.fitted_context(model, {**options, "n_ctx": limit})
@@ -91,7 +90,7 @@ def load_within_memory(given: LLMOptions, load: Callable[[LLMOptions, float], T]
 
 
 def _fit_sequences(model: native.Model, options: LLMOptions, usable: float) -> None:
-    layers, gpus = options["n_gpu_layers"] or 0, internals.gpus(model)
+    layers, gpus = options["n_gpu_layers"] or 0, model.gpus
     gpu_fraction = 0 if not gpus else 1 if layers < 0 else min(1, layers / model.n_layer)
     on_gpus = sum(max(0, usable * machine.gpu(gpu.address).free_bytes - memory.GPU_MARGIN) for gpu in gpus)
     free = memory.MemorySize(machine.available_memory(), on_gpus)
@@ -101,8 +100,8 @@ def _fit_sequences(model: native.Model, options: LLMOptions, usable: float) -> N
 
 
 def _is_on_large_gpus(model: native.Model) -> bool:
-    gpus = internals.gpus(model)
-    if not internals.is_wholly_on_gpus(model) or any(gpu.shares_ram for gpu in gpus):
+    gpus = model.gpus
+    if not model.is_wholly_on_gpus or any(gpu.shares_ram for gpu in gpus):
         return False
     return all(machine.gpu(gpu.address).free_bytes >= LARGE_GPU_BYTES for gpu in gpus)
 

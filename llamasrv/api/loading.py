@@ -22,7 +22,6 @@ from llamasrv.engine.step import Stepper
 from llamasrv.errors import LlamasrvError, ModelError, RequestError
 from llamasrv.models import memory, resolve
 from llamasrv.models.projectors import find_projector
-from llamasrv.native import internals
 from llamasrv.native.context import ComputeOptions
 from llamasrv.native.devices import machine
 from llamasrv.native.model import model_options
@@ -53,7 +52,7 @@ def load_model(name: str | os.PathLike[str], options: LLMOptions, usable: float 
             raise EmbeddingModelError(
                 f"{described} makes embeddings or ranks texts, and generates none. Use Embedder for it."
             )
-        if not internals.is_diffusion(model):
+        if not model.is_diffusion:
             diffusion.check_unused(options, described)
     except LlamasrvError:
         model.close()
@@ -64,7 +63,7 @@ def load_model(name: str | os.PathLike[str], options: LLMOptions, usable: float 
 def makes_embeddings(model: native.Model) -> bool:
     """Return whether `model` makes embeddings or ranks texts, and so generates none."""
     has_pooling = model.metadata.get(f"{model.architecture}.pooling_type", "0") != "0"
-    return (internals.is_encoder(model) or has_pooling) and not internals.is_diffusion(model)
+    return (model.is_encoder or has_pooling) and not model.is_diffusion
 
 
 def chat_format_for(model: native.Model, template: str | None, tool_format: str | None = None) -> ChatFormat:
@@ -92,7 +91,7 @@ def start_engine(
     model: native.Model, options: LLMOptions, chat_format: ChatFormat, usable: float, warm_up: threading.Thread
 ) -> Engine:
     """Fit the context to the memory that is left, create it and start the engine. Starts `warm_up` on the way."""
-    if internals.is_diffusion(model):
+    if model.is_diffusion:
         warm_up.start()
         engine = diffusion.start_engine(model, options)
     else:
@@ -100,7 +99,7 @@ def start_engine(
         # It overlaps the allocation of the KV cache. Before that, each line that llama.cpp logs would wait for the GIL.
         warm_up.start()
         engine = _start_causal_engine(model, options, chat_format, warm_up)
-    internals.on_worker_loss(model, engine.abandon)
+    model.on_worker_loss = engine.abandon
     return engine
 
 

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import count
 from pathlib import Path
 from time import perf_counter
@@ -19,7 +18,6 @@ from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.engine.core import Engine
 from llamasrv.engine.output.queue import Delta
 from llamasrv.errors import RequestError
-from llamasrv.native import internals
 from llamasrv.recording.provenance import provenance
 from llamasrv.recording.recorder import Read, Recorder
 
@@ -62,7 +60,7 @@ def record(traced: Traced, folder: Path, load_seconds: float | None = None) -> I
         except Timeout:
             raise _FolderInUseError(f"Something else is recording into {folder}. Choose another folder.") from None
         origin = provenance(model.path, options) | ({"settings": shown_options} if shown_options else {})
-        recorder = Recorder(folder, origin, partial(internals.gpu_memory, model), load_seconds)
+        recorder = Recorder(folder, origin, model.gpu_memory, load_seconds)
         stack.callback(recorder.close)
 
         def read(processor: OutputProcessor[Any], deltas: list[Delta], streamed: bool) -> None:

@@ -17,7 +17,6 @@ from llamasrv.api.options import LLMOptions
 from llamasrv.models import memory, resolve
 from llamasrv.models.downloaded import versions_of
 from llamasrv.models.names import local_path, split_choice
-from llamasrv.native import internals
 from llamasrv.native.dry_run import ModelFile
 from llamasrv.native.quantizer import file_type_name
 from llamasrv.native.runtime.gguf_header import file_bytes
@@ -49,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _facts(model: native.Model, path: Path) -> dict[str, Any]:
     embeds, free = makes_embeddings(model), memory.free_memory()
-    header = memory.Header(ModelFile.of(model), model.metadata, embeds, internals.is_diffusion(model))
+    header = memory.Header(ModelFile.of(model), model.metadata, embeds, model.is_diffusion)
     facts = {
         "path": str(path),
         "architecture": model.architecture,

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from llamasrv import native
 from llamasrv.errors import RequestError
-from llamasrv.native import internals
 
 
 class TokenTable:
@@ -28,7 +27,7 @@ class TokenTable:
         self.vocab = vocab
         self.eog = frozenset(vocab.eog)
         self.markers = frozenset(markers) | self.eog
-        self.pieces = internals.all_pieces(vocab)
+        self.pieces = vocab.all_pieces()
         for token in self.markers:
             self.pieces[token] = vocab.text(token).encode()
         self.byte_tokens = {

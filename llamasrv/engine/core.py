@@ -20,7 +20,6 @@ from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.controller import SpeculationController
 from llamasrv.engine.stats import EngineLimits, EngineStats, SequenceUsage, Step
 from llamasrv.errors import ClosedError, DecodeError, LlamasrvError
-from llamasrv.native import internals
 from llamasrv.native.runtime import threadpool
 from llamasrv.native.runtime.handles import process
 
@@ -53,7 +52,7 @@ class Engine:
         context = stepper.context
         self.limits = EngineLimits(context.n_ctx, max_model_len, context.n_batch, stepper.n_seq)
         self.context_options = context.options
-        self.has_own_matmul = internals.has_own_matmul(context)
+        self.has_own_matmul = context.has_own_matmul
         """Whether llamasrv's kernels multiply most of the weights."""
         self.n_draft_params = sum(p.n_params for p in stepper.speculation.proposers) if stepper.speculation else 0
         """The parameters of its draft models."""
@@ -64,7 +63,7 @@ class Engine:
         """When the present step began, on the clock of `Step.start`."""
         self._is_abandoned = False
         self._vocab = context.model.vocab
-        self._is_on_cpu = not internals.gpus(context.model)
+        self._is_on_cpu = not context.model.gpus
         self._output_queues = WeakSet[OutputQueue]()
         # A SimpleQueue may be written to from a finalizer, which can run in the middle of anything.
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()

@@ -19,7 +19,7 @@ from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.controller import SpeculationController
 from llamasrv.engine.stats import EngineStats, Step, Work
 from llamasrv.errors import DecodeError
-from llamasrv.native import Batch, Context, internals
+from llamasrv.native import Batch, Context
 from llamasrv.native.lora import Adapter, use_adapter
 from llamasrv.native.speculative.heads import mask_token
 
@@ -72,7 +72,7 @@ class DiffusionDecoder:
     def warm_up(self) -> None:
         self._batch.add([self._mask] * 2, seq=0, position=0)
         self.context.decode(self._batch)
-        internals.build_tables(self.context.model.vocab)
+        self.context.model.vocab.build_tables()
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)

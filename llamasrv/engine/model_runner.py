@@ -9,7 +9,7 @@ from typing import NamedTuple
 from llamasrv.engine.sched.schedulable import ScheduledChunk
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.cost_model import GPU, OWN, TILED, CostModel
-from llamasrv.native import Batch, Context, internals
+from llamasrv.native import Batch, Context
 from llamasrv.native.lora import Adapter, use_adapter
 from llamasrv.native.sampling.parallel_sampler import ParallelSampler
 
@@ -27,10 +27,10 @@ class ModelRunner:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.on_gpu = bool(internals.gpus(context.model))
-        self.frees_host = internals.is_wholly_on_gpus(context.model)
+        self.on_gpu = bool(context.model.gpus)
+        self.frees_host = context.model.is_wholly_on_gpus
         """Whether `launch` returns long before its pass ends, so that other work can overlap that."""
-        self.has_own_matmul = internals.has_own_matmul(context)
+        self.has_own_matmul = context.has_own_matmul
         kernel = GPU if self.on_gpu else OWN if self.has_own_matmul else TILED
         self.costs = CostModel(kernel)
         self._batch = Batch(context)
@@ -43,7 +43,7 @@ class ModelRunner:
         """Page the weights in, start the compute threads and calibrate the cost model, before the first request."""
         with self.context.slot() as slot:
             slot.eval([0, 0], copy=False)
-        internals.build_tables(self.context.model.vocab)
+        self.context.model.vocab.build_tables()
         self.costs.calibrate(self._time_pass, self.context.n_outputs)
 
     def launch(self, chunks: abc.Sequence[ScheduledChunk[Sequence]]) -> ForwardPass:
@@ -56,13 +56,13 @@ class ModelRunner:
         if first.is_image:
             first.sequence.feed_image(first, self.context)
         else:
-            internals.launch(self.context, batch)
+            self.context.launch(batch)
         self._launched = list(zip(chunks, rows, strict=True))
         return ForwardPass(n_tokens, is_same_adapter and not first.is_image)
 
     def wait(self) -> None:
         """Wait for the pass of the last `launch` to end."""
-        internals.synchronize(self.context)
+        self.context.synchronize()
 
     def collect(self) -> None:
         """Sample the chunks of the last `launch`, and note in each how many of its draft tokens were accepted.

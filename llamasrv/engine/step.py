@@ -23,7 +23,7 @@ from llamasrv.engine.spec.controller import SpeculationController
 from llamasrv.engine.spec.cost_model import MAX_BATCH
 from llamasrv.engine.stats import EngineStats, Step, Work
 from llamasrv.errors import CacheFullError, DecodeError
-from llamasrv.native import Context, Vocab, internals, raw
+from llamasrv.native import Context, Vocab, raw
 from llamasrv.native.memory import SequenceMemory
 
 logger = logging.getLogger("llamasrv.engine")
@@ -64,7 +64,7 @@ class Stepper:
         self._progress = PrefillProgress()
         model = context.model
         can_split = kv_cache.kind.can_roll_back_a_batch  # llama.cpp splits a recurrent model's batches itself.
-        should_split = can_split and internals.has_per_sequence_attention(model, context.options["flash_attn"])
+        should_split = can_split and model.has_per_sequence_attention(context.options["flash_attn"])
         self.split = PrefillSplit.of(model) if should_split else None
         self._deferred: list[Sequence] = []
         """The sequences whose output is due, and is to be sent during the next forward pass."""

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from llamasrv import native
 from llamasrv._options import checked, only
 from llamasrv.errors import ModelError
-from llamasrv.native import dry_run, internals, rope
+from llamasrv.native import dry_run, rope
 from llamasrv.native.context import DEFAULT_BATCH, ComputeOptions
 from llamasrv.native.devices import machine
 from llamasrv.native.devices.placement import EXPERTS, Placement
@@ -283,9 +283,9 @@ def _read_sizes(path: Path, options: Mapping[str, Any]) -> tuple[dict[str, str],
 
 
 def _loads_of(model: native.Model, options: Mapping[str, Any]) -> list[tuple[machine.Gpu, float, list[float]]]:
-    if not internals.gpus(model):
+    if not model.gpus:
         return []
-    return _Loads(internals.placement(model), model.path, model.metadata).at(options.get("n_gpu_layers") or 0)
+    return _Loads(model.placement, model.path, model.metadata).at(options.get("n_gpu_layers") or 0)
 
 
 def _longest_context(trained: int, fits: Callable[[int], bool]) -> int:

@@ -115,12 +115,12 @@ class Context(Owner):
         has_both = raw.llama_model_has_encoder(model._handle) and raw.llama_model_has_decoder(model._handle)
         if has_both and not self._may_have_encoder:
             raise ModelError(f"{model.architecture} is an encoder-decoder model, which llamasrv cannot run.")
-        params = context_params(self.options, model.n_ctx_train, model._is_encoder)
+        params = context_params(self.options, model.n_ctx_train, model.is_encoder)
         rope.warn_of_unused(self.options, model.metadata)
-        has_kernels = self.options["own_kernels"] and model._bytes_by_type
-        self._dispatcher = selection.new_dispatcher(model._bytes_by_type, params.n_threads) if has_kernels else None
-        if self._dispatcher:
-            self._dispatcher.install(params)
+        has_kernels = self.options["own_kernels"] and model.bytes_by_type
+        self.dispatcher = selection.new_dispatcher(model.bytes_by_type, params.n_threads) if has_kernels else None
+        if self.dispatcher:
+            self.dispatcher.install(params)
         self._adjust(params)
         with logs.captured_errors() as errors:
             address = raw.llama_init_from_model(model._handle, params)
@@ -129,7 +129,7 @@ class Context(Owner):
         self._lock = threading.RLock()
         threads = threadpool.new_pool(params.n_threads)
         raw.llama_attach_threadpool(address, threads, threads)
-        kernels = [self._dispatcher.handle] if self._dispatcher else []
+        kernels = [self.dispatcher.handle] if self.dispatcher else []
         super().__init__(address, raw.llama_free, model, threads, *kernels, *self._dependencies)
         self.model = model
         # llama.cpp rounds the KV cache up; holding to the size asked for keeps limits predictable.
@@ -140,7 +140,7 @@ class Context(Owner):
         self.n_threads: int = params.n_threads
         self._limits = Limits(self.n_batch, self.n_outputs, self.n_seq)
         self._memory = raw.llama_get_memory(address)
-        self._is_asynchronous = bool(model._placement.devices)
+        self._is_asynchronous = bool(model.placement.devices)
         self._threads_in_use = self.n_threads
         self._outputs: list[int] = []
         self._row_type: Any = ctypes.c_float * model.vocab.size
@@ -149,10 +149,10 @@ class Context(Owner):
         self._native_batch = NativeBatch(self._handle)
 
     @property
-    def _has_own_matmul(self) -> bool:
+    def has_own_matmul(self) -> bool:
         """Whether our kernels multiply most of the weights."""
         model = self.model
-        return bool(self._dispatcher) and not model._is_repacked and selection.covers_most(model._bytes_by_type)
+        return bool(self.dispatcher) and not model._is_repacked and selection.covers_most(model.bytes_by_type)
 
     def _adjust(self, params: Any) -> None:
         """Lets a subclass change llama.cpp's parameters before the context is made."""
@@ -170,11 +170,11 @@ class Context(Owner):
     def decode(self, batch: Batch) -> None:
         """Run one forward pass. After `CacheFullError` nothing has changed; after other errors, clear the sequences."""
         with self._lock:
-            self._launch(batch)
-            self._synchronize()
+            self.launch(batch)
+            self.synchronize()
 
-    def _launch(self, batch: Batch) -> None:
-        """Start a forward pass. On a GPU it may go on after this returns, until `_synchronize`."""
+    def launch(self, batch: Batch) -> None:
+        """Start a forward pass. On a GPU it may go on after this returns, until `synchronize`."""
         if batch._limits is not self._limits:
             raise RequestError("This batch was made for another context.", "batch")
         if not batch._size:
@@ -184,7 +184,7 @@ class Context(Owner):
             self._native_batch.set_tokens(batch)
             self._process(batch._outputs.copy())
 
-    def _synchronize(self) -> None:
+    def synchronize(self) -> None:
         """Wait for the devices with the GIL released. Reading logits would wait too, but holding it."""
         if self._is_asynchronous:
             raw.llama_synchronize(self._handle)

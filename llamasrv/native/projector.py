@@ -49,7 +49,7 @@ class Projector(Owner):
     def __init__(self, model: Model, path: Path, *, n_threads: int, flash_attn: bool | None) -> None:
         params = mtmd.mtmd_context_params_default()
         # Left to choose, mtmd might take another model's RPC worker.
-        params.device = next((gpu.address for gpu in model._gpus if gpu.backend != "RPC"), None)
+        params.device = next((gpu.address for gpu in model.gpus if gpu.backend != "RPC"), None)
         params.n_threads, params.use_gpu, params.print_timings = n_threads, bool(params.device), False
         params.flash_attn_type = raw.LLAMA_FLASH_ATTN_TYPE_AUTO if flash_attn is None else flash_attn
         with logs.captured_errors() as errors:
@@ -124,7 +124,7 @@ class Projector(Owner):
             try:
                 context._native_batch.set_embeddings(seq, embeddings, positions)
                 context._process([])
-                context._synchronize()
+                context.synchronize()
             finally:
                 raw.llama_set_causal_attn(handle, True)
 

@@ -6,7 +6,7 @@ import ctypes
 import operator
 from collections.abc import Iterable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamasrv._options import INT32_MAX
 from llamasrv.errors import RequestError
@@ -19,6 +19,16 @@ _MARKER = raw.LLAMA_TOKEN_ATTR_CONTROL | raw.LLAMA_TOKEN_ATTR_USER_DEFINED | raw
 
 def _token_or_none(token: int) -> int | None:
     return None if token == raw.LLAMA_TOKEN_NULL else token
+
+
+class InfillTokens(NamedTuple):
+    """The markers of a fill-in-the-middle prompt. Those that a vocabulary lacks are None."""
+
+    prefix: int | None
+    suffix: int | None
+    middle: int | None
+    repository: int | None
+    file: int | None
 
 
 class Vocab(Owner):
@@ -50,6 +60,15 @@ class Vocab(Owner):
         """The control and user-defined tokens, by their text."""
         handle = self._handle
         return {self.text(t): t for t in range(self.size) if raw.llama_vocab_get_attr(handle, t) & _MARKER}
+
+    @property
+    def infill_tokens(self) -> InfillTokens:
+        functions = (getattr(raw, f"llama_vocab_fim_{name}") for name in ("pre", "suf", "mid", "rep", "sep"))
+        return InfillTokens(*(_token_or_none(function(self._handle)) for function in functions))
+
+    def build_tables(self) -> None:
+        """Scan for the special tokens now, which would otherwise delay the first request."""
+        _cached = self.eog, self._hidden
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> list[int]:
         """Tokenize `text`.
@@ -99,7 +118,7 @@ class Vocab(Owner):
                 return self._pieces.setdefault(token, buffer.raw[:length])
             size = -length
 
-    def _all_pieces(self) -> list[bytes]:
+    def all_pieces(self) -> list[bytes]:
         """Return `piece` of every token, several times as fast as one by one."""
         self._require_tokenizer()
         size, handle, to_piece = 64, self._handle._as_parameter_, raw.llama_token_to_piece

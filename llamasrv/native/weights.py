@@ -17,6 +17,7 @@ from pydantic import BeforeValidator, Field, with_config
 from llamasrv._options import STRICT_KEYS, checked
 from llamasrv.errors import DecodeError, LlamasrvError, ModelError
 from llamasrv.native import raw
+from llamasrv.native.devices import attention, machine
 from llamasrv.native.devices.options import PlacementOptions
 from llamasrv.native.devices.placement import Placement
 from llamasrv.native.kernels import amx, selection
@@ -78,7 +79,7 @@ def _params(path: Path, options: ModelOptions, placement: Placement, vocab_only:
 class Weights(Owner):
     """All of a `Model` but the method that creates a context, so that contexts can depend on it."""
 
-    _on_loss: Callable[[LlamasrvError], None] | None = None
+    on_worker_loss: Callable[[LlamasrvError], None] | None = None
     """Fails the callers that wait on this model if an RPC worker is lost. Without it, a loss in a call is fatal."""
     _wants_mtp = False
     _has_mtp_weights = False
@@ -92,13 +93,13 @@ class Weights(Owner):
         self.path = Path(path)
         if not self.path.is_file():
             raise ModelError(f"There is no model file at {self.path}.")
-        self._placement = placement = Placement(options)
-        self._gpus = placement.in_use(options["n_gpu_layers"])
+        self.placement = placement = Placement(options)
+        self.gpus = placement.in_use(options["n_gpu_layers"])
         if placement.has_rules:
             Weights(path, vocab_only=True).close()  # Refuses a damaged file, which reading its tensors would abort on.
             placement.check_rules(tensor_bytes(self.path))
         params = _params(self.path, options, placement, vocab_only)
-        self._bytes_by_type: dict[int, int] = {}
+        self.bytes_by_type: dict[int, int] = {}
         """Empty where the kernels cannot run."""
         files = file_versions(self.path)
         self._overrides = cast(dict[str, str], options["override_kv"])
@@ -134,26 +135,37 @@ class Weights(Owner):
         self.n_layer = raw.llama_model_n_layer(address)
         self.n_params = raw.llama_model_n_params(address)
         self.n_bytes = raw.llama_model_size(address)
-        self._is_encoder = self.metadata.get(f"{self.architecture}.attention.causal") == "false" or not (
+        self.is_encoder = self.metadata.get(f"{self.architecture}.attention.causal") == "false" or not (
             raw.llama_model_has_decoder(address)
         )
+        self.is_diffusion = raw.llama_model_is_diffusion(address)
+        self.is_wholly_on_gpus = placement.is_wholly_on_gpus(self.n_layer)
         self.n_swa = raw.llama_model_n_swa(address)
         """The width of the attention window, or 0 if attention sees everything."""
         self.is_recurrent = raw.llama_model_is_recurrent(address) or raw.llama_model_is_hybrid(address)
         """Whether some layers keep a running state, which cannot be rolled back."""
 
+    def gpu_memory(self) -> dict[str, tuple[int, int]]:
+        """Return the bytes that all processes use on each of its local GPUs, and the total. Any thread may call it."""
+        now = (machine.gpu(gpu.address) for gpu in self.gpus if gpu.backend != "RPC")
+        return {gpu.device: (gpu.total_bytes - gpu.free_bytes, gpu.total_bytes) for gpu in now}
+
+    def has_per_sequence_attention(self, flash_attn: bool | None) -> bool:
+        """Return whether attention can keep to each sequence's own cells on all of its devices, as a CPU's can."""
+        return flash_attn is not False and all(map(attention.has_per_sequence_attention, self.gpus))
+
     def _complete_params(self, params: Any, repack: bool | None) -> Any:
         """Set the fields of `params` that depend on the file's tensors, and return them."""
         with suppress(ModelError):  # The load itself then says what is wrong with the file.
             # With any other device, the kernels could not tell which nodes the CPU is going to compute.
-            if not (params.vocab_only or self._placement.devices):
-                self._bytes_by_type = bytes_by_type(self.path)
+            if not (params.vocab_only or self.placement.devices):
+                self.bytes_by_type = bytes_by_type(self.path)
             if self._wants_mtp:
                 names = tensor_bytes(self.path)
                 params.load_mtp = self._has_mtp_weights = any(".nextn.eh_proj." in name for name in names)
                 self._lacks_trunk = self._has_mtp_weights and not any(name.startswith("blk.0.") for name in names)
         if repack is None:  # Our kernels cannot read weights that are repacked.
-            repack = not (self._bytes_by_type and selection.covers_most(self._bytes_by_type))
+            repack = not (self.bytes_by_type and selection.covers_most(self.bytes_by_type))
         if repack and not params.vocab_only:
             amx.disable_if_broken()
         params.use_extra_bufts = repack
@@ -161,8 +173,8 @@ class Weights(Owner):
 
     def _load(self, make_params: Callable[[], Any], settings: object, log: list[str] | None) -> int:
         loading = Future[int]()
-        self._on_loss = loading.set_exception
-        for worker in self._placement.workers:
+        self.on_worker_loss = loading.set_exception
+        for worker in self.placement.workers:
             worker.users.add(self)
         try:
             address = abort_guard.load(self.path, make_params, settings, loading, log)
@@ -171,7 +183,7 @@ class Weights(Owner):
             if self._overrides and isinstance(error, ModelError):
                 raise ModelError(f"{error} (override_kv may be the cause: try without it.)") from None
             raise
-        self._on_loss = None
+        self.on_worker_loss = None
         return address
 
     def close(self) -> None:
@@ -181,15 +193,15 @@ class Weights(Owner):
 
     def _release_workers(self) -> None:
         """Drop the RPC workers. Each serves one process at a time, and disconnects when its last user lets go."""
-        if not self._why_closed:  # After a loss, a call may still be waiting for one.
-            while self._placement.workers:
-                self._placement.workers.pop().users.discard(self)
-            self._on_loss = None
+        if not self.why_closed:  # After a loss, a call may still be waiting for one.
+            while self.placement.workers:
+                self.placement.workers.pop().users.discard(self)
+            self.on_worker_loss = None
 
     def _handle_worker_loss(self, reason: str) -> None:
         """Fail the waiting callers and close the model, after the loss of an RPC worker."""
-        self._why_closed = reason
-        if self._on_loss:
-            self._on_loss(DecodeError(reason))
+        self.why_closed = reason
+        if self.on_worker_loss:
+            self.on_worker_loss(DecodeError(reason))
         if self._held:
             self.close()

@@ -19,7 +19,7 @@ from llamasrv.api.options import LLMOptions
 from llamasrv.errors import LibraryError, LlamasrvError, ModelError, RequestError
 from llamasrv.install.backends import unused_gpu
 from llamasrv.models import memory, resolve
-from llamasrv.native import internals, raw
+from llamasrv.native import raw
 from llamasrv.native.context import ComputeOptions
 from llamasrv.native.devices import machine
 from llamasrv.native.devices.placement import Placement
@@ -181,17 +181,17 @@ def _check_nodes(path: Path, options: DoctorOptions) -> Finding:
             context.decode(batch)
     except LlamasrvError as error:
         return Finding("nodes", "skipped", str(error))
-    dispatcher = internals.dispatcher(context)
+    dispatcher = context.dispatcher
     if not (dispatcher and (counts := dispatcher.counts())):
         return Finding("nodes", "skipped", "The kernels saw no node of this model.")
     listed = ", ".join(f"{kind} {taken} and {declined}" for kind, (taken, declined) in counts.items())
     detail = f"Nodes of one pass that llamasrv's kernels took and declined: {listed}."
     library = dispatcher.library
-    types = filter(library.has_matmul_for, internals.bytes_by_type(model))
+    types = filter(library.has_matmul_for, model.bytes_by_type)
     speeds = [f"{raw.ggml_type_name(type_).decode()} {timing.speedup(library, type_):.1f}" for type_ in types]
     if speeds:
         detail += f" Times as fast as llama.cpp's matmul, as measured in {timing.folder()}: {', '.join(speeds)}."
-    if internals.has_own_matmul(context):
+    if context.has_own_matmul:
         return Finding("nodes", "ok", detail)
     fix = (
         "Ours need Q4_K_M or another type in docs/internals/kernels.md, without --repack. "

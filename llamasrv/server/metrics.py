@@ -13,7 +13,6 @@ from llamasrv import LLM
 from llamasrv.api.llm import engine_of
 from llamasrv.engine.core import Engine
 from llamasrv.engine.stats import Step
-from llamasrv.native import internals
 from llamasrv.server.registry.entry import ModelEntry, UnloadReason
 
 if TYPE_CHECKING:
@@ -123,7 +122,7 @@ def _engine_samples(engine: Engine) -> Iterator[Sample]:
 
 
 def _gpu_samples(llm: LLM) -> Iterator[Sample]:
-    for device, (used, total) in internals.gpu_memory(llm.model).items():
+    for device, (used, total) in llm.model.gpu_memory().items():
         yield Sample("gpu_memory_used_bytes", "In use on a GPU of the model, by any process.", used, {"device": device})
         yield Sample("gpu_memory_bytes", "The memory of a GPU of the model.", total, {"device": device})
 

@@ -17,7 +17,7 @@ from llamasrv._options import split_commas
 from llamasrv.api.llm import chat_format_of, engine_of
 from llamasrv.errors import RequestError
 from llamasrv.install.backends import unused_gpu
-from llamasrv.native import internals, raw
+from llamasrv.native import raw
 from llamasrv.native.devices import machine
 from llamasrv.server.http.auth import is_loopback
 from llamasrv.server.http.executors import SWITCH_INTERVAL_SECONDS
@@ -49,7 +49,7 @@ def banner(registry: ModelRegistry, listener: socket.socket, options: ServerOpti
     settings = instance.options if isinstance(instance, LLM) else all_settings[0]
     may_offload = any(one["n_gpu_layers"] != 0 for one in all_settings)
     local_gpus = machine.gpus() if may_offload and not instance else []
-    gpus = internals.gpus(instance.model) if instance else local_gpus
+    gpus = instance.model.gpus if instance else local_gpus
     backend = ", ".join(f"{gpu.backend} ({gpu.name})" for gpu in gpus) or "CPU"
     has_own_kernels = isinstance(instance, LLM) and engine_of(instance).has_own_matmul
     kernels = ", with llamasrv's kernels" if has_own_kernels else ""

@@ -11,7 +11,7 @@ from llamasrv.api import fitting
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ContextOverflowError, ModelError, RequestError
 from llamasrv.models.memory import GIB, GPU_MARGIN
-from llamasrv.native import internals, raw
+from llamasrv.native import raw
 from llamasrv.native.devices import attention, machine
 from llamasrv.native.devices.placement import Placement
 from llamasrv.native.runtime.gguf_header import tensor_bytes
@@ -136,5 +136,5 @@ def test_a_load_is_tried_again_only_while_a_smaller_plan_could_help(monkeypatch,
 
 def test_a_model_on_the_cpu_leaves_the_host_no_time(tiny):
     with native.Model(tiny(), device="none") as model:
-        assert not internals.is_wholly_on_gpus(model)
-        assert internals.gpu_memory(model) == {}
+        assert not model.is_wholly_on_gpus
+        assert model.gpu_memory() == {}

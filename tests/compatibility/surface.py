@@ -58,6 +58,15 @@ def python_names():
                     yield f"{path}.{attribute}", []
 
 
+def is_in_the_manual(path):
+    """Whether a member of a class is named in the code of the pages on that class. Only those are promised."""
+    _, module, *_, name = path.split(".")
+    docs = RECORD.parents[2] / "docs"
+    pages = [docs / "guides/low-level.md"] if module == "native" else docs.glob("[!i]*/*.md")
+    code = " ".join(span for page in pages for span in re.findall("`+[^`]+`+", page.read_text()))
+    return name.startswith("__") or module == "compat" or bool(re.search(rf"\b{name}\b", code))
+
+
 def ray_names():
     """Read from the source, since Ray is an extra that the quick tests do without."""
     for node in ast.parse(RECORD.parents[2].joinpath("llamasrv/ray/__init__.py").read_text()).body:
@@ -85,8 +94,13 @@ def routes():
             yield f"{method.upper()} {path}", fields
 
 
+def is_member(path):
+    return path.rpartition(".")[0] not in MODULES
+
+
 def surface():
-    found = [*python_names(), *ray_names(), *commands(build_parser()), *routes()]
+    names = [(path, parts) for path, parts in python_names() if not is_member(path) or is_in_the_manual(path)]
+    found = [*names, *ray_names(), *commands(build_parser()), *routes()]
     return {name: sorted(parts) for name, parts in sorted(found)}
 
 

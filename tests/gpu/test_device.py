@@ -9,7 +9,6 @@ import pytest
 
 from llamasrv import LLM, native, profiling
 from llamasrv.models import memory
-from llamasrv.native import internals
 from llamasrv.native.devices import machine
 from tests.api.test_concurrency import run_script
 from tests.engine.test_memory_kinds import GREEDY, TOLERANCE, assert_as_uncached, words
@@ -25,7 +24,7 @@ def gpu():
 def test_logits_are_the_cpus(tiny, kind):
     def logits(**options):
         with native.Model(tiny(kind), **options) as model, model.context(n_ctx=256) as context:
-            assert bool(internals.gpus(model)) != bool(options)
+            assert bool(model.gpus) != bool(options)
             slot = context.slot()
             return np.array([slot.eval(words(0, 40)), slot.eval([7])])
 

@@ -30,7 +30,7 @@ def library(monkeypatch):
 def counts_of_one_pass(model):
     with model.context(n_ctx=8) as context:
         context.slot().eval([1])
-        return {str(kind): count for kind, count in context._dispatcher.counts().items()}
+        return {str(kind): count for kind, count in context.dispatcher.counts().items()}
 
 
 @pytest.mark.parametrize("name", build.runnable_builds())

@@ -236,7 +236,7 @@ def test_other_models_stay_local_or_share_the_workers(tiny, rpc, caplog):
 
 def test_a_draft_model_stays_local(tiny, rpc):
     with LLM(tiny(), rpc=rpc, draft=str(tiny())) as llm:
-        assert [child._gpus for child in llm.model._children if isinstance(child, native.Model)] == [[]]
+        assert [child.gpus for child in llm.model._children if isinstance(child, native.Model)] == [[]]
         result = make_drafts_free(llm).complete(PROMPT, **scenarios.GREEDY)
     scenarios.assert_as_uncached(tiny(), PROMPT, result)
 
@@ -254,7 +254,7 @@ def test_an_adapter_follows_its_layers(tiny, rpc, tmp_path):
 def test_embeddings(rpc):
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Bees make honey.", "The market closed higher."]
     with Embedder(name, rpc=rpc, tensor_split=[1, 2]) as remote, Embedder(name) as local:
-        assert (len(remote.model._gpus), remote._pack_tokens) == (2, remote.n_ctx)
+        assert (len(remote.model.gpus), remote._pack_tokens) == (2, remote.n_ctx)
         assert (remote.embed(texts) * local.embed(texts)).sum(axis=1) == pytest.approx([1, 1], abs=1e-3)
 
 
@@ -262,7 +262,7 @@ def test_closing_disconnects_from_the_workers(tiny, rpc):
     addresses = [("127.0.0.1", int(name.partition(":")[2])) for name in rpc.split(",")]
     with LLM(tiny(), rpc=rpc, device="RPC1") as llm:
         _rpc._handshake("unused", addresses[0])
-        assert llm.model._placement.workers[0]._socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert llm.model.placement.workers[0]._socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
     _rpc._handshake("closed", addresses[1])
 
 

@@ -15,7 +15,6 @@ from llamasrv.api.input import prompt_length
 from llamasrv.api.options import InfillFile
 from llamasrv.chat.prompt.tokenizer import PromptTokenizer
 from llamasrv.errors import RequestError
-from llamasrv.native import internals
 
 # What separates files for a model that has no token for it.
 _SNIPPET_SEPARATOR = "\n\n--- snippet ---\n\n"
@@ -27,7 +26,7 @@ class Infill:
     def __init__(self, vocab: native.Vocab, n_ctx: int) -> None:
         self._vocab = vocab
         self._n_ctx = n_ctx
-        self._markers = internals.infill_tokens(vocab)
+        self._markers = vocab.infill_tokens
 
     def frame(self, suffix: str, files: Sequence[InfillFile]) -> tuple[list[int], list[int]]:
         """Return the tokens that go before a prefix, and those that go after it."""

@@ -31,7 +31,6 @@ from llamasrv.engine.core import Engine, RequestHandle
 from llamasrv.engine.output.detokenizer import StopStrings
 from llamasrv.engine.request import Prompt, Request
 from llamasrv.errors import RequestError
-from llamasrv.native import internals
 from llamasrv.native.sampling.options import BANNED_BIAS, SamplingOptions, recommended_sampling
 from llamasrv.native.sampling.sampler import BatchSampler
 
@@ -65,7 +64,7 @@ class InputProcessor:
         self._adapters = adapters
         self._vision = vision
         self._vocab = model.vocab
-        self._is_diffusion = internals.is_diffusion(model)
+        self._is_diffusion = model.is_diffusion
         recommended = recommended_sampling(model.metadata)
         self._defaults = {**(diffusion.usable_sampling(recommended) if self._is_diffusion else recommended), **defaults}
         self._system_prompt = defaults.get("system_prompt")

@@ -114,7 +114,7 @@ class ObservedContext(Context):
         # A graph may hold branches of which only one is computed.
         if node.op in VIEW_OPS or not node.flags & FLAG_COMPUTE:
             return False
-        is_taken = self._dispatcher is not None and self._dispatcher.try_take(tensor)
+        is_taken = self.dispatcher is not None and self.dispatcher.try_take(tensor)
         if self.describing:
             self.nodes.append(_describe(node, has_own_kernel=is_taken))
         self._node_start = perf_counter()

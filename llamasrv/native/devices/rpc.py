@@ -40,7 +40,7 @@ Address = tuple[str, int]
 class RemoteModel(Protocol):
     """A model with tensors on a worker."""
 
-    _on_loss: Callable[[LlamasrvError], None] | None
+    on_worker_loss: Callable[[LlamasrvError], None] | None
     """Fails the calls that are waiting for the model. None if its caller is itself blocked inside llama.cpp."""
 
     def _handle_worker_loss(self, reason: str) -> None:
@@ -209,4 +209,4 @@ def can_survive_abort(abort_message: str) -> bool:
     for worker in workers:
         worker.check()
     users = [user for worker in workers if worker.loss_reason for user in worker.users]
-    return bool(users) and all(user._on_loss for user in users)
+    return bool(users) and all(user.on_worker_loss for user in users)

@@ -86,7 +86,7 @@ class Owner(Closing):
 
     _held: Handle | None = None
     """None once closed."""
-    _why_closed: str | None = None
+    why_closed: str | None = None
     """The message for `ClosedError`, if a failure closed it."""
 
     def __init__(
@@ -108,14 +108,14 @@ class Owner(Closing):
             raise self._closed_error(type(self).__name__)
         return handle
 
-    def _check_open(self, holder: object) -> None:
+    def check_open(self, holder: object) -> None:
         """Raise `ClosedError` as `_handle` would, but in the name of `holder`, an object that wraps this one."""
         if self._held is None or self._held.process != _pid:
             raise self._closed_error(type(holder).__name__)
 
     def _closed_error(self, name: str) -> ClosedError:
         if self._held is None:
-            return ClosedError(self._why_closed or f"This {name} is closed.")
+            return ClosedError(self.why_closed or f"This {name} is closed.")
         return ClosedError(f"This {name} belongs to the parent process. Create it after the fork.")
 
     @property
@@ -123,9 +123,13 @@ class Owner(Closing):
         """Lets an owner stand for its pointer in a call of `native.raw`."""
         return self._handle
 
+    def close_with(self, child: Owner) -> None:
+        """Make closing this object close `child` too."""
+        self._children.add(child)
+
     def close(self) -> None:
         """Free this object and all that was made from it. Closing twice is harmless."""
         for child in list(self._children):
-            child._why_closed = self._why_closed
+            child.why_closed = self.why_closed
             child.close()
         self._held = None

@@ -58,7 +58,7 @@ class DraftContext(Context):
         super().__init__(model, **options)
         self.shares_cache = is_mtp and bool(raw.llama_get_ctx_other(self._handle))
         """Whether it attends to the target's KV cache, and has none of its own."""
-        self.is_on_gpu = bool(model._gpus)
+        self.is_on_gpu = bool(model.gpus)
         self._set_state = raw.llama_batch_ext_set_embd_state if is_mtp else raw.llama_batch_ext_set_embd_token
 
     def _adjust(self, params: Any) -> None:
@@ -82,7 +82,7 @@ class DraftContext(Context):
         """Run one forward pass, and return the batch indices of each input's outputs."""
         outputs = self._fill(inputs)
         self._process([index for indices in outputs for index in indices])
-        self._synchronize()
+        self.synchronize()
         return outputs
 
     def encode(self, states: Sequence[Floats]) -> list[Floats]:
@@ -94,7 +94,7 @@ class DraftContext(Context):
             [indices] = self._fill([DraftInput(0, self.length(0), states=part, n_outputs=len(part))])
             if status := raw.llama_process(self._handle, raw.LLAMA_PROCESS_TYPE_ENCODE, self._native_batch):
                 raise DecodeError(f"The drafter's encoder failed with status {status}.")
-            self._synchronize()
+            self.synchronize()
             encoded += map(self.state, indices)
         return encoded
 

@@ -18,7 +18,6 @@ from llamasrv._options import only
 from llamasrv.api import loading
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError
-from llamasrv.native import internals
 from llamasrv.native.context import ComputeOptions
 from llamasrv.profiling.client import Json, MeasurementError
 
@@ -75,7 +74,7 @@ def measure(path: Path, settings: LLMOptions, count: int) -> tuple[list[Json], l
 
     with loading.load_model(path, settings.copy()) as model:
         with _context(model, settings) as context:
-            f16, has_kernels = list(logprobs(context, count)), internals.dispatcher(context) is not None
+            f16, has_kernels = list(logprobs(context, count)), context.dispatcher is not None
         pairs = [*((name, name) for name in CACHE_TYPES), (settings["type_k"], settings["type_v"])]
         for keys, values in dict.fromkeys(pair for pair in pairs if pair != ("f16", "f16")):
             subject = f"{keys} KV cache" if keys == values else f"{keys} keys, {values} values"

@@ -22,7 +22,6 @@ from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import DEFAULT_MODEL, resolve
-from llamasrv.native import internals
 from llamasrv.native.context import CacheType
 from llamasrv.native.devices import machine
 from llamasrv.profiling import documents
@@ -101,7 +100,7 @@ def sweep(
     grid, base = split(SweepOptions, options)
     task, path = _task(grid), resolve(model)
     with LLM(path, **base) as llm:
-        origin, is_diffusion = provenance(path, llm.options), internals.is_diffusion(llm.model)
+        origin, is_diffusion = provenance(path, llm.options), llm.model.is_diffusion
     points = _points(grid, base, is_diffusion)
     measure = partial(_measure, path, base, task, grid["max_tokens"])
     # Rows are reused only if all of this is as it was.

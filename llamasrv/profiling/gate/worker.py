@@ -20,7 +20,6 @@ from llamasrv import LLM, native
 from llamasrv._options import checked
 from llamasrv.api.llm import engine_of
 from llamasrv.errors import LlamasrvError
-from llamasrv.native import internals
 from llamasrv.native.bench.reference_loop import Loop
 from llamasrv.profiling.gate.meter import Meter
 from llamasrv.profiling.gate.verdicts import KERNELS
@@ -96,7 +95,7 @@ def load(layer: str, setup: dict[str, Any]) -> tuple[Runner, Meter, dict[str, An
         resolved = {
             "options": llm.options,
             "context": engine.context_options,
-            "has_devices": bool(internals.placement(llm.model).devices),
+            "has_devices": bool(llm.model.placement.devices),
             "has_own_matmul": engine.has_own_matmul,
         }
         return llm_runner(llm), Meter(), resolved

@@ -14,7 +14,6 @@ from fastapi import Request
 from llamasrv.api.embedder import Embedder
 from llamasrv.api.llm import LLM
 from llamasrv.errors import ClosedError, DecodeError, LlamasrvError, RequestError
-from llamasrv.native import internals
 from llamasrv.server.registry.entry import ModelEntry, Observer
 from llamasrv.server.registry.loader import Loader
 from llamasrv.server.registry.specs import check_sources, model_specs, read_header
@@ -59,7 +58,7 @@ class ModelRegistry:
             if (worker := model.worker) and worker.failure:
                 return worker.failure
             # An embedder closes when it loses an RPC worker.
-            if (instance := model.instance) and (reason := internals.why_closed(instance.model)):
+            if (instance := model.instance) and (reason := instance.model.why_closed):
                 return ClosedError(reason)
         return None
 

@@ -18,7 +18,6 @@ from llamasrv.errors import ModelError, RequestError
 from llamasrv.models import DEFAULT_MODEL, files
 from llamasrv.models.memory import Header
 from llamasrv.models.names import is_repository, local_path, split_choice
-from llamasrv.native import internals
 from llamasrv.native.devices.placement import Placement
 from llamasrv.native.dry_run import ModelFile
 from llamasrv.native.weights import ModelOptions
@@ -115,7 +114,7 @@ def read_header(path: Path, model: ModelSpec) -> Header:
 @lru_cache(maxsize=256)
 def _cached_header(path: Path, _modified: int, overrides: tuple[tuple[str, Any], ...]) -> Header:
     with native.Model(path, vocab_only=True, override_kv=dict(overrides)) as model:
-        return Header(ModelFile.of(model), model.metadata, makes_embeddings(model), internals.is_diffusion(model))
+        return Header(ModelFile.of(model), model.metadata, makes_embeddings(model), model.is_diffusion)
 
 
 def _path(text: str) -> Path:

@@ -14,7 +14,6 @@ from typing_extensions import TypedDict
 from llamasrv import LLM, Embedder
 from llamasrv._options import STRICT_KEYS
 from llamasrv.models.memory import metadata_number
-from llamasrv.native import internals
 from llamasrv.native.quantizer import file_type_name
 from llamasrv.server.http.auth import AnyContentTypeRoute
 from llamasrv.server.http.responses import Json, json_response
@@ -136,7 +135,7 @@ def _details(name: str, model: ModelEntry, info: ModelInfo) -> Json:
 
 def _gpu_fraction(instance: LLM | Embedder) -> float:
     """Return the part of the layers that is on GPUs. The output counts as one."""
-    if not internals.gpus(instance.model):
+    if not instance.model.gpus:
         return 0
     layers = instance.options["n_gpu_layers"] if isinstance(instance, LLM) else None
     return 1 if layers is None or layers < 0 else min(1, layers / (instance.model.n_layer + 1))
