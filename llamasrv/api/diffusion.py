@@ -9,7 +9,7 @@ from llamasrv import native
 from llamasrv._options import only
 from llamasrv.api.options import LLMOptions
 from llamasrv.engine.core import Engine
-from llamasrv.engine.diffusion import DiffusionDecoder, Schedule
+from llamasrv.engine.diffusion import DiffusionStepper, Schedule
 from llamasrv.errors import RequestError
 from llamasrv.models import memory
 from llamasrv.native.context import DEFAULT_CONTEXT, ComputeOptions
@@ -59,7 +59,7 @@ def start_engine(model: native.Model, options: LLMOptions) -> Engine:
     options.update({"n_ctx": n_ctx, "n_batch": n_ctx, "n_parallel": n_parallel, "cache_ram": 0, "draft": "none"})
     context = model.context(**only(ComputeOptions, options), n_seq=1, n_outputs=block_size)
     return Engine(
-        DiffusionDecoder(context, n_parallel, Schedule(block_size, steps, options["diffusion_threshold"])), n_ctx
+        DiffusionStepper(context, n_parallel, Schedule(block_size, steps, options["diffusion_threshold"])), n_ctx
     )
 
 

@@ -6,7 +6,6 @@ therefore already a large batch, and sequences take turns.
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import deque
 from dataclasses import dataclass, field
@@ -15,15 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llamasrv.engine.output.sender import Sender
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.controller import SpeculationController
 from llamasrv.engine.stats import EngineStats, Step, Work
-from llamasrv.errors import DecodeError
 from llamasrv.native import Batch, Context
 from llamasrv.native.lora import Adapter, use_adapter
 from llamasrv.native.speculative.heads import mask_token
-
-logger = logging.getLogger("llamasrv.engine")
 
 # The most masks in a pass, and so the largest block. A longer reply gets more as its blocks are settled.
 MAX_MASKS = 256
@@ -47,8 +44,8 @@ class _Block:
     steps_left: int = 0
 
 
-class DiffusionDecoder:
-    """A `Decoder` for Dream, LLaDA, LLaDA-MoE and RND1."""
+class DiffusionStepper:
+    """A `Steppable` for Dream, LLaDA, LLaDA-MoE and RND1."""
 
     speculation: SpeculationController | None = None
 
@@ -64,6 +61,7 @@ class DiffusionDecoder:
         self._shift = int(context.model.metadata.get("diffusion.shift_logits", "true") == "true")
         self._batch = Batch(context)
         self._adapter: Adapter | None = None
+        self._sender = Sender(self.remove)
 
     @property
     def is_idle(self) -> bool:
@@ -77,7 +75,7 @@ class DiffusionDecoder:
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
         if sequence.finish_reason:  # It may have no tokens to generate.
-            self._send(sequence)
+            self._sender.send(sequence)
 
     def remove(self, sequence: Sequence, *, is_damaged: bool = False) -> None:
         for queue in (self.running, self._waiting):
@@ -102,10 +100,7 @@ class DiffusionDecoder:
         try:
             return self._step(sequence, start)
         except Exception as error:
-            if not isinstance(error, DecodeError):
-                logger.error("A reply failed", exc_info=error)
-            self.remove(sequence)
-            sequence.output_queue.close(DecodeError(str(error) or type(error).__name__))
+            self._sender.fail(sequence, error)
             return None
 
     def _step(self, sequence: Sequence, start: float) -> Step:
@@ -131,7 +126,7 @@ class DiffusionDecoder:
             for token in block.tokens:
                 if not sequence.finish_reason:
                     sequence.append(token)
-            self._send(sequence)
+            self._sender.send(sequence)
         work = Work(sequence.id, 0, len(self._batch), 0, 0, sequence.count_new_tokens(), False, sequence.stats.arrived)
         phases = admitted - start, planned - admitted, 0, decoded - planned, sampled - decoded, perf_counter() - sampled
         return Step(start, *phases, 0, (work,), len(self._waiting), 0)
@@ -167,10 +162,3 @@ class DiffusionDecoder:
         """Return whether no mask is left before the end of the block, or of the text."""
         eog = self.context.model.vocab.eog
         return next((token != self._mask for token in block.tokens if token == self._mask or token in eog), True)
-
-    def _send(self, sequence: Sequence) -> None:
-        if delta := sequence.detokenize():
-            if delta.outcome:
-                self.remove(sequence)
-            sequence.report_usage()
-            sequence.output_queue.post(delta, wake=True)

@@ -18,7 +18,7 @@ class ForwardPass(NamedTuple):
     """What `ModelRunner.launch` ran."""
 
     n_tokens: int
-    is_typical: bool
+    predicts_cost: bool
     """False for an image, or after a change of LoRA adapter, when its time says nothing of other batches."""
 
 
@@ -27,12 +27,9 @@ class ModelRunner:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.on_gpu = bool(context.model.gpus)
-        self.frees_host = context.model.is_wholly_on_gpus
+        self.is_asynchronous = context.model.is_wholly_on_gpus
         """Whether `launch` returns long before its pass ends, so that other work can overlap that."""
-        self.has_own_matmul = context.has_own_matmul
-        kernel = GPU if self.on_gpu else OWN if self.has_own_matmul else TILED
-        self.costs = CostModel(kernel)
+        self.costs = CostModel(GPU if context.model.gpus else OWN if context.has_own_matmul else TILED)
         self._batch = Batch(context)
         self._sampler = ParallelSampler.of(context)
         self._adapter: Adapter | None = None
@@ -54,7 +51,7 @@ class ModelRunner:
         rows = [range(0)] if first.is_image else list(map(self._add, chunks))
         n_tokens = len(batch)
         if first.is_image:
-            first.sequence.feed_image(first, self.context)
+            self._feed_image(first)
         else:
             self.context.launch(batch)
         self._launched = list(zip(chunks, rows, strict=True))
@@ -103,6 +100,17 @@ class ModelRunner:
         rows = self._batch.add(tokens, seq=chunk.slot.seq, position=position, outputs=chunk.n_logits + len(chunk.draft))
         chunk.batch_index = rows.stop - len(tokens)
         return rows
+
+    def _feed_image(self, chunk: ScheduledChunk[Sequence]) -> None:
+        """Run the forward pass of a chunk that lies in an image's tile. Raises if encoding that failed."""
+        sequence = chunk.sequence
+        embeddings, span = sequence.tile_embeddings().result(), sequence.spans.next_span(chunk.position)
+        assert span
+        first = chunk.position - span.start
+        cells = slice(first, first + chunk.count)
+        sequence.request.prompt.feeds[span].decode(embeddings, self.context, chunk.slot.seq, cells)
+        if chunk.position + chunk.count == span.end:
+            sequence.release_tile()
 
     def _switch_adapter(self, adapter: Adapter | None) -> bool:
         """Apply `adapter` to the passes that follow, and return whether that changed anything."""

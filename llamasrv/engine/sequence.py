@@ -1,10 +1,10 @@
-"""One choice being generated: samples tokens from logits, verifies draft tokens, and detokenizes into deltas."""
+"""One choice being generated: samples tokens from logits, and verifies draft tokens."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections import abc, deque
+from collections import abc
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal
@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from llamasrv.constraints.choices import ChoiceConstraint, Scorer
 from llamasrv.engine.kv.media_spans import Span
-from llamasrv.engine.output.detokenizer import Detokenizer
+from llamasrv.engine.output.deltas import DeltaBuilder
 from llamasrv.engine.output.logprobs import Logprob, token_logprob
 from llamasrv.engine.output.queue import Delta, Outcome, OutputQueue
 from llamasrv.engine.request import Request
 from llamasrv.engine.sched.schedulable import Schedulable, ScheduledChunk
-from llamasrv.engine.stats import SequenceStats, SequenceUsage
+from llamasrv.engine.stats import SequenceUsage
 from llamasrv.errors import DecodeError
 from llamasrv.native import Context, Vocab
 from llamasrv.native.context import Floats
@@ -44,13 +44,16 @@ class Sequence(Schedulable):
     def __init__(self, request: Request, vocab: Vocab, output_queue: OutputQueue, choice: int) -> None:
         prompt, is_seeded = request.prompt, request.seed is not None
         super().__init__(
-            prompt.tokens, spans=prompt.spans, adapter=request.adapter, scope=request.scope, deterministic=is_seeded
+            prompt.tokens,
+            output_queue,
+            spans=prompt.spans,
+            adapter=request.adapter,
+            scope=request.scope,
+            deterministic=is_seeded,
         )
         self.has_causal_tiles = prompt.has_causal_tiles
         self.reuse_prefix = request.reuse_prefix
         self.request = request
-        self.output_queue = output_queue
-        self.stats = SequenceStats()
         self.constraint = request.constraint() if request.constraint else None
         self.max_length = self.prompt_length + request.max_tokens
         self.finish_reason: Literal["stop", "length"] | None = None
@@ -61,9 +64,6 @@ class Sequence(Schedulable):
         """When its reader was last woken."""
         self.error: Exception | None = None
         """What went wrong in its own part of this step. The step goes on for the others, and then ends it."""
-        self.own_seconds = 0.0
-        """The CPU time of its grammar, sampler, proposals and text in this step."""
-        self.may_draft = True
         self.lookahead: Lookahead | None = None
         self.is_plain = bool(request.sampler.address) and not self.constraint and request.logprobs is None
         """Whether its sampler alone reads its logits, so that it can be sampled together with others."""
@@ -72,15 +72,12 @@ class Sequence(Schedulable):
         self._choice = choice
         self._sampler: BatchSampler | None = None
         self._tile: tuple[Span, Future[Floats]] | None = None
-        self._detokenizer = Detokenizer(request.stop() if request.stop else None)
+        self._deltas = DeltaBuilder(request, vocab, choice)
         self._detokenized = self._counted = self.prompt_length
-        self._logprobs: deque[Logprob] = deque()
-        self._held_logprobs: deque[tuple[int, Logprob]] = deque()
-        self._prompt_logprobs: list[Logprob] = []
         if request.logprobs is not None:
             self.next_logprob = 1 if request.score_prompt else self.prompt_length
             if request.score_prompt:
-                self._prompt_logprobs.append(Logprob(self.tokens[0], vocab.piece(self.tokens[0]), None))
+                self._deltas.prompt_logprobs.append(Logprob(self.tokens[0], vocab.piece(self.tokens[0]), None))
         self._append_forced_tokens()
         self.report_usage()
 
@@ -125,14 +122,8 @@ class Sequence(Schedulable):
             self._tile = span, self.request.prompt.feeds[span].encode()
         return self._tile[1]
 
-    def feed_image(self, chunk: ScheduledChunk[Sequence], context: Context) -> None:
-        """Run the forward pass of a chunk that lies in an image's tile. Raises if encoding that failed."""
-        embeddings, span = self.tile_embeddings().result(), self.spans.next_span(chunk.position)
-        assert span
-        first = chunk.position - span.start
-        self.request.prompt.feeds[span].decode(embeddings, context, chunk.slot.seq, slice(first, first + chunk.count))
-        if chunk.position + chunk.count == span.end:
-            self._tile = None
+    def release_tile(self) -> None:
+        self._tile = None
 
     def advance(self, chunk: ScheduledChunk[Sequence], rows: range, context: Context) -> int:
         """Sample from a chunk's logits and verify its draft. Returns how many draft tokens were accepted.
@@ -197,10 +188,13 @@ class Sequence(Schedulable):
                 return accepted
 
     def append(self, token: int) -> None:
-        """Add a token that was sampled without a grammar, and check for the end."""
+        """Add a sampled token, with any that the grammar forces after it, and check for the end."""
         self.tokens.append(token)
         if token in self._eog:
             self.finish_reason = "stop"
+        elif self.constraint:
+            self.constraint.accept(token)
+            self._append_forced_tokens()
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
 
@@ -209,28 +203,11 @@ class Sequence(Schedulable):
         ready = self.next_logprob or len(self.tokens)
         if ready < self.prompt_length or self.lookahead:
             return None
-        delta, text = Delta(self._choice, prompt_logprobs=self._prompt_logprobs), self._detokenizer
-        self._prompt_logprobs = []
-        for token in self.tokens[self._detokenized : ready]:
-            delta.tokens.append(token)
-            if token not in self._eog:
-                if self._logprobs:
-                    self._held_logprobs.append((text.seen, self._logprobs.popleft()))
-                delta.pieces.append(text.feed(self._vocab.piece(token, special=token in self.request.visible)))
-                if text.stopped_at is not None:
-                    break
+        is_last = self.finish_reason is not None and ready == len(self.tokens)
+        delta = self._deltas.feed(self.tokens[self._detokenized : ready], is_last=is_last)
         self._detokenized += len(delta.tokens)
-        is_finished = self.finish_reason is not None and ready == len(self.tokens)
-        if is_finished and text.stopped_at is None:
-            delta.pieces.append(text.feed(b"", final=True))
-        # A logprob is sent with its text, and never if that is part of a stop string.
-        flush = is_finished and text.stopped_at is None
-        while self._held_logprobs and (flush or self._held_logprobs[0][0] < text.released):
-            delta.logprobs.append(self._held_logprobs.popleft()[1])
         self._record_times()
-        if text.stopped_at is not None:
-            delta.outcome = Outcome("stop", text.stopped_at)
-        elif is_finished and self.finish_reason:
+        if is_last and self.finish_reason and not delta.outcome:
             choices = self.constraint.choices() if self.constraint else None
             delta.outcome = Outcome(self.finish_reason, None, choices.probabilities() if choices else None)
         return delta if delta.tokens or delta.prompt_logprobs or delta.outcome else None
@@ -239,7 +216,7 @@ class Sequence(Schedulable):
         """Return how many output tokens it has gained since the last call, detokenized or not."""
         if self.lookahead:
             return 0
-        is_stopped = self._detokenizer.stopped_at is not None
+        is_stopped = self._deltas.detokenizer.stopped_at is not None
         end = self._detokenized if is_stopped else self.next_logprob or len(self.tokens)
         new = max(0, end - self._counted)
         self._counted += new
@@ -266,7 +243,7 @@ class Sequence(Schedulable):
         token = self._sample(context, row, needs_mask=bool(choices) or self.request.edits_logits)
         if self.next_logprob is not None:
             self._add_logprob(context.logits(row, copy=False), token)
-        self._append_drawn(token)
+        self.append(token)
 
     def _draw_choice(self, lookahead: Lookahead) -> None:
         """As `_draw`, for the first token of some choices that have been scored."""
@@ -277,16 +254,7 @@ class Sequence(Schedulable):
         token = sampler.sample(masked)
         if self.next_logprob is not None:
             self._add_logprob(lookahead.logits, token)
-        self._append_drawn(token)
-
-    def _append_drawn(self, token: int) -> None:
-        self.tokens.append(token)
-        if token in self._eog:
-            self.finish_reason = "stop"
-            return
-        if self.constraint:
-            self.constraint.accept(token)
-        self._append_forced_tokens()
+        self.append(token)
 
     def _sample(self, context: Context, row: int, *, needs_mask: bool) -> int:
         sampler, constraint = self.sampler(), self.constraint
@@ -323,8 +291,7 @@ class Sequence(Schedulable):
     def _add_logprob(self, logits: NDArray[np.float32], token: int) -> None:
         assert self.next_logprob is not None
         entry = token_logprob(logits, token, self.request.logprobs or 0, self._vocab)
-        if self.next_logprob < self.prompt_length:
-            self._prompt_logprobs.append(entry)
-        else:
-            self._logprobs.append(entry)
+        (self._deltas.prompt_logprobs if self.next_logprob < self.prompt_length else self._deltas.logprobs).append(
+            entry
+        )
         self.next_logprob += 1

@@ -17,7 +17,7 @@ def overlapping(llm):
     """Make the engine behave as on a GPU, and return a list that says whether a forward pass is under way."""
     runner, in_pass = llm._engine._stepper.runner, []
     launch, wait = runner.launch, runner.wait
-    runner.frees_host = True
+    runner.is_asynchronous = True
     runner.launch = lambda *given: (launch(*given), in_pass.append(True))[0]
     runner.wait = lambda: (wait(), in_pass.clear())
     return in_pass
@@ -39,7 +39,7 @@ def test_overlap_changes_no_reply(tiny, kind, more):
         return text, [(choice.tokens, choice.text, choice.finish_reason) for choice in stream.result.choices]
 
     with open_llm(tiny(kind), stream_interval=0, draft="ngram") as llm:
-        llm._engine._stepper.runner.frees_host = False
+        llm._engine._stepper.runner.is_asynchronous = False
         expected = reply(llm)
         overlapping(llm)
         assert reply(llm) == expected
@@ -87,7 +87,7 @@ def test_an_error_while_sending_ends_a_request_whose_draft_is_in_the_pass(tiny, 
 def test_a_long_prompt_gets_passes_of_its_own_where_that_saves_enough(tiny, max_pairs, is_split):
     prompts, steps = [words(1, 30), words(2, 400)], []
     with open_llm(tiny()) as llm, llm._engine.observed(steps.append):
-        llm._engine._stepper.split = PrefillSplit(max_pairs)
+        llm._engine._stepper.planner.split = PrefillSplit(max_pairs)
         result = llm.complete(prompts, **GREEDY)
     kinds = ["".join(sorted({"p" if work.tokens > 16 else "d" for work in step.work})) for step in steps]
     assert ("dp" in kinds) != is_split

@@ -18,7 +18,7 @@ FAULTY = {"max_tokens": 40, "temperature": 0, "output": Regex("[a-z]{50}"), "sto
 def llm(request, tiny):
     kind, _, overlapped = request.param.partition(", ")
     with open_llm(tiny(kind), stream_interval=0) as llm:
-        llm._engine._stepper.runner.frees_host |= bool(overlapped)
+        llm._engine._stepper.runner.is_asynchronous |= bool(overlapped)
         llm.expected = llm.complete(words(1, 10), **HEALTHY).tokens
         yield draft_from(llm, llm.expected)
 
@@ -59,7 +59,7 @@ PLACES = {
     "sample, sampler": lambda sequence: (sequence, "_sample"),
     "sample, grammar": lambda sequence: (sequence.constraint, "accept"),
     "sample, forced tokens": lambda sequence: (sequence.constraint, "forced"),
-    "text": lambda sequence: (sequence._detokenizer, "feed"),
+    "text": lambda sequence: (sequence._deltas.detokenizer, "feed"),
     "post": lambda sequence: (sequence.output_queue, "post"),
 }
 

@@ -5,11 +5,15 @@ import random
 import re
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamasrv.engine.kv.cache import KVCache
 from llamasrv.engine.kv.media_spans import MediaSpans, Span
+from llamasrv.engine.output.queue import OutputQueue
+from llamasrv.engine.sched.batch_planner import BatchPlanner
+from llamasrv.engine.sched.prefill_split import PrefillSplit
 from llamasrv.engine.sched.schedulable import Schedulable
 from llamasrv.engine.sched.scheduler import LOOKAHEAD, Scheduler
 from llamasrv.native.memory import MemoryKind
@@ -74,15 +78,18 @@ class FakeMemory:
 class Simulation:
     """Plays the engine's part, and checks the accounting against the cells at every step."""
 
-    def __init__(self, n_ctx=512, n_seq=4, n_batch=64, cache_bytes=0, rolls_back=True, checkpoint_bytes=30):
+    def __init__(self, n_ctx=512, n_seq=4, n_batch=64, cache_bytes=0, rolls_back=True, checkpoint_bytes=30, split=None):
         self.cells = FakeMemory(n_ctx, n_seq, rolls_back, checkpoint_bytes)
         self.kv_cache = KVCache(self.cells, cache_bytes)
         self.scheduler = Scheduler(self.kv_cache, n_batch, n_outputs=max(8, n_seq), control_tokens=[CONTROL])
+        self.planner = BatchPlanner(self.scheduler, split)
+        self.planner.budget.observe(n_batch, 0.001)
         self.ends, self.started, self.computed, self.batches = {}, [], 0, []
 
-    def add(self, prompt, max_tokens=4, scored=False, **options):
+    def add(self, prompt, max_tokens=4, scored=False, seconds=0, **options):
         spans = [Span(*found.span(), len(found[0])) for found in re.finditer(IMAGE, bytes(prompt))]
-        sequence = Schedulable(prompt, spans=MediaSpans(spans), **options)
+        sequence = Schedulable(prompt, OutputQueue(1), spans=MediaSpans(spans), **options)
+        sequence.seconds_per_step = seconds
         sequence.next_logprob = 1 if scored and not spans else None
         self.ends[sequence] = min(len(prompt) + max_tokens, self.kv_cache.capacity)
         self.scheduler.add(sequence)
@@ -96,7 +103,8 @@ class Simulation:
         admitted = self.scheduler.admit()
         assert all(sequence.spans.boundary(sequence.computed) == sequence.computed for sequence in admitted)
         self.started += admitted
-        chunks = self.scheduler.plan(self.scheduler.n_batch)
+        now = len(self.batches) / 10
+        chunks = self.planner.plan(now, [], has_drafts=False)
         assert chunks, "sequences are waiting and nothing runs"
         assert sum(chunk.count for chunk in chunks) <= self.scheduler.n_batch
         assert sum(chunk.n_logits for chunk in chunks) <= self.scheduler.n_outputs
@@ -105,6 +113,7 @@ class Simulation:
         self.batches.append([(chunk.position, chunk.count) for chunk in chunks])
         for chunk in chunks:
             self.decode(chunk)
+        assert self.planner.review(chunks, now) == []
         for sequence in [chunk.sequence for chunk in chunks if len(chunk.sequence.tokens) == self.ends[chunk.sequence]]:
             self.remove(sequence)
         if not self.ends:
@@ -130,7 +139,9 @@ class Simulation:
         self.scheduler.commit(chunk)
         if sequence.next_logprob is not None:
             sequence.next_logprob = max(sequence.next_logprob, end + 1)
+        sequence.own_seconds += sequence.seconds_per_step
         if chunk.is_last:
+            sequence.stats.first_token = 0
             sequence.tokens.append(sum(sequence.tokens) % 3)
 
     def finish(self):
@@ -156,7 +167,7 @@ arrivals = st.tuples(
     st.integers(1, 80),
     st.fixed_dictionaries(
         {"scored": st.booleans(), "deterministic": st.booleans(), "scope": st.sampled_from("aab")},
-        optional={"adapter": st.sampled_from("xy")},
+        optional={"adapter": st.sampled_from("xy"), "seconds": st.just(0.2)},
     ),
 )
 
@@ -170,6 +181,7 @@ arrivals = st.tuples(
         n_batch=st.sampled_from([8, 64, 512]),
         cache_bytes=st.sampled_from([0, 200, 10_000]),
         rolls_back=st.booleans(),
+        split=st.none() | st.builds(PrefillSplit, st.just(100)),
     ),
     script=st.lists(arrivals | st.integers(1, 30) | st.floats(0, 0.99), max_size=25),
 )
@@ -281,3 +293,22 @@ def test_a_long_shared_prefix_is_not_copied_for_the_sake_of_a_short_tail():
         return len(sim.kv_cache.host_cache.in_scope(None))
 
     assert (offloaded(60), offloaded(400)) == (0, 2)
+
+
+@pytest.mark.parametrize(("seconds", "chunk"), [(0.5, 256), (60, 64)])
+def test_beside_a_stream_a_prompt_is_cut_into_chunks_of_a_quarter_second(seconds, chunk):
+    sim = Simulation(n_ctx=4096, n_batch=512)
+    sim.planner.budget.observe(512, seconds)
+    sim.add(text(1, 10), max_tokens=50)
+    sim.step()
+    sim.add(text(2, 2000))
+    sim.step()
+    assert sim.batches[-1] == [(10, 1), (0, chunk)]
+
+
+@pytest.mark.parametrize(("deterministic", "n_together"), [(False, 3), (True, 20)])
+def test_a_slow_request_sits_out_steps_unless_all_are_seeded(deterministic, n_together):
+    sim = Simulation()
+    sim.add(text(1, 5), max_tokens=20, deterministic=deterministic)
+    sim.add(text(2, 5), max_tokens=20, deterministic=deterministic, seconds=0.19)
+    assert sum(len(batch) == 2 for batch in sim.finish().batches) == n_together

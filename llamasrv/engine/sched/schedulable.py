@@ -10,12 +10,14 @@ from typing import Generic, TypeVar
 
 from llamasrv.engine.kv.media_spans import TEXT, MediaSpans
 from llamasrv.engine.kv.slot import Slot
+from llamasrv.engine.output.queue import OutputQueue
+from llamasrv.engine.stats import SequenceStats
 
 _ids = itertools.count(1)
 
 
 class Schedulable:
-    """A sequence without its sampler and its output, so that the scheduler can be tested without a model.
+    """A sequence without its sampler and its text, so that the scheduler can be tested without a model.
 
     There is no prefill phase and no decode phase. Each step computes some of the tokens that are known and not yet in
     the KV cache, whether they are the prompt's, sampled, forced by a grammar, or lost to a preemption.
@@ -24,6 +26,7 @@ class Schedulable:
     def __init__(
         self,
         prompt: Iterable[int],
+        output_queue: OutputQueue,
         *,
         spans: MediaSpans = TEXT,
         adapter: Hashable = None,
@@ -33,6 +36,12 @@ class Schedulable:
         self.id = next(_ids)
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
+        self.output_queue = output_queue
+        """The choices of one request share it."""
+        self.stats = SequenceStats()
+        self.own_seconds = 0.0
+        """The CPU time of its grammar, sampler, proposals and text in this step."""
+        self.may_draft = True
         self.spans = spans
         self.has_causal_tiles = False
         """Whether its images' tiles may be cut into chunks of any size."""

@@ -6,7 +6,7 @@ from collections import abc, defaultdict
 from weakref import WeakKeyDictionary
 
 from llamasrv.engine.output.queue import OutputQueue
-from llamasrv.engine.sequence import Sequence
+from llamasrv.engine.sched.schedulable import S
 from llamasrv.errors import DecodeError
 
 # A request whose choices together take longer than this in a step sits out this many times as long, while others run.
@@ -21,7 +21,7 @@ MAX_SECONDS_ALONE = 10.0
 
 
 class Throttle:
-    """Judges each step's `Sequence.own_seconds`. Those are CPU time, so a busy machine makes no request look slow.
+    """Judges each step's `Schedulable.own_seconds`. Those are CPU time, so a busy machine makes no request look slow.
 
     A request is known by its output queue, which its choices share.
     """
@@ -31,7 +31,7 @@ class Throttle:
         """For each paused request, on the clock of `Step.start`."""
         self._max_choices = WeakKeyDictionary[OutputQueue, int]()
 
-    def paused(self, ready: abc.Sequence[Sequence], now: float) -> list[Sequence]:
+    def paused(self, ready: abc.Sequence[S], now: float) -> list[S]:
         """Return those of `ready` that should sit out this step. It is never all of them."""
         if self._resume_at:
             self._resume_at = {request: at for request, at in self._resume_at.items() if at > now}
@@ -49,9 +49,7 @@ class Throttle:
                 paused += sorted(choices, key=lambda choice: choice.stats.passes)[most:]
         return paused
 
-    def settle(
-        self, sequences: abc.Sequence[Sequence], everyone: abc.Iterable[Sequence], now: float
-    ) -> list[tuple[Sequence, DecodeError]]:
+    def review(self, sequences: abc.Sequence[S], everyone: abc.Iterable[S], now: float) -> list[tuple[S, DecodeError]]:
         """Pace the requests of a step by the time that they took. Return the sequences to end, each with the reason."""
         total, has_choices = 0.0, False
         for sequence in sequences:
@@ -65,7 +63,7 @@ class Throttle:
             sequence.own_seconds = 0.0
         return too_slow
 
-    def _pace(self, request: OutputQueue, choices: list[Sequence], now: float) -> None:
+    def _pace(self, request: OutputQueue, choices: list[S], now: float) -> None:
         seconds = sum(choice.own_seconds for choice in choices)
         if seconds > SLOW_SECONDS:
             self._resume_at[request] = now + PAUSE_FACTOR * seconds
@@ -75,16 +73,14 @@ class Throttle:
             self._max_choices[request] = max(1, int(n_sampled * MAX_STEP_SECONDS / max(seconds, 1e-6)))
 
 
-def _by_request(sequences: abc.Iterable[Sequence]) -> dict[OutputQueue, list[Sequence]]:
-    requests = defaultdict[OutputQueue, list[Sequence]](list)
+def _by_request(sequences: abc.Iterable[S]) -> dict[OutputQueue, list[S]]:
+    requests = defaultdict[OutputQueue, list[S]](list)
     for sequence in sequences:
         requests[sequence.output_queue].append(sequence)
     return requests
 
 
-def _too_slow(
-    sequences: abc.Sequence[Sequence], everyone: abc.Iterable[Sequence]
-) -> list[tuple[Sequence, DecodeError]]:
+def _too_slow(sequences: abc.Sequence[S], everyone: abc.Iterable[S]) -> list[tuple[S, DecodeError]]:
     """Take drafts from the slow sequences, and return those that are too slow to go on."""
     is_alone = len({sequence.output_queue for sequence in (*sequences, *everyone)}) == 1
     limit, too_slow = MAX_SECONDS_ALONE if is_alone else MAX_SECONDS, []

@@ -1,4 +1,4 @@
-"""What the engine's thread drives: a decoder that steps its sequences."""
+"""What the engine's thread drives: anything that runs steps over its sequences."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from llamasrv.engine.stats import EngineStats, Step
 from llamasrv.native import Context
 
 
-class Decoder(Protocol):
-    """`Stepper` for causal models, and `DiffusionDecoder`. Only `stats` may be called from another thread."""
+class Steppable(Protocol):
+    """`Stepper` for causal models, and `DiffusionStepper`. Only `stats` may be called from another thread."""
 
     context: Context
     n_seq: int
