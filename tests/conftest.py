@@ -10,9 +10,9 @@ from source import llama_cpp_source
 from llamasrv import LLM, native
 from llamasrv.models import resolve
 from llamasrv.native.kernels import build, selection
-from tests.browser import browser, page  # noqa: F401
-from tests.servers import serving
-from tests.tiny_models import write_tiny_model
+from tests.support.browser import browser, page  # noqa: F401
+from tests.support.servers import serving
+from tests.support.tiny_models import write_tiny_model
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_MODEL_FIXTURES = {"model_path", "embedder", "reranker", "rerank_url"}

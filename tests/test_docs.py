@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.images.drawing import noise
-from tests.tiny_models import write_tiny_adapter, write_tiny_model, write_tiny_projector
+from tests.support.tiny_models import write_tiny_adapter, write_tiny_model, write_tiny_projector
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "vendor/README.md"]

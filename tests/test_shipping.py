@@ -10,7 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.servers import server_process
+from tests.support.servers import server_process
 
 ROOT = Path(__file__).parents[1]
 LOCK = ROOT / "requirements.lock"

@@ -9,22 +9,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from numbers import Integral
-from typing import Any, Literal, Unpack, get_args
+from typing import Literal, Unpack, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamasrv import native
-from llamasrv._options import checked
+from llamasrv._options import checked, only
 from llamasrv.api import tracing
 from llamasrv.api.input.embedding import EmbeddingInputs, Tokens, as_list, packs
 from llamasrv.api.passes import PassThread
 from llamasrv.errors import RequestError
-from llamasrv.models import resolve
+from llamasrv.loading import build
+from llamasrv.loading.files import find
+from llamasrv.loading.options import LoadOptions
+from llamasrv.loading.plan import LoadPlan
 from llamasrv.models.pairs import check_reranker
 from llamasrv.native import raw
-from llamasrv.native.context import DEFAULT_CONTEXT
-from llamasrv.native.model import model_options
+from llamasrv.native.context import ComputeOptions
 from llamasrv.native.runtime import threadpool
 from llamasrv.native.runtime.handles import Closing
 from llamasrv.native.weights import ModelOptions
@@ -39,7 +41,6 @@ UsageCallback = Callable[[int], object]
 # A pack is the inputs of one batch. Attention is quadratic in the whole pack, though its inputs cannot see each other,
 # so packs are small on a CPU.
 _CPU_PACK_TOKENS = 256
-_PACK_SEQUENCES = 64
 
 
 class Embedder(Closing):
@@ -47,7 +48,7 @@ class Embedder(Closing):
 
     `pooling` overrides the model's own, and is needed if it has none. `n_ctx` is the most tokens in one input.
     `n_batch` is how many tokens of short inputs are packed into one forward pass. `options` load and place the
-    model as they do for `LLM`, except that by default every layer is offloaded.
+    model as they do for `LLM`.
     """
 
     def __init__(
@@ -63,25 +64,21 @@ class Embedder(Closing):
     ) -> None:
         if n_batch is not None and not (isinstance(n_batch, int) and n_batch > 0):
             raise RequestError(f"n_batch must be a positive integer, not {n_batch!r}.", "n_batch")
-        options = checked(ModelOptions, options)
+        compute = {"n_ctx": n_ctx, "n_threads": n_threads, "own_kernels": own_kernels}
+        settings = checked(LoadOptions, {**checked(ModelOptions, options), **compute})
         if os.environ.get(tracing.VARIABLE):
             logger.warning("%s records generation only, so this Embedder is not traced.", tracing.VARIABLE)
-        self.path = resolve(model)
-        self.model = native.Model(self.path, **model_options({**options, "own_kernels": own_kernels}))
-        try:
-            self.pooling = _pooling(self.model, pooling)
-            if self.pooling == "rank":
-                check_reranker(self.model)
-            self._context = _context(self.model, self.pooling, n_ctx, n_threads=n_threads, own_kernels=own_kernels)
-        except BaseException:
-            self.model.close()
-            raise
+        files = find(model, settings, embeds=True)
+        self.path = files.header.path
+        self.plan, self._context = build.within_memory(files, settings, partial(_load, pooling))
+        self.model = cast(native.Model, self._context.model)
+        self.pooling = cast(Pooling, self._context.options["pooling"])
         self.n_ctx = self._context.n_ctx
         self.n_embd: int = self.model.n_embd
         self._pack_tokens = min(n_batch or (self.n_ctx if self.model.gpus else _CPU_PACK_TOKENS), self.n_ctx)
         self._inputs = EmbeddingInputs(self.model, self.n_ctx, is_reranker=self.pooling == "rank")
         self._batch = native.Batch(self._context)
-        self._passes = PassThread()
+        self.pass_thread = PassThread()
 
     def embed(
         self,
@@ -114,7 +111,7 @@ class Embedder(Closing):
     def close(self) -> None:
         """Free the model. Calls under way raise `ClosedError` after their present batch. Closing twice is harmless."""
         self.model.close()
-        self._passes.close()
+        self.pass_thread.close()
 
     def _plan_embedding(
         self, texts: Inputs, dimensions: int | None, normalize: bool, truncate: bool
@@ -161,9 +158,9 @@ class Embedder(Closing):
             on_usage(sum(map(len, inputs)))
         try:
             for pack in packs(inputs, self._pack_tokens, self._context.n_seq):
-                yield self._passes.submit(partial(self._decode, pack))
+                yield self.pass_thread.submit(partial(self._decode, pack))
         finally:
-            self._passes.release_cores()
+            self.pass_thread.release_cores()
 
     def _decode(self, pack: list[Tokens]) -> list[Floats]:
         self.model.check_open(self)
@@ -206,9 +203,16 @@ class AsyncEmbedder:
         return [row for future in self._embedder._submit(inputs, on_usage) for row in await asyncio.wrap_future(future)]
 
 
-def watched(embedder: Embedder) -> PassThread:
-    """Return the thread of an `Embedder`, for the server's watchdog. It is no part of the public API."""
-    return embedder._passes
+def _load(requested: Pooling | None, plan: LoadPlan) -> tuple[LoadPlan, native.Context]:
+    model = build.load_model(plan)
+    try:
+        if (pooling := _pooling(model, requested)) == "rank":
+            check_reranker(model)
+        compute = only(ComputeOptions, plan.options)
+        return plan, model.context(**compute, embeddings=True, pooling=pooling, n_seq=plan.layout.n_parallel)
+    except BaseException:
+        model.close()
+        raise
 
 
 def _scores(rows: list[Floats]) -> Floats:
@@ -230,13 +234,3 @@ def _pooling(model: native.Model, requested: Pooling | None) -> Pooling:
         f"Use an embedding model, or set pooling to {choices}.",
         "pooling",
     )
-
-
-def _context(model: native.Model, pooling: Pooling, n_ctx: int | None, **compute: Any) -> native.Context:
-    # Past its trained length, a BERT would read beyond its table of positions.
-    if n_ctx is not None and not (isinstance(n_ctx, int) and 2 <= n_ctx <= model.n_ctx_train):
-        raise RequestError(f"n_ctx must be from 2 to {model.n_ctx_train} for this model, not {n_ctx!r}.", "n_ctx")
-    n_ctx = n_ctx or min(model.n_ctx_train, DEFAULT_CONTEXT)
-    # llama.cpp cuts a recurrent model's batch into micro-batches of equal length, and would pool only the last of them.
-    n_seq = 1 if model.is_recurrent else min(_PACK_SEQUENCES, n_ctx)
-    return model.context(embeddings=True, pooling=pooling, n_ctx=n_ctx, n_batch=n_ctx, n_seq=n_seq, **compute)

@@ -4,31 +4,27 @@ from __future__ import annotations
 
 import inspect
 import os
-import threading
 import weakref
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Literal, NamedTuple, Unpack, overload
+from typing import Literal, Unpack, overload
 
-from llamasrv import native
-from llamasrv.api import fitting, loading, tracing
+from llamasrv.api import tracing
 from llamasrv.api.aio import AsyncLLM
 from llamasrv.api.batches import BatchRun, Finished, ItemError, in_order
-from llamasrv.api.input.adapters import Adapters
-from llamasrv.api.input.defaults import usable_defaults
-from llamasrv.api.input.processor import InputProcessor, Messages, Output, Prompts
-from llamasrv.api.input.vision import Vision
-from llamasrv.api.options import ChatOptions, CompletionOptions, LLMKeywords, LLMOptions, llm_options
+from llamasrv.api.input.processor import Messages, Output, Prompts
+from llamasrv.api.input.templates import read_template
+from llamasrv.api.options import ChatOptions, CompletionOptions, LLMKeywords, llm_options
 from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.api.results import Result, T, ToolRunResult
+from llamasrv.api.runtime import Runtime
 from llamasrv.api.streams import Stream
 from llamasrv.api.tool_loop import ToolLoop
-from llamasrv.chat import ChatFormat
-from llamasrv.engine.core import Engine
-from llamasrv.errors import LlamasrvError, RequestError
+from llamasrv.errors import RequestError
+from llamasrv.loading import build
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native.runtime.handles import Closing
 
@@ -43,18 +39,19 @@ class LLM(Closing):
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMKeywords]) -> None:
         self.name = os.fspath(model)
         start, settings = perf_counter(), llm_options(options)
-        template = loading.read_template(settings["chat_template"])
-        loaded = fitting.load_within_memory(settings, partial(_load, model, template))
-        self.options = loaded.options
+        template = read_template(settings["chat_template"])
+        files = build.find_generator(model, settings)
+        self.runtime = runtime = build.within_memory(files, settings, partial(Runtime, self.name, settings, template))
+        self.options = runtime.options
         """The options in force, with those that depend on the machine filled in."""
-        self.model = loaded.model
-        self.n_ctx = loaded.engine.limits.max_model_len
+        self.model = runtime.model
+        self.n_ctx = runtime.engine.limits.max_model_len
         """The most tokens in one request. The KV cache, of `options["n_ctx"]` tokens, may be larger."""
-        self._engine, self._input_processor = loaded.engine, loaded.input_processor
+        self._engine, self._input_processor = runtime.engine, runtime.input_processor
         trace = ExitStack()
-        self._close = weakref.finalize(self, _close, loaded.warm_up, trace, self._engine, self.model)
+        self._close = weakref.finalize(self, _close, runtime, trace)
         if folder := os.environ.get(tracing.VARIABLE):
-            trace.enter_context(tracing.record_beside_others(traced(self), Path(folder), perf_counter() - start))
+            trace.enter_context(tracing.record_beside_others(runtime, Path(folder), perf_counter() - start))
 
     @property
     def aio(self) -> AsyncLLM:
@@ -164,62 +161,7 @@ class LLM(Closing):
         return streams
 
 
-def engine_of(llm: LLM) -> Engine:
-    """Return the engine of an `LLM`, for the server and the profiler. It is no part of the public API."""
-    return llm._engine  # noqa: SLF001
-
-
-def traced(llm: LLM) -> tracing.Traced:
-    """Return what a recording needs of an `LLM`, for the server and the profiler. It is no part of the public API."""
-    return tracing.Traced(engine_of(llm), llm.model, llm.options)
-
-
-def chat_format_of(llm: LLM) -> ChatFormat:
-    """Return the chat format of an `LLM`, for the server. It is no part of the public API."""
-    return llm._input_processor.format  # noqa: SLF001
-
-
-class _Loaded(NamedTuple):
-    options: LLMOptions
-    model: native.Model
-    engine: Engine
-    input_processor: InputProcessor
-    warm_up: threading.Thread
-
-
-def _load(name: str | os.PathLike[str], template: str | None, options: LLMOptions, usable: float) -> _Loaded:
-    """Load a model and start its engine, counting on the share `usable` of the GPUs' free memory."""
-    model = loading.load_model(name, options, usable)
-    chat_format = loading.chat_format_for(model, template, options["tool_format"])
-    warm_up = threading.Thread(target=_warm_up_template, args=[chat_format], name="llamasrv-warm-up", daemon=True)
-    try:
-        defaults = options["defaults"] = usable_defaults(options["defaults"], chat_format, os.fspath(name))
-        # Before the engine, which fits its KV cache into the memory that is left.
-        adapters = Adapters(model, options["lora"])
-        projector = loading.load_projector(name, model, options)
-        engine = loading.start_engine(model, options, chat_format, usable, warm_up)
-    except BaseException:
-        # The thread holds the weights, whose memory a smaller plan is about to need.
-        if warm_up.is_alive():
-            warm_up.join()
-        model.close()
-        raise
-    sizes = {"n_ctx": engine.limits.max_model_len, "n_batch": engine.limits.n_batch}
-    vision = Vision(projector, options["image_hosts"], **sizes) if projector else None
-    return _Loaded(
-        options, model, engine, InputProcessor(model, chat_format, engine, adapters, vision, defaults), warm_up
-    )
-
-
-def _warm_up_template(chat_format: ChatFormat) -> None:
-    # Whatever is wrong will be raised by the first request that it concerns.
-    with suppress(LlamasrvError):
-        chat_format.warm()
-
-
-def _close(warm_up: threading.Thread, trace: ExitStack, engine: Engine, model: native.Model) -> None:
-    if warm_up is not threading.current_thread():
-        warm_up.join()
-    engine.close()
+def _close(runtime: Runtime, trace: ExitStack) -> None:
+    runtime.stop()
     trace.close()
-    model.close()
+    runtime.model.close()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from llamasrv import chat, native
 from llamasrv.api.input.processor import Messages, Output, as_messages, read_output
-from llamasrv.api.loading import chat_format_for, read_template
+from llamasrv.api.input.templates import chat_format_for, read_template
 from llamasrv.api.options import Tool
 from llamasrv.errors import RequestError
 

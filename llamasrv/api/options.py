@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Any, Required
 
-from pydantic import BeforeValidator, Field, SkipValidation, with_config
+from pydantic import Field, SkipValidation, with_config
 from typing_extensions import TypedDict
 
 from llamasrv._options import STRICT_KEYS, CommaList, checked, checked_given
-from llamasrv.api.input.adapters import MAX_SCALE, by_name
+from llamasrv.api.input.adapters import MAX_SCALE
 from llamasrv.api.input.callbacks import LogitsProcessor
 from llamasrv.api.input.defaults import Defaults, RequestDefaults, with_defaults
 from llamasrv.chat.tools import ToolFormatName
 from llamasrv.errors import RequestError
+from llamasrv.loading.options import LoadOptions
 from llamasrv.models import DEFAULT_MODEL
-from llamasrv.native.context import ComputeOptions
-from llamasrv.native.rope import MAX_CONTEXT
 from llamasrv.native.sampling.options import SamplingOptions
-from llamasrv.native.weights import ModelOptions
 
 MAX_CHOICES = 2048
 MAX_TOP_LOGPROBS = 100
@@ -35,63 +32,9 @@ LoraScale = Annotated[
 
 
 @with_config(STRICT_KEYS)
-class LLMOptions(ModelOptions, ComputeOptions, total=False):
+class LLMOptions(LoadOptions, total=False):
     """The options with which an `LLM` loads and runs its model."""
 
-    n_parallel: Annotated[
-        int | None,
-        Field(
-            default=None,
-            ge=1,
-            le=256,
-            description="Requests batched together. Default: 32; 64 on a large GPU; fewer if each needs much memory.",
-        ),
-    ]
-    max_model_len: Annotated[
-        int | None,
-        Field(
-            default=None,
-            ge=2,
-            le=MAX_CONTEXT,
-            description="The most tokens in one request. Default: n_ctx if given, or the trained context if it fits.",
-        ),
-    ]
-    draft: Annotated[
-        str,
-        Field(
-            default="auto",
-            description="Speculative decoding: auto, ngram, recycle, mtp, a drafter or layers:N, with commas; or none.",
-        ),
-    ]
-    max_rollback: Annotated[
-        int | None,
-        Field(
-            default=None,
-            ge=0,
-            le=31,
-            description="Draft tokens that a hybrid model can take back, each a copy of its state. Default: by memory.",
-        ),
-    ]
-    diffusion_block_size: Annotated[
-        int | None,
-        Field(default=None, ge=1, le=256, description="Tokens that a diffusion model fills in together. Default: 32."),
-    ]
-    diffusion_steps: Annotated[
-        int | None,
-        Field(default=None, ge=1, le=256, description="The most forward passes for a block. Default: one a token."),
-    ]
-    diffusion_threshold: Annotated[
-        float | None,
-        Field(default=None, gt=0, le=1, description="Also unmask each token with this probability. Default: none."),
-    ]
-    cache_ram: Annotated[
-        int | None,
-        Field(
-            default=None,
-            ge=0,
-            description="MiB of RAM for prompts evicted from the KV cache. Default: an eighth of memory, up to 4096.",
-        ),
-    ]
     stream_interval: Annotated[
         float,
         Field(default=50, ge=0, description="Tokens that come within this many ms are sent together; 0 sends each."),
@@ -102,15 +45,6 @@ class LLMOptions(ModelOptions, ComputeOptions, total=False):
     tool_format: Annotated[
         ToolFormatName | None,
         Field(default=None, description="The syntax of tool calls. Default: the one that the chat template has."),
-    ]
-    lora: Annotated[
-        dict[str, str],
-        BeforeValidator(by_name),
-        Field(default={}, description="LoRA adapters for requests to choose from, as NAME=FILE[:SCALE] and commas."),
-    ]
-    mmproj: Annotated[
-        str | Path | None,
-        Field(default=None, description="The vision projector, or none. Default: the one in the model's Hub repo."),
     ]
     image_hosts: Annotated[
         CommaList,

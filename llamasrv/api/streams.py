@@ -14,7 +14,7 @@ from typing import Any, Generic, Self
 
 from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.api.results import Event, Result, T
-from llamasrv.engine.core import Engine, RequestHandle
+from llamasrv.engine.core import Engine
 from llamasrv.engine.output.queue import Delta
 from llamasrv.errors import LlamasrvError
 
@@ -34,7 +34,7 @@ class _BaseStream(Generic[T]):
     they take turns, and each reads for all.
     """
 
-    _processor: OutputProcessor[T] | None = None
+    processor: OutputProcessor[T] | None = None
     _is_over = False
     _is_iterated = False
     _error: Exception | None = None
@@ -45,15 +45,15 @@ class _BaseStream(Generic[T]):
 
     def close(self) -> None:
         """Stop generating. What was read so far stays in `result`."""
-        if self._processor and not self._is_over:
-            self._processor.handle.cancel()
-            self._processor.handle.output_queue.close()
+        if self.processor and not self._is_over:
+            self.processor.handle.cancel()
+            self.processor.handle.output_queue.close()
         self._is_over = True
 
     def __del__(self) -> None:
         # Not close(): the collector may run on a thread that holds the output queue's lock.
-        if self._processor and not self._is_over:
-            self._processor.handle.cancel()
+        if self.processor and not self._is_over:
+            self.processor.handle.cancel()
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -79,7 +79,7 @@ class Stream(_BaseStream[T]):
 
     def __init__(self, owner: object, processor: OutputProcessor[T]) -> None:
         super().__init__(owner)
-        self._processor: OutputProcessor[T] = processor
+        self.processor: OutputProcessor[T] = processor
         self._is_taking = False
         self._taken = threading.Condition()
 
@@ -109,7 +109,7 @@ class Stream(_BaseStream[T]):
         with self._reading():
             while not self._is_over:
                 self._read(wants_events=False)
-        return self._processor.result()
+        return self.processor.result()
 
     def _read(self, *, wants_events: bool) -> None:
         """Receive the next deltas, or wait for the thread that is doing so."""
@@ -122,8 +122,8 @@ class Stream(_BaseStream[T]):
             self._is_taking = True
         try:
             streamed = self._is_iterated
-            deltas = self._processor.handle.output_queue.take(streaming=streamed)
-            self._receive(self._processor, deltas, streamed=streamed)
+            deltas = self.processor.handle.output_queue.take(streaming=streamed)
+            self._receive(self.processor, deltas, streamed=streamed)
         except Exception as error:
             self._fail(error)
             raise
@@ -158,12 +158,12 @@ class AsyncStream(_BaseStream[T]):
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """Yield the events of every choice: text, reasoning, tool calls, tokens and logprobs."""
-        async with aclosing(self._bursts()) as bursts:
+        async with aclosing(self.bursts()) as bursts:
             async for burst in bursts:
                 while burst:
                     yield burst.popleft()
 
-    async def _bursts(self) -> AsyncGenerator[deque[Event], None]:
+    async def bursts(self) -> AsyncGenerator[deque[Event], None]:
         """The events that are ready together. The caller empties each burst."""
         self._is_iterated = True
         if waiting := self._wait_for_end:
@@ -215,9 +215,9 @@ class AsyncStream(_BaseStream[T]):
     @property
     def result(self) -> Result[T]:
         """The reply as far as it has been read; `await stream.wait()` reads the rest."""
-        if self._processor is None:
+        if self.processor is None:
             raise RuntimeError("This stream has not started: await it, enter it or iterate it first.")
-        return self._processor.result()
+        return self.processor.result()
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -229,35 +229,17 @@ class AsyncStream(_BaseStream[T]):
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
-    async def _prepared(self, executor: Executor | None = None) -> OutputProcessor[T]:
-        if self._processor is None:
+    async def prepare(self, executor: Executor | None = None) -> OutputProcessor[T]:
+        if self.processor is None:
             processor = await asyncio.get_running_loop().run_in_executor(executor, copy_context().run, self._prepare)
             # Another task may have been quicker, and have submitted its own.
-            self._processor = self._processor or processor
-        return self._processor
+            self.processor = self.processor or processor
+        return self.processor
 
     async def _start(self) -> OutputProcessor[T]:
         # Submitting only after the thread is back means that a cancelled task leaves no request behind.
-        processor = await self._prepared()
+        processor = await self.prepare()
         if not (self._is_submitted or self._is_over):
             self._is_submitted = True
             self._engine.submit(processor.handle)
         return processor
-
-
-# The rest is for the server and the profiler. As methods, these would become part of the public API.
-
-
-def handle_of(stream: Stream[Any]) -> RequestHandle:
-    """Return the engine's handle of a stream's request."""
-    return stream._processor.handle  # noqa: SLF001
-
-
-async def prepare(stream: AsyncStream[T], executor: Executor | None = None) -> OutputProcessor[T]:
-    """Validate, render and tokenize a stream's request without submitting it, which awaiting the stream then does."""
-    return await stream._prepared(executor)  # noqa: SLF001
-
-
-def event_bursts(stream: AsyncStream[Any]) -> AsyncGenerator[deque[Event], None]:
-    """Yield the events that are ready together. The caller empties each burst."""
-    return stream._bursts()  # noqa: SLF001

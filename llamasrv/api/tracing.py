@@ -9,13 +9,12 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 
-from llamasrv import native
 from llamasrv.api import streams
 from llamasrv.api.output.processor import OutputProcessor
-from llamasrv.engine.core import Engine
+from llamasrv.api.runtime import Runtime
 from llamasrv.engine.output.queue import Delta
 from llamasrv.errors import RequestError
 from llamasrv.recording.provenance import provenance
@@ -28,16 +27,6 @@ SUBFOLDERS_VARIABLE = "_LLAMASRV_TRACE_SUBFOLDERS"
 _models_traced = count()
 
 
-class Traced(NamedTuple):
-    """What a recording needs of an `LLM`. Holding the `LLM` itself would keep it from being collected."""
-
-    engine: Engine
-    model: native.Model
-    options: Mapping[str, Any]
-    shown_options: Mapping[str, Any] | None = None
-    """Those to write into the recording, if not all."""
-
-
 class _FolderInUseError(RequestError):
     pass
 
@@ -48,11 +37,16 @@ def subfolder_name(model_name: str) -> str:
 
 
 @contextmanager
-def record(traced: Traced, folder: Path, load_seconds: float | None = None) -> Iterator[Recorder]:
-    """Record all that a model does meanwhile. A full file, or an earlier run's, replaces the older one beside it."""
+def record(
+    traced: Runtime, folder: Path, load_seconds: float | None = None, shown_options: Mapping[str, Any] | None = None
+) -> Iterator[Recorder]:
+    """Record all that a model does meanwhile. A full file, or an earlier run's, replaces the older one beside it.
+
+    `shown_options` are those to write into the recording, if not all.
+    """
     from filelock import FileLock, Timeout
 
-    engine, model, options, shown_options = traced
+    engine, model, options = traced.engine, traced.model, traced.options
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
@@ -76,7 +70,7 @@ def record(traced: Traced, folder: Path, load_seconds: float | None = None) -> I
 
 
 @contextmanager
-def record_beside_others(traced: Traced, folder: Path, load_seconds: float) -> Iterator[Recorder]:
+def record_beside_others(traced: Runtime, folder: Path, load_seconds: float) -> Iterator[Recorder]:
     """As `record`, for a process's first model. Any other, or one that finds the folder in use, gets a subfolder."""
     number, folder = next(_models_traced), folder.expanduser().absolute()
     subfolder = folder / f"{subfolder_name(traced.model.path.stem)[:100]}-{os.getpid()}-{number}"

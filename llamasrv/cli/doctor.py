@@ -11,6 +11,7 @@ from pydantic import Field, with_config
 from llamasrv._options import STRICT_KEYS
 from llamasrv.cli.flags import add_flags, add_words, given_options, take_model
 from llamasrv.cli.profile import present
+from llamasrv.cli.show import print_plan
 from llamasrv.profiling.diagnosis import DoctorOptions, doctor
 from llamasrv.profiling.documents import Document, cell_text
 
@@ -41,3 +42,5 @@ def show(document: Document) -> None:
         print(f"{status:8} {finding['check']:13} {cell_text(finding['detail'])}")
         if finding["fix"]:
             print(f"{'':22} Fix: {cell_text(finding['fix'])}")
+    if document["plan"]:
+        print_plan(document["plan"])

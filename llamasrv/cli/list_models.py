@@ -5,11 +5,14 @@ from __future__ import annotations
 import argparse
 import json
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
 
-from llamasrv.models import DEFAULT_MODEL, memory
+from llamasrv.cli.show import default_plan
+from llamasrv.errors import LlamasrvError
+from llamasrv.models import DEFAULT_MODEL
 from llamasrv.models.downloaded import converted_folders, downloaded_models
 from llamasrv.models.names import models_dir
 from llamasrv.models.removal import checkpoint_files, total_bytes
@@ -18,18 +21,18 @@ from llamasrv.profiling.documents import print_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "`fits` says where the weights would go in the memory that is free now."
+    parser.epilog = "`fits` says where the model would run in the memory that is free now."
     parser.add_argument("--json", action="store_true", help="Print a JSON array instead of a table.")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    downloaded, free = downloaded_models(), memory.free_memory()
+    downloaded = downloaded_models()
     paths = {model.name: model.path for model in downloaded} | {str(path): path for path in converted_folders()}
     models: list[dict[str, Any]] = [
         {
             "name": name,
             "bytes": file_bytes(path),
-            "fits": memory.where_it_fits(file_bytes(path), free),
+            "fits": _fits(path),
             "origin": "converted" if path.is_relative_to(models_dir()) else "downloaded",
             "modified": datetime.fromtimestamp(path.stat().st_mtime).date().isoformat(),
             "path": str(path),
@@ -48,3 +51,10 @@ def run(arguments: argparse.Namespace) -> None:
     converted = {model.repository for model in downloaded if model.path.is_relative_to(models_dir())}
     if size := total_bytes(file for repository in converted for file in checkpoint_files(repository)):
         print(f"The checkpoints that were converted take {decimal(size)} more. See `llamasrv rm --help`.")
+
+
+def _fits(path: Path) -> str:
+    try:
+        return default_plan(path, with_projector=True).fits
+    except LlamasrvError:
+        return "no"

@@ -17,7 +17,6 @@ from llamasrv import LLM
 from llamasrv._options import STRICT_KEYS
 from llamasrv.api import tracing
 from llamasrv.api.input.defaults import RequestDefaults
-from llamasrv.api.llm import traced
 from llamasrv.cli import legacy
 from llamasrv.cli.flags import add_flags, add_words, given_options
 from llamasrv.compat.server import config_file_options
@@ -125,7 +124,7 @@ def _traced(folder: Path, registry: ModelRegistry) -> AbstractContextManager[obj
     """Record a trace of each generating model in `folder`, or in a subfolder each if there are several."""
 
     def recorded(name: str, llm: LLM) -> AbstractContextManager[object]:
-        return tracing.record(traced(llm), folder / tracing.subfolder_name(name) if registry.has_several else folder)
+        return tracing.record(llm.runtime, folder / tracing.subfolder_name(name) if registry.has_several else folder)
 
     if all(model.embeds for model in registry.models):
         raise RequestError(f"--trace records generation, and {', '.join(registry.names)} generates no text.", "trace")

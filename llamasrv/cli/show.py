@@ -1,9 +1,10 @@
-"""`llamasrv show`: describes a model on this machine, without loading its weights."""
+"""`llamasrv show`: describes a model on this machine, and the plan for loading it."""
 
 from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,19 @@ from rich.filesize import decimal
 from llamasrv import native
 from llamasrv._options import checked
 from llamasrv.api.capabilities import capabilities
-from llamasrv.api.loading import makes_embeddings
-from llamasrv.api.options import LLMOptions
-from llamasrv.models import memory, resolve
+from llamasrv.errors import LlamasrvError
+from llamasrv.loading.files import find
+from llamasrv.loading.memory import Machine
+from llamasrv.loading.options import LoadOptions
+from llamasrv.loading.plan import LoadPlan, plan
+from llamasrv.models import resolve
 from llamasrv.models.downloaded import versions_of
 from llamasrv.models.names import local_path, split_choice
-from llamasrv.native.dry_run import ModelFile
+from llamasrv.native.header import ModelKind, read_header
 from llamasrv.native.quantizer import file_type_name
 from llamasrv.native.runtime.gguf_header import file_bytes
 from llamasrv.native.sampling.options import recommended_sampling
-from llamasrv.profiling.documents import cell_text
+from llamasrv.profiling.documents import cell_text, print_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +36,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     is_local = local_path(split_choice(arguments.model)[0]).exists()
     path = resolve(arguments.model) if is_local else versions_of(arguments.model)[-1].path
+    try:
+        chosen, problem = default_plan(path, with_projector=not local_path(arguments.model).is_file()), None
+    except LlamasrvError as error:
+        chosen, problem = None, str(error)
     with native.Model(path, vocab_only=True) as model:
-        facts, metadata = _facts(model, path), model.metadata
+        facts, metadata = _facts(model, chosen), model.metadata
+    facts["problem"] = problem
     if arguments.json:
-        print(json.dumps(facts | {"metadata": metadata}, indent=1))
+        print(json.dumps(facts | {"plan": chosen.document() if chosen else None, "metadata": metadata}, indent=1))
         return
     facts["size"] = decimal(facts["size"])
     facts["parameters"] = f"{facts['parameters'] / 1e6:,.0f} million"
@@ -44,28 +53,46 @@ def run(arguments: argparse.Namespace) -> None:
     for name, value in facts.items():
         if value:
             print(f"{name.replace('_', ' '):18} {cell_text(value)}")
+    if chosen:
+        print_plan(chosen.document())
 
 
-def _facts(model: native.Model, path: Path) -> dict[str, Any]:
-    embeds, free = makes_embeddings(model), memory.free_memory()
-    header = memory.Header(ModelFile.of(model), model.metadata, embeds, model.is_diffusion)
-    facts = {
+def default_plan(path: Path, *, with_projector: bool) -> LoadPlan:
+    """Return the plan for a model with no options. Nothing is downloaded, so a projector counts only if it is there."""
+    options = checked(LoadOptions, {"mmproj": (with_projector and _projector(path)) or "none"})
+    files = find(path, options)
+    return plan(files, {**options, "mmproj": None}, Machine.detect(options))
+
+
+def print_plan(document: Mapping[str, Any]) -> None:
+    """Print what goes where, and why."""
+    print()
+    print_table(("option", "value", "why"), (row.values() for row in document["options"]))
+    print()
+    print_table(
+        ("memory", "where", "MiB"),
+        ((row["what"], row["place"], -(-row["bytes"] // 2**20)) for row in document["memory"]),
+    )
+
+
+def _projector(model: Path) -> Path | None:
+    return min(model.parent.glob("*mmproj*.gguf"), default=None)
+
+
+def _facts(model: native.Model, chosen: LoadPlan | None) -> dict[str, Any]:
+    header = read_header(path := model.path)
+    generates = header.kind in (ModelKind.GENERATOR, ModelKind.DIFFUSION)
+    others = ["drafting"] if header.kind is ModelKind.HEAD else ["embedding"]
+    return {
         "path": str(path),
         "architecture": model.architecture,
         "parameters": model.n_params,
         "quantization": file_type_name(model.metadata),
         "size": file_bytes(path),
-        "fits": memory.where_it_fits(file_bytes(path), free),
+        "fits": chosen.fits if chosen else "no",
         "trained_context": header.n_ctx_train,
-        "context_that_fits": None,
-        "capabilities": ["embedding"],
+        "context_that_fits": chosen.max_model_len if chosen and header.kind is ModelKind.GENERATOR else None,
+        "capabilities": capabilities(model, model.chat_template or "", bool(_projector(path))) if generates else others,
         "sampling": recommended_sampling(model.metadata),
         "licence": model.metadata.get("general.license"),
     }
-    if not embeds:
-        has_projector = any(path.parent.glob("*mmproj*.gguf"))
-        facts["capabilities"] = capabilities(model, model.chat_template or "", has_projector)
-    if not (embeds or header.is_diffusion):
-        estimate = memory.ModelEstimate(header, [path], checked(LLMOptions, {}), free.gpu)
-        facts["context_that_fits"] = estimate.context_within(free)
-    return facts

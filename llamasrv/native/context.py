@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import threading
 import weakref
 from typing import Annotated, Any, Literal, Unpack
@@ -85,6 +86,11 @@ def context_params(options: ContextOptions, n_ctx_train: int, is_encoder: bool) 
     if params.n_seq_max > params.n_batch:
         raise RequestError(f"n_seq={params.n_seq_max} exceeds the batch size, {params.n_batch}.", "n_seq")
     outputs_every_token = options["embeddings"] or is_encoder
+    if outputs_every_token:
+        # llama.cpp rounds the tokens of the graph that it reserves up to a multiple of the sequences, but not its
+        # outputs, and then aborts in the pooling.
+        params.n_batch = params.n_ubatch = math.ceil(params.n_batch / params.n_seq_max) * params.n_seq_max
+        params.n_ctx = max(params.n_ctx, params.n_batch)
     params.n_outputs_max = min(params.n_batch, max(options["n_outputs"], params.n_seq_max))
     params.n_outputs_max = params.n_batch if outputs_every_token else params.n_outputs_max
     params.n_threads = params.n_threads_batch = options["n_threads"] or machine.default_threads()
@@ -108,8 +114,8 @@ class Context(Owner):
     """What must outlive it, besides its model."""
 
     def __init__(self, model: Weights, **options: Unpack[ContextOptions]) -> None:
-        self.options = checked(ContextOptions, options)
-        self.options["n_batch"] = self.options["n_batch"] or DEFAULT_BATCH
+        given = checked(ContextOptions, options)
+        self.options: ContextOptions = {**given, "n_batch": given["n_batch"] or DEFAULT_BATCH}
         if model._vocab_only:
             raise ModelError("A model loaded with vocab_only=True has no weights to decode with.")
         has_both = raw.llama_model_has_encoder(model._handle) and raw.llama_model_has_decoder(model._handle)
@@ -133,8 +139,8 @@ class Context(Owner):
         super().__init__(address, raw.llama_free, model, threads, *kernels, *self._dependencies)
         self.model = model
         # llama.cpp rounds the KV cache up; holding to the size asked for keeps limits predictable.
-        self.n_ctx: int = min(params.n_ctx, raw.llama_n_ctx(address))
-        self.n_batch = raw.llama_n_batch(address)
+        self.n_ctx: int = min(given["n_ctx"] or params.n_ctx, raw.llama_n_ctx(address))
+        self.n_batch = min(raw.llama_n_batch(address), given["n_batch"] or DEFAULT_BATCH, self.n_ctx)
         self.n_seq = raw.llama_n_seq_max(address)
         self.n_outputs: int = params.n_outputs_max
         self.n_threads: int = params.n_threads

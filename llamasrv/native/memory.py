@@ -23,14 +23,10 @@ class MemoryKind(Enum):
 
     @classmethod
     def of(cls, model: Weights) -> MemoryKind:
-        """Return the kind of a model's memory. One that was loaded with `vocab_only` will do."""
+        """Return the kind of a model's memory."""
         if model.is_recurrent:
             return cls.RECURRENT
-        if model._vocab_only:  # llama.cpp has not read the window's width.
-            has_window = model.metadata.get(f"{model.architecture}.attention.sliding_window", "0") != "0"
-        else:
-            has_window = model.n_swa > 0
-        return cls.SLIDING_WINDOW if has_window else cls.FULL_ATTENTION
+        return cls.SLIDING_WINDOW if model.n_swa > 0 else cls.FULL_ATTENTION
 
     @cached_property
     def can_roll_back_anywhere(self) -> bool:

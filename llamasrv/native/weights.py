@@ -22,7 +22,7 @@ from llamasrv.native.devices.options import PlacementOptions
 from llamasrv.native.devices.placement import Placement
 from llamasrv.native.kernels import amx, selection
 from llamasrv.native.runtime import abort_guard, huge_pages, overrides
-from llamasrv.native.runtime.gguf_header import bytes_by_type, file_bytes, file_versions, tensor_bytes
+from llamasrv.native.runtime.gguf_header import file_bytes, file_versions, read_contents
 from llamasrv.native.runtime.handles import Owner
 from llamasrv.native.vocab import Vocab
 
@@ -53,6 +53,13 @@ def _string(read: Callable[[Any, int], int]) -> str:
     buffer = ctypes.create_string_buffer(max(read(None, 0), 0) + 1)
     read(buffer, len(buffer))
     return buffer.value.decode(errors="replace")
+
+
+def read_metadata(model: int) -> dict[str, str]:
+    """Return the scalar metadata of the model at this address, as text."""
+    key, value = raw.llama_model_meta_key_by_index, raw.llama_model_meta_val_str_by_index
+    indices = range(raw.llama_model_meta_count(model))
+    return {_string(partial(key, model, index)): _string(partial(value, model, index)) for index in indices}
 
 
 def _params(path: Path, options: ModelOptions, placement: Placement, vocab_only: bool) -> Any:
@@ -97,7 +104,7 @@ class Weights(Owner):
         self.gpus = placement.in_use(options["n_gpu_layers"])
         if placement.has_rules:
             Weights(path, vocab_only=True).close()  # Refuses a damaged file, which reading its tensors would abort on.
-            placement.check_rules(tensor_bytes(self.path))
+            placement.check_rules(read_contents(self.path).sizes)
         params = _params(self.path, options, placement, vocab_only)
         self.bytes_by_type: dict[int, int] = {}
         """Empty where the kernels cannot run."""
@@ -115,12 +122,7 @@ class Weights(Owner):
             self._file_mapping = mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
         self._vocab_only = vocab_only
         self.vocab = Vocab(self)
-        self.metadata = {
-            _string(partial(raw.llama_model_meta_key_by_index, address, index)): _string(
-                partial(raw.llama_model_meta_val_str_by_index, address, index)
-            )
-            for index in range(raw.llama_model_meta_count(address))
-        }
+        self.metadata = read_metadata(address)
         fault = overrides.find_mistyped(log)
         if not (fault or vocab_only):  # With the vocabulary alone, most keys go unread.
             overrides.warn_of_unused(self._overrides, log, self.metadata)
@@ -159,11 +161,11 @@ class Weights(Owner):
         with suppress(ModelError):  # The load itself then says what is wrong with the file.
             # With any other device, the kernels could not tell which nodes the CPU is going to compute.
             if not (params.vocab_only or self.placement.devices):
-                self.bytes_by_type = bytes_by_type(self.path)
+                self.bytes_by_type = read_contents(self.path).bytes_by_type
             if self._wants_mtp:
-                names = tensor_bytes(self.path)
-                params.load_mtp = self._has_mtp_weights = any(".nextn.eh_proj." in name for name in names)
-                self._lacks_trunk = self._has_mtp_weights and not any(name.startswith("blk.0.") for name in names)
+                contents = read_contents(self.path)
+                params.load_mtp = self._has_mtp_weights = contents.has_mtp_weights
+                self._lacks_trunk = contents.lacks_trunk
         if repack is None:  # Our kernels cannot read weights that are repacked.
             repack = not (self.bytes_by_type and selection.covers_most(self.bytes_by_type))
         if repack and not params.vocab_only:
@@ -180,8 +182,8 @@ class Weights(Owner):
             address = abort_guard.load(self.path, make_params, settings, loading, log)
         except BaseException as error:
             self._release_workers()
-            if self._overrides and isinstance(error, ModelError):
-                raise ModelError(f"{error} (override_kv may be the cause: try without it.)") from None
+            if isinstance(error, ModelError):
+                raise overrides.blamed(error, self._overrides) from None
             raise
         self.on_worker_loss = None
         return address

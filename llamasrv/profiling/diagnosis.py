@@ -18,16 +18,18 @@ from llamasrv._options import INT32_MAX, STRICT_KEYS, checked, only
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import LibraryError, LlamasrvError, ModelError, RequestError
 from llamasrv.install.backends import unused_gpu
-from llamasrv.models import memory, resolve
+from llamasrv.loading.files import find
+from llamasrv.loading.fitting import MIN_USEFUL_CONTEXT
+from llamasrv.loading.memory import GIB, Machine
+from llamasrv.loading.options import LoadOptions
+from llamasrv.loading.plan import LoadPlan, plan
+from llamasrv.models import resolve
 from llamasrv.native import raw
 from llamasrv.native.context import ComputeOptions
 from llamasrv.native.devices import machine
 from llamasrv.native.devices.placement import Placement
-from llamasrv.native.dry_run import ModelFile
 from llamasrv.native.kernels import build, timing
 from llamasrv.native.model import model_options
-from llamasrv.native.runtime.gguf_header import file_bytes
-from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.tracing.timeline import NATIVE
@@ -40,14 +42,13 @@ HELPFUL = {"avx512f": "AVX512", "avx512_vnni": "AVX512_VNNI", "avx_vnni": "AVX_V
 WATCH_SECONDS = 1.0
 MAX_FAULTS_PER_SECOND = 50
 MAX_SWAPPED_BYTES = 2**24
-GIB = memory.GIB
 # The load under which a GPU's idle time is measured, and the share above which the host counts as the limit.
 HOST_WORKLOAD = {"requests": 32, "max_tokens": 32, "n_parallel": 32}
 MAX_IDLE_SHARE = 0.1
 
 
 @with_config(STRICT_KEYS)
-class DoctorOptions(ModelOptions, ComputeOptions, total=False):
+class DoctorOptions(LoadOptions, total=False):
     """The settings to check."""
 
     pid: Annotated[
@@ -74,10 +75,10 @@ def doctor(
 ) -> Document:
     """Check this machine and these settings; with `model`, also whether it fits. `out` gets doctor.json."""
     options = checked(DoctorOptions, options)
-    options["n_threads"] = n_threads = options["n_threads"] or machine.default_threads()
+    n_threads = options["n_threads"] or machine.default_threads()
     if options["pid"] and not psutil.pid_exists(options["pid"]):
         raise RequestError(f"There is no process {options['pid']}.", "pid")
-    findings, origin = [library := _check_library(), _check_threads(n_threads)], None
+    findings, origin, chosen = [library := _check_library(), _check_threads(n_threads)], None, None
     if library.status == "problem":
         checks = "instructions", "kernels", "gpu", "memory"
         findings += [Finding(check, "skipped", "Needs the library.") for check in checks]
@@ -92,15 +93,17 @@ def doctor(
         else:
             if placement.devices:
                 findings.append(Finding("placement", "ok", f"In order: {_describe_gpus(placement.devices)}."))
-            findings.append(fit := _check_memory(path, options, placement.in_use(options["n_gpu_layers"])))
+            fit, chosen = _check_memory(model, options)
+            findings.append(fit)
             if path and fit.status == kernels.status == "ok" and not placement.devices:
                 findings.append(_check_nodes(path, options))
             elif path and fit.status == "ok" and placement.in_use(options["n_gpu_layers"]):
                 findings.append(_check_host(path, options))
-            origin = provenance(path, options) if path else None
+            origin = provenance(path, {**options, "n_threads": n_threads}) if path else None
     findings += _watch(n_threads, options["pid"])
     problems = sum(finding.status == "problem" for finding in findings)
     document = documents.new("doctor", provenance=origin, problems=problems, findings=list(map(asdict, findings)))
+    document["plan"] = chosen.document() if chosen else None
     if out is not None:
         documents.write(Path(out, "doctor.json"), document)
     return document
@@ -202,9 +205,9 @@ def _check_nodes(path: Path, options: DoctorOptions) -> Finding:
 
 def _check_host(path: Path, options: DoctorOptions) -> Finding:
     """Generate under load, and say how much of the time the GPU waited for the host."""
-    settings: Any = {**only(LLMOptions, options), "n_ctx": options["n_ctx"] or memory.MIN_USEFUL_CONTEXT}
+    settings: Any = {name: value for name, value in only(LLMOptions, options).items() if name not in ("lora", "mmproj")}
     try:
-        traced = trace(path, **settings | HOST_WORKLOAD)
+        traced = trace(path, **settings | HOST_WORKLOAD | {"n_ctx": options["n_ctx"] or MIN_USEFUL_CONTEXT})
     except LlamasrvError as error:
         return Finding("host", "skipped", str(error))
     if not (device := traced["device"]):
@@ -232,28 +235,26 @@ def _check_gpu(n_gpu_layers: int | None) -> Finding:
     return Finding("gpu", "ok", "None found, so models run on the CPU.")
 
 
-def _check_memory(path: Path | None, options: DoctorOptions, gpus: list[machine.Gpu]) -> Finding:
-    available = machine.available_memory()
-    if path is None:
-        return Finding("memory", "skipped", f"{available / GIB:.1f} GiB is available. Name a model to see if it fits.")
+def _check_memory(model: str | os.PathLike[str] | None, options: DoctorOptions) -> tuple[Finding, LoadPlan | None]:
+    on = Machine.detect(options)
+    if model is None:
+        detail = f"{on.ram / GIB:.1f} GiB is available. Name a model to see if it fits."
+        return Finding("memory", "skipped", detail), None
     try:
-        with native.Model(path, vocab_only=True) as header:
-            cache_size = memory.cache_size(ModelFile.of(header), options)
+        chosen = plan(find(model, options), options, on)
     except ModelError as error:
-        return Finding("memory", "problem", str(error), "Change the options that it names, or get the model again.")
-    n_ctx = options["n_ctx"] or memory.MIN_USEFUL_CONTEXT
-    weights, cache = file_bytes(path), cache_size.at(n_ctx)
-    on_gpus = sum(max(0, gpu.free_bytes - memory.GPU_MARGIN) for gpu in gpus)
-    room = f"{available / GIB:.2f} GiB of RAM" + (f" and {on_gpus / GIB:.2f} GiB on the GPU" if gpus else "")
-    detail = (
-        f"The weights take {weights / GIB:.2f} GiB and a context of {n_ctx} tokens {cache / GIB:.2f} GiB, of {room}."
-    )
+        return _problem("memory", error), None
+    gpu = f", and {chosen.need.gpu / GIB:.2f} GiB on the GPU" if chosen.need.gpu else ""
+    ram = f"{chosen.need.ram / GIB:.2f} of {on.ram / GIB:.2f} GiB of RAM"
+    detail = f"With {chosen.layout.n_ctx} tokens of context it takes up to {ram}{gpu}."
+    if chosen.fits == "no":
+        detail += " It will not load, or will read the disk for each token."
+    elif chosen.fits != "GPU" and on.placement.devices and options["n_gpu_layers"] is None:
+        detail += " Some layers will run on the CPU, and set the pace."
+    else:
+        return Finding("memory", "ok", detail), chosen
     fix = "Use a smaller model or quantization, lower --n-ctx, or pass --type-k q8_0 --type-v q8_0."
-    if weights + cache > available + on_gpus:
-        return Finding("memory", "problem", f"{detail} It will not load, or will read the disk for each token.", fix)
-    if gpus and weights + cache > on_gpus:
-        return Finding("memory", "problem", f"{detail} Some layers will run on the CPU, and set the pace.", fix)
-    return Finding("memory", "ok", detail)
+    return Finding("memory", "problem", detail, fix), chosen
 
 
 def _counter(path: Path, name: str) -> int:

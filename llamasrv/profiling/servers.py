@@ -89,10 +89,10 @@ def llama_server_command(binary: str, model: Path, options: LLMOptions) -> list[
         "--split-mode": options["split_mode"],
         "--main-gpu": options["main_gpu"],
         "--override-tensor": options["override_tensor"] or None,
-        "--n-cpu-moe": max(0, options["n_cpu_moe"]) or None,
+        "--n-cpu-moe": max(0, options["n_cpu_moe"] or 0) or None,
     }
     words = [flag_text(word) for pair in settings.items() if pair[1] is not None for word in pair]
-    if options["n_cpu_moe"] < 0:
+    if options["n_cpu_moe"] == -1:
         words.append("--cpu-moe")
     return [binary, *words]
 

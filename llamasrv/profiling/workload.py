@@ -16,7 +16,6 @@ from typing_extensions import TypedDict
 from llamasrv import LLM, Result
 from llamasrv._options import STRICT_KEYS, only
 from llamasrv.api.options import LLMOptions
-from llamasrv.api.streams import handle_of
 from llamasrv.errors import LlamasrvError
 from llamasrv.profiling.options import refuse
 from llamasrv.recording.provenance import provenance
@@ -69,7 +68,7 @@ def generate(llm: LLM, workload: Workload, done: Callable[[float], None]) -> tup
             if (share := count / (workload["max_tokens"] * workload["requests"])) >= (shown + 1) / 10:
                 shown += 1
                 done(share)
-    return {sequence_id: choice for choice, sequence_id in enumerate(handle_of(stream).ids)}, stream.result
+    return {sequence_id: choice for choice, sequence_id in enumerate(stream.processor.handle.ids)}, stream.result
 
 
 def _main(task_file: Path) -> None:

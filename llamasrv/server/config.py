@@ -13,8 +13,8 @@ from typing import Any
 from llamasrv._options import checked, split_commas
 from llamasrv.api.input.defaults import RequestDefaults, with_defaults
 from llamasrv.api.options import gather_defaults
-from llamasrv.api.speculation import DRAFT_KEYWORDS
 from llamasrv.errors import RequestError
+from llamasrv.loading.files import DRAFT_KEYWORDS
 from llamasrv.models.names import is_repository
 from llamasrv.server.settings import ModelConfig, ServerFlags, ServerOptions, checked_subset
 

@@ -10,7 +10,6 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from llamasrv import LLM
-from llamasrv.api.llm import engine_of
 from llamasrv.engine.core import Engine
 from llamasrv.engine.stats import Step
 from llamasrv.server.registry.entry import ModelEntry, UnloadReason
@@ -151,7 +150,7 @@ class Metrics:
 
     def counting_steps(self, name: str, llm: LLM) -> AbstractContextManager[None]:
         """Count the steps of `llm` for the duration of the block. This is an `Observer` for the registry."""
-        return engine_of(llm).observed(self._counts[name].count_step)
+        return llm.runtime.engine.observed(self._counts[name].count_step)
 
     def count_request(
         self, model: ModelEntry | None, method: str, route: str, status: int, seconds: float, tokens: Mapping[str, int]

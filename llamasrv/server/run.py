@@ -14,7 +14,6 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
 from llamasrv import LLM, Embedder
 from llamasrv._options import split_commas
-from llamasrv.api.llm import chat_format_of, engine_of
 from llamasrv.errors import RequestError
 from llamasrv.install.backends import unused_gpu
 from llamasrv.native import raw
@@ -51,7 +50,7 @@ def banner(registry: ModelRegistry, listener: socket.socket, options: ServerOpti
     local_gpus = machine.gpus() if may_offload and not instance else []
     gpus = instance.model.gpus if instance else local_gpus
     backend = ", ".join(f"{gpu.backend} ({gpu.name})" for gpu in gpus) or "CPU"
-    has_own_kernels = isinstance(instance, LLM) and engine_of(instance).has_own_matmul
+    has_own_kernels = isinstance(instance, LLM) and instance.runtime.engine.has_own_matmul
     kernels = ", with llamasrv's kernels" if has_own_kernels else ""
     lines.append(("backend", f"{backend}, llama.cpp {raw.library.commit}{kernels}"))
     if gpus and isinstance(instance, LLM):
@@ -61,7 +60,7 @@ def banner(registry: ModelRegistry, listener: socket.socket, options: ServerOpti
         lines.append(("context", _describe_context(instance)))
         if isinstance(instance, LLM):
             lines.append(("drafts", _describe_drafts(instance, all_settings[0]["draft"])))
-            lines.append(("tools", chat_format_of(instance).describe_tools()))
+            lines.append(("tools", instance.runtime.chat_format.describe_tools()))
     else:
         lines.append(("loading", f"on first use, up to {min(len(registry.models), options['max_loaded'])} at once"))
     heading = f"llamasrv is serving at {url}/v1 (chat: {url}/, reference: {url}/docs)"
@@ -85,8 +84,8 @@ def _describe_drafts(llm: LLM, given: str) -> str:
 
 def _describe_offload(llm: LLM) -> str:
     # llama.cpp counts the output as a layer.
-    total, layers, experts = llm.model.n_layer + 1, llm.options["n_gpu_layers"], llm.options["n_cpu_moe"]
-    offloaded = total if layers is None or layers < 0 else min(layers, total)
+    total, layout = llm.model.n_layer + 1, llm.runtime.plan.layout
+    offloaded, experts = total if layout.n_gpu_layers < 0 else min(layout.n_gpu_layers, total), layout.n_cpu_moe
     moved = f", with the experts of {'all' if experts < 0 else f'the first {experts}'} on the CPU" if experts else ""
     return f"{offloaded} of {total} layers{moved}"
 

@@ -8,7 +8,7 @@ import pytest
 
 from llamasrv import LLM
 from llamasrv.errors import ModelError, RequestError
-from tests.tiny_models import LORA_ALPHA, LORA_RANK, lora_pairs, write_tiny_adapter, write_tiny_model
+from tests.support.tiny_models import LORA_ALPHA, LORA_RANK, lora_pairs, write_tiny_adapter, write_tiny_model
 
 PROMPT = random.Random(0).choices(range(3, 280), k=150)
 REPLY = {"max_tokens": 40, "temperature": 0, "logprobs": 0, "ignore_eos": True}

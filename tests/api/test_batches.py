@@ -5,7 +5,7 @@ import pytest
 
 from llamasrv import LLM
 from llamasrv.errors import ContextOverflowError, RequestError
-from tests.servers import eventually
+from tests.support.servers import eventually
 
 ITEMS = ["a", "z" * 999, [{"role": "nobody"}], "bb"]
 OPTIONS = {"max_tokens": 4, "ignore_eos": True, "temperature": 0}

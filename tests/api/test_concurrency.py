@@ -5,9 +5,6 @@ import gc
 import os
 import pickle
 import random
-import subprocess
-import sys
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +13,8 @@ import pytest
 from llamasrv import LLM
 from llamasrv.engine.sequence import Sequence
 from llamasrv.errors import ClosedError, DecodeError
-from tests.servers import eventually
+from tests.support.scripts import run_script
+from tests.support.servers import eventually
 
 ENDLESS = {"ignore_eos": True, "temperature": 0}
 
@@ -124,13 +122,6 @@ def test_a_dropped_llm_stops_its_thread_but_not_under_a_stream(tiny):
     assert stream.result.usage.completion_tokens == 50
     del stream
     assert not thread.is_alive()
-
-
-def run_script(path, body, **env):
-    script = f"import os, sys\nfrom llamasrv import *\npath = {str(path)!r}\n" + textwrap.dedent(body)
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | env)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.split()
 
 
 @pytest.mark.slow

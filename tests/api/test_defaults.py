@@ -5,7 +5,7 @@ import pytest
 from llamasrv import LLM
 from llamasrv.api.input.defaults import with_defaults
 from llamasrv.errors import RequestError
-from tests.tiny_models import write_tiny_model
+from tests.support.tiny_models import write_tiny_model
 
 TEMPLATE = "{{ a }}{{ b }}|{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}"
 USER = {"role": "user", "content": "hi"}

@@ -242,3 +242,11 @@ def test_wordpiece_reads_hangul_and_long_words_as_bert_does(embedder):
     assert list(long_word) == [101, 1060, 100, 1010, 1061, 102]
     assert list(korean[:5]) == [101, 1469, 30006, 30021, 29991]
     assert len(korean) == 23
+
+
+@pytest.mark.parametrize("n_ctx", [65, 100, 300, 511])
+def test_any_context_length_loads_and_gives_the_same_vector(embedder, n_ctx):
+    with Embedder(EMBEDDING_MODEL, n_ctx=n_ctx) as short:
+        assert short.n_ctx == n_ctx
+        assert short.embed(CAT) @ embedder.embed(CAT) == pytest.approx(1, abs=1e-3)
+        assert short.embed("river " * 600, truncate=True).shape == (short.n_embd,)

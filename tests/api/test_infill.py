@@ -8,7 +8,7 @@ from llamasrv import LLM, native
 from llamasrv.api.input.infill import Infill
 from llamasrv.errors import ContextOverflowError, RequestError
 from tests.chat.conftest import write_vocab
-from tests.tiny_models import write_tiny_model
+from tests.support.tiny_models import write_tiny_model
 
 PREFIX, SUFFIX, MIDDLE = 200, 201, 202
 FILES = [{"filename": "a.py", "text": "b"}, {"filename": "tmp", "text": "c"}]

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from llamasrv import LLM, Choices, Gbnf, Regex
 from llamasrv.errors import ContextOverflowError, DecodeError, RequestError
 from llamasrv.native import raw
-from tests.tiny_models import write_tiny_model
+from tests.support.tiny_models import write_tiny_model
 
 PLANETS = "Name the planets in the solar system."
 

@@ -8,8 +8,8 @@ from llamasrv import native
 from llamasrv.chat import ChatFormat, ChatOptions
 from llamasrv.chat.prompt.tokenizer import _BREAK
 from llamasrv.profiling import servers
-from tests.baseline import NEEDS_BASELINE, baseline  # noqa: F401
 from tests.chat.templates import PATHS
+from tests.support.baseline import NEEDS_BASELINE, baseline  # noqa: F401
 
 pytestmark = NEEDS_BASELINE
 

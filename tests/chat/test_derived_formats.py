@@ -12,7 +12,7 @@ from llamasrv.chat.prompt.template import Template
 from llamasrv.chat.tools import Toolset
 from tests.chat.conftest import write_vocab
 from tests.chat.replies import accepts, encode, parse, visible_text
-from tests.chat.test_tools import ARGUMENTS, ASK, TOOLS
+from tests.chat.tool_samples import ARGUMENTS, ASK, TOOLS
 
 # All but three: Command R+, FireFunction 2 and MiniMax M3.
 NATIVE = """

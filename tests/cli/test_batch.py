@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion
 from llamasrv.cli import main
 from llamasrv.errors import RequestError
 from llamasrv.server.batch.files import BatchRequest, open_input, open_output
-from tests.servers import eventually
+from tests.support.servers import eventually
 
 
 def read_requests(path):

@@ -10,9 +10,8 @@ import pytest
 from llamasrv import LLM, Choices
 from llamasrv.cli import main, parse
 from llamasrv.cli.serve import server_options
-from llamasrv.models import memory
 from llamasrv.server.settings import ServerFlags
-from tests.servers import hosting
+from tests.support.servers import hosting
 
 
 @pytest.mark.parametrize("command", ["chat", "serve"])
@@ -141,10 +140,3 @@ def test_models_are_loaded_listed_and_unloaded(tiny, capsys):
         assert "--api-key" in capsys.readouterr().err
     assert main(["ps", "--url", registry.url]) == 2
     assert "No llamasrv server answers" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("gib", "free", "place"), [(4, (8, 0), "RAM"), (8, (8, 0), "no"), (4, (1, 6), "GPU"), (9, (8, 6), "GPU and RAM")]
-)
-def test_where_a_model_fits(gib, free, place):
-    assert memory.where_it_fits(gib << 30, memory.MemorySize(*(size << 30 for size in free))) == place

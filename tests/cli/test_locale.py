@@ -8,7 +8,7 @@ import sys
 import httpx
 import pytest
 
-from tests.servers import server_process
+from tests.support.servers import server_process
 
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 TEMPLATE = "é{% for m in messages %}{{ m.content }}{% endfor %}"

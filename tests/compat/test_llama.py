@@ -11,7 +11,7 @@ from llamasrv.compat.formats import TEMPLATES
 from llamasrv.errors import ClosedError, RequestError
 from tests.conftest import SMALL_MODEL
 from tests.server.forcing import HELLO, OSLO, WEATHER
-from tests.tiny_models import write_tiny_adapter, write_tiny_model
+from tests.support.tiny_models import write_tiny_adapter, write_tiny_model
 
 PROMPT = "The capital of France is"
 

@@ -12,7 +12,7 @@ from llamasrv.compat.formats import TEMPLATES
 from llamasrv.compat.server import NAMES
 from llamasrv.errors import RequestError
 from llamasrv.server.registry.specs import model_specs
-from tests.servers import server_process
+from tests.support.servers import server_process
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import pytest
 from llamasrv.chat import JsonSchema
 from llamasrv.errors import RequestError
 from tests.chat.replies import accepts, encode, generate
-from tests.constraints.test_schemas import CLOSERS, record
+from tests.constraints.samples import CLOSERS, record
 
 LARGE = 1234567890123456789
 DAYS = {"type": "integer", "multipleOf": 86400}

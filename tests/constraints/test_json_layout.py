@@ -4,7 +4,7 @@ import pytest
 
 from llamasrv.chat import JsonSchema
 from tests.chat.replies import accepts, encode
-from tests.constraints.test_schemas import record
+from tests.constraints.samples import record
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 PEOPLE = {"type": "array", "items": record(first_name=TEXT, age=NUMBER)}

@@ -19,8 +19,7 @@ from llamasrv.constraints.guided import GrammarCache
 from llamasrv.constraints.token_table import TokenTable
 from llamasrv.errors import DecodeError, RequestError
 from tests.chat.replies import accepts, encode, generate
-
-CLOSERS = ['"', "}", "]", ","]
+from tests.constraints.samples import CLOSERS, record
 
 
 class Cat(pydantic.BaseModel):
@@ -48,10 +47,6 @@ class Owner(pydantic.BaseModel):
     pair: tuple[bool, None]
     nothing: Empty
     counts: dict[str, bool]
-
-
-def record(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties)}
 
 
 def nested(depth):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from llamasrv.engine.kv.checkpoints import MAX_CHECKPOINTS_PER_SLOT
 from tests.engine.drafting import draft_from
-from tests.engine.test_memory_kinds import GREEDY, assert_as_uncached, open_llm, words
-from tests.engine.test_scheduler import CONTROL, Simulation, text
+from tests.support.simulation import CONTROL, Simulation, text
+from tests.support.tiny_runs import GREEDY, assert_as_uncached, open_llm, words
 
 STATE_BYTES = 1000
 

@@ -6,13 +6,13 @@ import pytest
 from llamasrv import LLM, Choices, Regex, native
 from llamasrv.constraints import choices
 from llamasrv.profiling.accuracy.tasks import GOODS, OPINIONS
-from tests import tiny_heads
-from tests.engine.test_memory_kinds import open_llm, path, words  # noqa: F401
+from tests.support import tiny_heads
+from tests.support.tiny_runs import open_llm, words
 
 VALUES = ["abc", "abd", "acb", "ba", "bb", "cab"]
 
 
-def expected(path, prompt, values):  # noqa: F811
+def expected(path, prompt, values):
     """Each value's share of their likelihoods, from a run of its own."""
     scores = []
     with native.Model(path) as model, model.context(n_threads=1) as context:
@@ -27,7 +27,7 @@ def expected(path, prompt, values):  # noqa: F811
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_ram": 0}, {"n_ctx": 128}], ids=str)
-def test_the_probabilities_are_those_of_whole_choices(path, options):  # noqa: F811
+def test_the_probabilities_are_those_of_whole_choices(path, options):
     prompts = [words(seed, 62) for seed in range(3)]
     with open_llm(path, **options) as llm:
         result = llm.complete(prompts, output=Choices(VALUES), temperature=0, logprobs=0)
@@ -37,7 +37,7 @@ def test_the_probabilities_are_those_of_whole_choices(path, options):  # noqa: F
         assert [entry.token for entry in choice.logprobs] == choice.tokens
 
 
-def test_the_prompt_is_computed_once(path):  # noqa: F811
+def test_the_prompt_is_computed_once(path):
     steps = []
     with open_llm(path) as llm, llm._engine.observed(steps.append):
         result = llm.complete(words(1, 400), output=Choices(VALUES))

@@ -8,10 +8,10 @@ from openai import BadRequestError, OpenAI
 
 from llamasrv import LLM, Regex, profiling
 from llamasrv.errors import RequestError
-from tests.baseline import NEEDS_BASELINE, baseline  # noqa: F401
-from tests.counting_model import BARE_TEMPLATE, LENGTH, LETTERS, write_counting_model
-from tests.servers import hosting
-from tests.tiny_models import KINDS, random_weights, shapes, write_model
+from tests.support.baseline import NEEDS_BASELINE, baseline  # noqa: F401
+from tests.support.counting_model import BARE_TEMPLATE, LENGTH, LETTERS, write_counting_model
+from tests.support.servers import hosting
+from tests.support.tiny_models import KINDS, random_weights, shapes, write_model
 
 # After the first token, a space and two letters, this fills the length that the model was trained on.
 COUNT = {"temperature": 0, "max_tokens": LENGTH - 4}

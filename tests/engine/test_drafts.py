@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamasrv import LLM, Gbnf, Regex, native
-from llamasrv.api import drafters
 from llamasrv.engine.spec.cost_model import MAX_BATCH, TILED, CostModel
 from llamasrv.engine.spec.draft_length import best_length_alone, best_length_batched
 from llamasrv.engine.spec.proposers import ngram
 from llamasrv.engine.spec.proposers.ngram_index import MAX_VECTORIZED_TOKENS, NgramIndex
 from llamasrv.engine.spec.proposers.vocab_mapping import VocabMapping
 from llamasrv.errors import LlamasrvError
+from llamasrv.loading import files
 from llamasrv.models import downloaded
 from llamasrv.native.sampling.sampler import BatchSampler
 from llamasrv.server.run import _describe_drafts
@@ -235,8 +235,8 @@ def test_a_draft_model_drafts_for_all_sequences_in_each_of_its_passes(tiny, monk
 def test_a_smaller_downloaded_model_of_the_same_vocabulary_is_paired(tiny, model_path, tmp_path, monkeypatch):
     monkeypatch.setattr(downloaded, "hub_cache", lambda: tmp_path / "hub")
     monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(drafters, "MIN_TARGET_BYTES", 0)
-    monkeypatch.setattr(drafters, "MIN_SIZE_RATIO", 0.9)
+    monkeypatch.setattr(files, "MIN_TARGET_BYTES", 0)
+    monkeypatch.setattr(files, "MIN_SIZE_RATIO", 0.9)
     for repository, kind in {
         "org--other-vocabulary": "tiles",
         "org--recurrent": "recurrent",
@@ -252,7 +252,7 @@ def test_a_smaller_downloaded_model_of_the_same_vocabulary_is_paired(tiny, model
         with LLM(tiny(), n_threads=1, draft=draft) as llm:
             assert llm.options["draft"] == expected
             assert ("already downloaded" in _describe_drafts(llm, draft)) == (draft == "auto")
-    monkeypatch.setattr(drafters, "MIN_SIZE_RATIO", 6)
+    monkeypatch.setattr(files, "MIN_SIZE_RATIO", 6)
     with LLM(tiny(), n_threads=1) as llm:
         assert llm.options["draft"] == "ngram,recycle"
 

@@ -10,7 +10,7 @@ from llamasrv.engine.spec.proposers import ngram
 from llamasrv.errors import DecodeError
 from llamasrv.native import raw
 from tests.engine.drafting import draft_from
-from tests.engine.test_memory_kinds import GREEDY, assert_as_uncached, open_llm, words
+from tests.support.tiny_runs import GREEDY, assert_as_uncached, open_llm, words
 
 
 def overlapping(llm):

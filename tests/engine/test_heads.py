@@ -7,9 +7,9 @@ import pytest
 from llamasrv import LLM, Regex
 from llamasrv.errors import ModelError
 from llamasrv.native.speculative.heads import MTP_ARCHITECTURES
-from tests import tiny_heads
 from tests.engine.drafting import always_draft
-from tests.engine.test_memory_kinds import words
+from tests.support import tiny_heads
+from tests.support.tiny_runs import words
 
 GREEDY = {"max_tokens": 60, "temperature": 0}
 

@@ -4,10 +4,10 @@ import pytest
 
 from llamasrv import LLM
 from llamasrv.profiling import servers
-from tests import tiny_heads
-from tests.baseline import NEEDS_BASELINE, baseline  # noqa: F401
 from tests.engine.drafting import always_draft
-from tests.engine.test_memory_kinds import words
+from tests.support import tiny_heads
+from tests.support.baseline import NEEDS_BASELINE, baseline  # noqa: F401
+from tests.support.tiny_runs import words
 
 pytestmark = NEEDS_BASELINE
 PROMPTS = [words(seed, 10 + 30 * seed) for seed in range(8)]

@@ -8,7 +8,7 @@ from llamasrv.engine import model_runner
 from llamasrv.engine.spec import controller
 from llamasrv.errors import DecodeError
 from tests.engine.drafting import Oracle, draft_from, make_drafts_free
-from tests.engine.test_memory_kinds import open_llm, words
+from tests.support.tiny_runs import open_llm, words
 
 HEALTHY = {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
 FAULTY = {"max_tokens": 40, "temperature": 0, "output": Regex("[a-z]{50}"), "stop": "!"}

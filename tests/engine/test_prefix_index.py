@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from llamasrv.engine.kv import prefix_index
 from llamasrv.engine.kv.prefix_index import PrefixIndex
-from tests.engine.test_scheduler import Simulation, text
+from tests.support.simulation import Simulation, text
 
 # Few distinct tokens after heads of several lengths, so that keys are often equal or prefixes of one another.
 keys = st.builds(

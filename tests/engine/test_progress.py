@@ -7,7 +7,7 @@ import re
 import pytest
 
 from llamasrv.engine import core, step
-from tests.engine.test_memory_kinds import open_llm, words
+from tests.support.tiny_runs import open_llm, words
 
 
 @pytest.mark.parametrize(("length", "reported"), [(200, []), (1200, [384, 704, 1024])])

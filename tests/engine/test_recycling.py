@@ -8,7 +8,7 @@ import pytest
 from llamasrv import LLM, native
 from llamasrv.native.speculative.recycling import Predictor, Table
 from tests.engine.drafting import make_drafts_free
-from tests.engine.test_memory_kinds import words
+from tests.support.tiny_runs import words
 
 GREEDY = {"temperature": 0, "max_tokens": 40, "ignore_eos": True}
 

@@ -5,12 +5,10 @@ import random
 import pytest
 
 from llamasrv import LLM, native
-from llamasrv.models import memory, sequence_memory
-from llamasrv.native.dry_run import ModelFile
 from llamasrv.native.memory import SequenceMemory
 from llamasrv.native.speculative.contexts import TargetContext
 from tests.engine.drafting import draft_from
-from tests.engine.test_memory_kinds import GREEDY, assert_as_uncached, open_llm, words
+from tests.support.tiny_runs import GREEDY, assert_as_uncached, open_llm, words
 
 
 @pytest.fixture(params=["lfm2", "qwen35"])
@@ -60,26 +58,6 @@ def test_a_state_that_was_just_rolled_back_can_be_shared(path):
         sequences.copy(1, 0)
         for seq in (0, 1):
             assert decode([9], seq, 1) == pytest.approx(expected, abs=0.01)
-
-
-@pytest.mark.parametrize(
-    ("kind", "given", "states", "expected"),
-    [
-        ("qwen35", {}, 2000, (32, 31)),
-        ("qwen35", {}, 130, (16, 7)),
-        ("qwen35", {}, 17, (4, 3)),
-        ("qwen35", {}, 1, (4, 0)),
-        ("qwen35", {"draft": "none"}, 17, (16, 0)),
-        ("qwen35", {"n_parallel": 2}, 17, (2, 7)),
-        ("qwen35", {"max_rollback": 1}, 17, (8, 1)),
-        ("recurrent", {}, 17, (16, 0)),
-    ],
-)
-def test_sequences_and_rollback_follow_the_memory(tiny, kind, given, states, expected):
-    with native.Model(tiny(kind)) as model:
-        file = ModelFile.of(model)
-    per_sequence = sum(part.fixed_bytes for part in memory.cache_size(file, {}).parts) / 4
-    assert sequence_memory.fitted(file, {"draft": "auto"} | given, states * per_sequence) == expected
 
 
 @pytest.mark.parametrize(("kind", "max_rollback"), [("window", 0), ("recurrent", 0), ("lfm2", 31), ("attention", 0)])

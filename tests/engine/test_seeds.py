@@ -3,7 +3,7 @@
 import pytest
 
 from llamasrv import native
-from tests.engine.test_memory_kinds import open_llm, words
+from tests.support.tiny_runs import open_llm, words
 
 SEEDED = {"seed": 1, "max_tokens": 12, "logprobs": 1, "ignore_eos": True}
 UNSEEDED = {"max_tokens": 12, "ignore_eos": True}

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from llamasrv import LLM, Gbnf
-from tests.tiny_models import TEMPLATE
+from tests.support.tiny_models import TEMPLATE
 
 THINKING = TEMPLATE + "<think>\n{% if enable_thinking is false %}\n</think>\n\n{% endif %}"
 THOUGHT = "one\n\ntwo\n</think>\n\n"

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from llamasrv import LLM, native, profiling
-from llamasrv.models import memory
+from llamasrv.loading import fitting
 from llamasrv.native.devices import machine
-from tests.api.test_concurrency import run_script
-from tests.engine.test_memory_kinds import GREEDY, TOLERANCE, assert_as_uncached, words
-from tests.servers import serving
+from tests.support.scripts import run_script
+from tests.support.servers import serving
+from tests.support.tiny_runs import GREEDY, TOLERANCE, assert_as_uncached, words
 
 
 @pytest.fixture(autouse=True)
@@ -42,10 +42,12 @@ def test_the_host_works_during_a_pass_only_if_no_layer_needs_it(tiny, options, o
 
 
 def test_a_mixture_that_does_not_fit_moves_experts_by_itself(tiny, gpu, monkeypatch):
-    monkeypatch.setattr(memory, "GPU_MARGIN", gpu.free_bytes - tiny("moe").stat().st_size)
     monkeypatch.setattr(machine, "gpus", lambda: [gpu])
+    with LLM(tiny("moe"), n_ctx=256) as whole:
+        monkeypatch.setattr(fitting, "GPU_MARGIN", gpu.free_bytes - whole.runtime.plan.need.gpu + 1000)
     with LLM(tiny("moe"), n_ctx=256) as llm:
-        assert (llm.options["n_gpu_layers"], llm.options["n_cpu_moe"]) == (-1, 1)
+        # The first layer's experts free as much as a long batch then copies back.
+        assert (llm.options["n_gpu_layers"], llm.options["n_cpu_moe"]) == (-1, 2)
         assert_as_uncached(tiny("moe"), words(1, 20), llm.complete(words(1, 20), **GREEDY))
 
 

@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from llamasrv import LLM
-from tests.tiny_models import write_tiny_projector
+from tests.support.tiny_models import write_tiny_projector
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ from llamasrv.api.input import images as image_input
 from llamasrv.chat import ImagePart
 from llamasrv.errors import ModelError, RequestError
 from tests.images.drawing import data_url, noise, saved, user
-from tests.servers import serving
+from tests.support.servers import serving
 
 REPLY = {"max_tokens": 8, "temperature": 0, "logprobs": 0, "ignore_eos": True}
 A = noise(1)

@@ -6,9 +6,9 @@ from openai import OpenAI
 from llamasrv import LLM, Choices
 from llamasrv.models.projectors import find_projector
 from llamasrv.profiling import servers
-from tests.baseline import NEEDS_BASELINE, baseline  # noqa: F401
 from tests.images.drawing import noise, shape, sign, user
-from tests.servers import serving
+from tests.support.baseline import NEEDS_BASELINE, baseline  # noqa: F401
+from tests.support.servers import serving
 
 pytestmark = NEEDS_BASELINE
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from llamasrv import LLM
-from llamasrv.api.loading import read_template
+from llamasrv.api.input.templates import read_template
 from llamasrv.errors import RequestError
-from tests import tiny_models
-from tests.tiny_models import TEMPLATE
+from tests.support import tiny_models
+from tests.support.tiny_models import TEMPLATE
 
 DROPPING = ["User: {prompt}\nBot:", "{{ prompt }}", "{% for m in messages %}{{ m.role }}: {{ m.text }}{% endfor %}"]
 

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 import gguf
 import pytest
@@ -17,6 +18,7 @@ from llamasrv.models import resolve
 from llamasrv.native.devices import machine
 from llamasrv.native.runtime.abort_guard import MAX_ABORTS_PER_LOAD
 from tests.models.checkpoints import checkpoint, save
+from tests.support.plans import card, planned
 
 ABSENT_KEYS = ["expert_count", "expert_used_count", "attention.sliding_window", "pooling_type", "nextn_predict_layers"]
 
@@ -67,6 +69,8 @@ def unusual_values(field):
 
 
 def loads_and_runs(path):
+    with suppress(LlamasrvError):
+        planned(path, card(8))
     try:
         with native.Model(path) as model, model.context(n_ctx=32, n_threads=1) as context:
             context.slot().eval(model.vocab.encode("héllo\n") or [0])

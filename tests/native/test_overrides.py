@@ -6,10 +6,9 @@ import pytest
 from llamasrv import LLM, native
 from llamasrv._options import checked
 from llamasrv.errors import ModelError, RequestError
-from llamasrv.models import memory
-from llamasrv.native.dry_run import ModelFile
 from llamasrv.native.weights import ModelOptions
-from tests.tiny_models import write_tiny_model
+from tests.support.plans import context_size, planned
+from tests.support.tiny_models import write_tiny_model
 
 TOKENS = list(range(3, 60))
 YARN = {"rope_scaling": "yarn", "rope_freq_scale": 0.25}
@@ -63,10 +62,9 @@ def test_overrides_reach_the_metadata_and_the_defaults_that_follow_from_it(tiny)
 
 def test_overrides_reach_the_memory_estimate(tiny):
     def size(window):
-        with native.Model(
-            tiny("window"), vocab_only=True, override_kv={"gemma3.attention.sliding_window": window}
-        ) as m:
-            return memory.cache_size(ModelFile.of(m), {"n_parallel": 1}).at(8192)
+        return context_size(tiny("window"), 1, override_kv={"gemma3.attention.sliding_window": f"int:{window}"}).cache(
+            8192
+        )
 
     # Two of its layers have the window, and a cell of each takes 256 bytes.
     assert size(2048) - size(1024) == pytest.approx(1024 * 2 * 256, rel=0.02)
@@ -105,10 +103,9 @@ def test_a_rope_option_that_has_no_effect_is_reported(tiny, caplog, others, name
 
 
 def test_yarn_extends_the_default_context(tiny):
-    with native.Model(tiny()) as model:
-        assert memory.fitted_context(model, YARN) == 4 * 2048
-        assert memory.fitted_context(model, YARN | {"yarn_orig_ctx": 1024}) == 4096
-        assert memory.fitted_context(model, {"rope_freq_scale": 0.25}) == 2048
+    assert planned(tiny(), **YARN).layout.n_ctx == 4 * 2048
+    assert planned(tiny(), **YARN, yarn_orig_ctx=1024).layout.n_ctx == 4096
+    assert planned(tiny(), rope_freq_scale=0.25).layout.n_ctx == 2048
 
 
 @pytest.mark.parametrize(

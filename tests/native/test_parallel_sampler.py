@@ -10,7 +10,7 @@ from llamasrv.native.sampling import parallel_sampler
 from llamasrv.native.sampling.options import BANNED_BIAS
 from llamasrv.native.sampling.parallel_sampler import NO_CHOICE, ParallelSampler
 from llamasrv.native.sampling.sampler import MAX_PARALLEL_SHORTLIST, BatchSampler
-from tests.native.test_sampler import rows
+from tests.native.logits import rows
 
 N_ROWS = 12
 choices = {

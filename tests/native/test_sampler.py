@@ -11,14 +11,7 @@ from llamasrv.errors import DecodeError
 from llamasrv.native import raw
 from llamasrv.native.sampling.options import BANNED_BIAS, SamplingOptions, recommended_sampling
 from llamasrv.native.sampling.sampler import CANDIDATE, BatchSampler, _dry_stage, _stages, top_token_ids
-
-
-def rows(seed, size):
-    random = np.random.default_rng(seed)
-    # A few tokens lead in every row, as in real text, so that the penalties have something to change.
-    favourites = np.zeros(size)
-    favourites[random.choice(size, 6)] = 9
-    return (favourites + random.normal(0, 2, (12, size))).astype(np.float32)
+from tests.native.logits import rows
 
 
 @given(st.integers(0, 99), st.integers(1, 6000), st.integers(0, 700), st.sampled_from([0, 0.5, 0.999]))

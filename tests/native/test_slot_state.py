@@ -8,7 +8,7 @@ import pytest
 
 from llamasrv import native
 from llamasrv.native import raw
-from tests.servers import eventually
+from tests.support.servers import eventually
 
 PROMPT = [1, 5, 6, 9]
 

@@ -13,6 +13,7 @@ from llamasrv.native import raw
 from llamasrv.native.devices import hardware, machine
 from llamasrv.native.kernels import build
 from llamasrv.profiling import diagnosis, doctor
+from tests.support.tiny_models import write_tiny_adapter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these causes are set up with Linux's interfaces")
 
@@ -147,6 +148,7 @@ def test_a_gpu_that_the_build_cannot_use(tmp_path, monkeypatch):
 
 def test_a_gpu_that_is_switched_off_or_too_small(model_path, monkeypatch):
     monkeypatch.setattr(machine, "gpus", lambda: [machine.Gpu("CUDA", "Tiny", 2**30 + 2**20, 2**31)])
+    monkeypatch.setattr("llamasrv.native.devices.attention._supports_row_lists", lambda _: True)
     assert "leaves Tiny" in finding(doctor(n_gpu_layers=0), "gpu")["detail"]
     assert "Some layers will run on the CPU" in finding(doctor(model_path), "memory")["detail"]
 
@@ -154,7 +156,7 @@ def test_a_gpu_that_is_switched_off_or_too_small(model_path, monkeypatch):
 def test_a_model_that_does_not_fit(model_path):
     found = finding(doctor(model_path, n_ctx=2**26), "memory")
     assert found["status"] == "problem"
-    assert "1440.00 GiB" in found["detail"]
+    assert "1440.0 GiB" in found["detail"]
 
 
 def test_page_faults(cache, monkeypatch):
@@ -177,3 +179,11 @@ def test_another_busy_process(monkeypatch):
     monkeypatch.setattr(diagnosis, "WATCH_SECONDS", 0.5)
     with running("print(flush=True)\nwhile True: pass"):
         assert finding(doctor(n_threads=len(os.sched_getaffinity(0))), "load")["status"] == "problem"
+
+
+def test_the_plan_is_printed_with_every_part_that_loads(tiny, tmp_path, capsys):
+    write_tiny_adapter(adapter := tmp_path / "a.gguf", tiny())
+    main(["doctor", str(tiny()), "--lora", str(adapter), "--n-ctx", "512", "--draft", str(tiny())])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "n_ctx 512 as given" in printed
+    assert all(f"{part} RAM" in printed for part in ("weights", "KV cache", "compute buffers", "adapters", ": context"))

@@ -16,7 +16,7 @@ from llamasrv.errors import RequestError
 from llamasrv.profiling import trace
 from llamasrv.profiling.tracing import findings, timeline
 from llamasrv.profiling.tracing.recording import Recording
-from tests.servers import eventually, serving
+from tests.support.servers import eventually, serving
 
 APP = """
 import sys

@@ -20,7 +20,7 @@ from llamasrv.profiling.flamegraph import stacks
 from llamasrv.profiling.flamegraph.flame import _is_generating
 from llamasrv.profiling.flamegraph.viewer import viewer_page
 from llamasrv.profiling.report import charts
-from tests.servers import server_process
+from tests.support.servers import server_process
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="py-spy has native frames on Linux")
 

@@ -22,7 +22,7 @@ from llamasrv.profiling.gate import _new_judge, layers, meter, summary, worker
 from llamasrv.profiling.gate.baselines import Baseline
 from llamasrv.profiling.gate.layers import Layer
 from llamasrv.profiling.gate.worker import Request
-from tests.servers import serving
+from tests.support.servers import serving
 
 SCRIPTS = Path(__file__).parents[2] / "profiling"
 SHORT = ["--prompt-tokens", "8", "--decode-tokens", "2"]

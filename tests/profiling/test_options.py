@@ -16,13 +16,13 @@ from llamasrv.profiling.servers import llama_server_command
 PLACED = {"device": ["CUDA1", "CUDA0"], "tensor_split": [3.0, 0.5], "override_tensor": {r"\d{1,2}": "CPU", "a": "CPU"}}
 
 
-@pytest.mark.parametrize("tool", profiling.__all__)
+@pytest.mark.parametrize("tool", sorted(set(profiling.__all__) - {"doctor"}))
 def test_adapters_and_images_are_refused(tool, tiny):
     for name, value in {"lora": "a=a.gguf", "mmproj": "a.gguf", "image_hosts": "a"}.items():
         with pytest.raises(RequestError, match=name):
             getattr(profiling, tool)(tiny(), **{name: value})
     with pytest.raises(SystemExit):
-        cli.main([*["profile"] * (tool != "doctor"), tool, "--lora", "a.gguf"])
+        cli.main(["profile", tool, "--lora", "a.gguf"])
 
 
 def test_the_gate_refuses_rpc_workers(tiny):

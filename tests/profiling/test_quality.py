@@ -11,7 +11,7 @@ from llamasrv.errors import RequestError
 from llamasrv.profiling.accuracy import divergence, sides, summary
 from llamasrv.profiling.accuracy.scoring import Answer
 from llamasrv.profiling.client import MeasurementError
-from tests.baseline import baseline  # noqa: F401
+from tests.support.baseline import baseline  # noqa: F401
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamasrv import Choices
-from llamasrv.api.llm import traced as parts_of
 from llamasrv.api.tracing import record
 from llamasrv.cli import main
 from llamasrv.engine.stats import Step, Work
@@ -23,7 +22,7 @@ from llamasrv.profiling.tracing.recording import Recording, load
 from llamasrv.profiling.tracing.trace import summary
 from llamasrv.recording import recorder as recording
 from llamasrv.recording.recorder import Read
-from tests.servers import eventually, server_process
+from tests.support.servers import eventually, server_process
 
 
 def rows_of(folder):
@@ -94,7 +93,7 @@ def test_no_slices_of_a_chrome_track_overlap(traced):
 
 
 def test_a_recording_agrees_with_the_results_own_counts_and_clock(llm, tmp_path):
-    with record(parts_of(llm), tmp_path):
+    with record(llm.runtime, tmp_path):
         before = time.perf_counter()
         result = llm.complete("one two three one two three one two", max_tokens=12, temperature=0, ignore_eos=True)
         after = time.perf_counter()
@@ -110,7 +109,7 @@ def test_a_recording_agrees_with_the_results_own_counts_and_clock(llm, tmp_path)
 @pytest.mark.parametrize("logprobs", [None, 0])
 def test_forced_tokens_get_their_own_positions(llm, tmp_path, logprobs):
     endings = Choices(["red apples are in the basket", "green pears are on the table"])
-    with record(parts_of(llm), tmp_path):
+    with record(llm.runtime, tmp_path):
         result = llm.complete("Fruit:", output=endings, logprobs=logprobs)
     positions = [token.position for token in timeline.tokens(load(tmp_path))]
     assert positions == list(range(result.usage.prompt_tokens, result.usage.total_tokens))
@@ -208,7 +207,7 @@ def test_files_and_memory_are_bounded(llm, tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "MAX_FILE_BYTES", 1)
     monkeypatch.setattr(recording, "MAX_PENDING", 2)
     monkeypatch.setattr(recording, "FLUSH_SECONDS", 3600)
-    with record(parts_of(llm), tmp_path) as recorder:
+    with record(llm.runtime, tmp_path) as recorder:
         for second in range(12):
             recorder.step(step(second, part(1, second)))
             if second % 3 == 2:
@@ -220,16 +219,16 @@ def test_files_and_memory_are_bounded(llm, tmp_path, monkeypatch):
 
 def test_a_restart_keeps_the_earlier_run_apart_and_a_second_writer_out(llm, tmp_path):
     for second in (1, 2):
-        with record(parts_of(llm), tmp_path) as recorder:
+        with record(llm.runtime, tmp_path) as recorder:
             recorder.step(step(second, part(1, 0)))
-            with pytest.raises(RequestError, match="Something else is recording"), record(parts_of(llm), tmp_path):
+            with pytest.raises(RequestError, match="Something else is recording"), record(llm.runtime, tmp_path):
                 pass
     assert [each.start for each in load(tmp_path).steps] == [2]
     assert [each.start for each in load(tmp_path / recording.OLDER_FILE).steps] == [1]
 
 
 def test_torn_resaved_damaged_and_foreign_recordings(llm, tmp_path):
-    with record(parts_of(llm), tmp_path):
+    with record(llm.runtime, tmp_path):
         llm.complete("Hi", max_tokens=2, ignore_eos=True)
     path = tmp_path / recording.FILE
     whole, expected = path.read_bytes(), load(tmp_path)

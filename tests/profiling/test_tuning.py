@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 
 from llamasrv import cli, profiling
-from llamasrv.api.llm import engine_of
 from llamasrv.errors import RequestError
 from llamasrv.profiling import documents
 from llamasrv.profiling.bench import step, tasks
@@ -65,7 +64,7 @@ def test_only_a_real_gain_is_confirmed():
 
 def test_speculative_drafts_on_one_side_only_and_from_no_earlier_run(llm):
     task = tasks.Task("count", ["Repeat: one two three one two three one two three"], {"temperature": 0})
-    with engine_of(llm).speculating_with(None):
+    with llm.runtime.engine.speculating_with(None):
         runs = [tasks.run(llm, task, max_tokens=4, ignore_eos=True) for _ in range(2)]
     assert [(run.count("drafted"), run.results[0].usage.cached_tokens) for run in runs] == [(0, 0), (0, 0)]
     assert llm._engine._stepper.speculation

@@ -17,8 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from llamasrv.server.protocol.bodies import MAX_BODY_BYTES
 from tests.ray.local_cluster import cluster
-from tests.servers import eventually
-from tests.tiny_models import TOKENS, write_tiny_model
+from tests.support.servers import eventually
+from tests.support.tiny_models import TOKENS, write_tiny_model
 
 pytestmark = pytest.mark.slow
 

@@ -7,9 +7,9 @@ import threading
 import httpx
 import pytest
 
-from tests.baseline import NEEDS_BASELINE, baseline  # noqa: F401
-from tests.rpc.test_workers import build, python, workers  # noqa: F401
-from tests.servers import server_process
+from tests.rpc.workers import python
+from tests.support.baseline import NEEDS_BASELINE
+from tests.support.servers import server_process
 
 pytestmark = NEEDS_BASELINE
 
@@ -47,7 +47,7 @@ report(lambda: LLM(path, rpc=rpc))
 
 
 @pytest.fixture
-def run(build, workers, tiny):  # noqa: F811
+def run(build, workers, tiny):
     rpc, (_, victim) = workers
     return lambda code: (python(build, "-c", PRELUDE + code, tiny(), rpc, victim.pid), f"{victim.endpoint} died")
 
@@ -67,7 +67,7 @@ def test_a_low_level_call_cannot_return_so_the_process_aborts_with_the_name(run)
 
 
 @pytest.mark.parametrize(("is_busy", "flags"), [(True, []), (False, []), (False, ["--pooling", "mean"])])
-def test_the_server_tells_its_clients_and_exits(build, workers, tiny, is_busy, flags):  # noqa: F811
+def test_the_server_tells_its_clients_and_exits(build, workers, tiny, is_busy, flags):
     rpc, (_, victim) = workers
     with server_process("--model", tiny(), "--rpc", rpc, *flags, env=build) as server:
         assert f"RPC ({victim.endpoint})" in server.log()

@@ -1,38 +1,19 @@
 """One model over two real workers, in processes that load the build with RPC."""
 
-import os
 import re
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import httpx
 import pytest
 
 from llamasrv import LLM
-from tests.baseline import NEEDS_BASELINE, baseline  # noqa: F401
-from tests.engine.test_memory_kinds import words
-from tests.rpc.workers import two_workers
-from tests.servers import server_process
+from tests.rpc.workers import python
+from tests.support.baseline import NEEDS_BASELINE
+from tests.support.servers import server_process
+from tests.support.tiny_runs import words
 
 pytestmark = NEEDS_BASELINE
-
-
-@pytest.fixture
-def build(baseline):  # noqa: F811
-    return {"LLAMASRV_LIB_PATH": str(baseline)}
-
-
-@pytest.fixture
-def workers(baseline):  # noqa: F811
-    with two_workers(baseline) as started:
-        yield started
-
-
-def python(build, *arguments):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | build, capture_output=True, text=True, timeout=280)
 
 
 def complete(server, prompt, **fields):

@@ -18,17 +18,16 @@ import pytest
 
 from llamasrv import LLM, Embedder, cli, native, profiling
 from llamasrv.errors import ClosedError, ModelError, RequestError
-from llamasrv.models import memory
 from llamasrv.native import raw
 from llamasrv.native.devices import machine
 from llamasrv.native.devices import rpc as _rpc
-from llamasrv.native.devices.placement import Placement
 from llamasrv.profiling.servers import free_port
 from tests.engine import test_memory_kinds as scenarios
 from tests.engine.drafting import make_drafts_free
 from tests.rpc.workers import two_workers, worker
-from tests.servers import eventually
-from tests.tiny_models import write_tiny_adapter
+from tests.support.plans import planned, used
+from tests.support.servers import eventually
+from tests.support.tiny_models import write_tiny_adapter
 
 MIB = 2**20
 PROMPT = scenarios.words(0, 40)
@@ -142,30 +141,31 @@ def test_experts_stay_on_the_cpu(tiny, load_placement, rpc):
     [{}, {"tensor_split": [7, 24]}, {"tensor_split": [1, 9], "n_gpu_layers": 10}, {"override_tensor": "ffn_up=RPC0"}],
 )
 def test_the_estimate_is_what_llama_cpp_puts_on_each_worker(model, load_placement, rpc, options):
-    loads = memory._Loads(Placement({"rpc": rpc, **options}), model.path, model.metadata)
-    estimated = [weights / MIB for _, weights, _ in loads.at(options.get("n_gpu_layers", -1))]
+    chosen = planned(model.path, rpc=rpc, **{"n_gpu_layers": -1} | options)
+    estimated = [used(chosen, device, "weights") / MIB for device in ("RPC0", "RPC1")]
     assert dict(zip("AB", estimated, strict=True)) == pytest.approx(load_placement(model.path, **options)[1], abs=0.02)
 
 
 def test_layers_are_fitted_to_the_fullest_worker(model_path, rpc, set_free_memory):
-    set_free_memory(1024 + 30, 4096)
-    assert memory.layers_that_fit(model_path, None, {"rpc": rpc, "tensor_split": [1, 9]}) == -1
-    assert memory.layers_that_fit(model_path, None, {"rpc": rpc, "tensor_split": [1, 1]}) == 8
+    set_free_memory(1024 + 60, 4096)
+    assert planned(model_path, rpc=rpc, tensor_split=[1, 9]).layout.n_gpu_layers == -1
+    chosen = planned(model_path, rpc=rpc, tensor_split=[1, 1])
+    assert 0 < chosen.layout.n_gpu_layers < 30
+    assert 50 * MIB < used(chosen, "RPC0") <= 60 * MIB
     set_free_memory(500, 500)
     with pytest.raises(ModelError, match=f"No layer .* {rpc.split(',')[0]} has 0.5 GiB"):
         LLM(model_path, rpc=rpc)
 
 
-def test_the_context_is_fitted_to_the_workers(model_path, rpc, set_free_memory, monkeypatch):
-    monkeypatch.setattr(machine, "available_memory", lambda: 40 * MIB)
-    # The first has 16 layers, which take 57.5 MiB, and 12 KiB for each token.
-    for free_mib, total, n_ctx in [(1024 + 106, 8192, 4096), (130, 130, 3072)]:
+def test_the_context_is_fitted_to_the_workers(model_path, rpc, set_free_memory):
+    options = {"rpc": rpc, "tensor_split": [1, 1], "n_gpu_layers": -1}
+    # The first has 16 layers, which take 57.5 MiB. A worker on a CPU gives the context half of the rest.
+    for free_mib, total, room in [(1024 + 130, 8192, 72.5), (200, 200, 71.25)]:
         set_free_memory(free_mib, 8000, total=total)
-        with native.Model(model_path, rpc=rpc, tensor_split=[1, 1]) as model:
-            assert memory.fitted_context(model, {"n_gpu_layers": -1}) == n_ctx
-            assert memory.fitted_context(model, {"n_gpu_layers": -1, "n_ctx": 4096}) == 4096
-            with pytest.raises(ModelError, match=f"needs 12.0 GiB on {rpc.split(',')[0]}"):
-                memory.fitted_context(model, {"n_gpu_layers": -1, "n_ctx": 2**20})
+        assert used(planned(model_path, **options), "RPC0") / MIB - 57.5 == pytest.approx(room - 2, abs=2)
+        assert planned(model_path, **options, n_ctx=8192).layout.n_ctx == 8192
+        with pytest.raises(ModelError, match=f"needs 12.0 GiB on {rpc.split(',')[0]}"):
+            planned(model_path, **options, n_ctx=2**20)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """`ggml-rpc-server` processes on the loopback address."""
 
+import os
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 
 from llamasrv.profiling.servers import free_port
-from tests.servers import eventually
+from tests.support.servers import eventually
 
 
 def _listens(port):
@@ -33,3 +35,8 @@ def two_workers(folder):
     with ExitStack() as stack:
         processes = [stack.enter_context(worker(folder)) for _ in range(2)]
         yield ",".join(process.endpoint for process in processes), processes
+
+
+def python(build, *arguments):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | build, capture_output=True, text=True, timeout=280)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.tiny_models import DENSE, KINDS, write_tiny_model
+from tests.support.tiny_models import DENSE, KINDS, write_tiny_model
 
 
 @pytest.fixture

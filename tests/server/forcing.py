@@ -8,7 +8,7 @@ from openai import OpenAI
 from pydantic import BaseModel
 
 from llamasrv import LLM
-from tests.servers import serving
+from tests.support.servers import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOO_LONG = "word " * 3000

@@ -16,8 +16,8 @@ from llamasrv import LLM, AsyncLLM, Gbnf
 from llamasrv.chat import ChatFormat
 from tests.conftest import SMALL_MODEL
 from tests.server.forcing import literal
-from tests.servers import serving
-from tests.tiny_models import DENSE, INNER, WIDTH, finish
+from tests.support.servers import serving
+from tests.support.tiny_models import DENSE, INNER, WIDTH, finish
 
 
 def write_model_for_long_prompts(path):

@@ -9,7 +9,7 @@ from llamasrv import LLM
 from tests.conftest import SMALL_MODEL
 from tests.server.forcing import strict_client
 from tests.server.isolation import PROGRAMS, python_with, run_isolated
-from tests.servers import serving
+from tests.support.servers import serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 

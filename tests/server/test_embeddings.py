@@ -7,7 +7,7 @@ import pytest
 
 from llamasrv import Embedder
 from tests.server.forcing import HELLO, TOO_LONG, strict_client
-from tests.servers import serving
+from tests.support.servers import serving
 
 TEXTS = ["A cat sleeps.", "Oslo is the capital of Norway.", "Stocks fell."]
 

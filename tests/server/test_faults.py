@@ -12,7 +12,7 @@ import pytest
 from llamasrv import LLM
 from llamasrv.engine.sequence import Sequence
 from llamasrv.errors import DecodeError
-from tests.servers import eventually, server_process, serving
+from tests.support.servers import eventually, server_process, serving
 
 SHORT = {"prompt": "Count: 1, 2,", "max_tokens": 4, "temperature": 0, "ignore_eos": True}
 ENDLESS = SHORT | {"max_tokens": 2000, "stream": True}

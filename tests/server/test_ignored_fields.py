@@ -14,8 +14,8 @@ from llamasrv.server.protocol import ignored, validation
 from llamasrv.server.routes.openai.completions import CompletionBody
 from llamasrv.server.routes.openai.embeddings import EmbeddingBody
 from tests.server.forcing import HELLO
-from tests.servers import serving
-from tests.tiny_models import TEMPLATE, write_tiny_model
+from tests.support.servers import serving
+from tests.support.tiny_models import TEMPLATE, write_tiny_model
 
 CHAT = "/v1/chat/completions"
 ASK = {"messages": HELLO, "max_tokens": 1}

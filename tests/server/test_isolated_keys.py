@@ -3,8 +3,8 @@
 import httpx
 import pytest
 
-from tests.engine.test_memory_kinds import words
-from tests.servers import hosting
+from tests.support.servers import hosting
+from tests.support.tiny_runs import words
 
 SECRET = words(1, 150)
 

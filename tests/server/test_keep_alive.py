@@ -11,8 +11,8 @@ import pytest
 from llamasrv import LLM
 from llamasrv.server.http.connection import GuardedConnection
 from tests.server.forcing import HELLO
-from tests.servers import eventually, serving
-from tests.tiny_models import TEMPLATE, write_tiny_model
+from tests.support.servers import eventually, serving
+from tests.support.tiny_models import TEMPLATE, write_tiny_model
 
 BODIES = {
     "/v1/completions": {"prompt": "a", "max_tokens": 1},

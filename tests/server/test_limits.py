@@ -21,7 +21,7 @@ from llamasrv.server.protocol.bodies import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUE
 from llamasrv.server.registry.model_registry import ModelRegistry
 from llamasrv.server.run import listen
 from llamasrv.server.settings import ServerOptions
-from tests.servers import eventually, serving
+from tests.support.servers import eventually, serving
 
 JSON = {"content-type": "application/json"}
 USER = {"role": "user", "content": "Hi"}

@@ -7,7 +7,7 @@ import pytest
 
 from llamasrv import LLM
 from llamasrv.server.routes.llamacpp.line_limits import LineLimits
-from tests.servers import serving
+from tests.support.servers import serving
 
 COUNT = {"prompt": "1, 2, 3,", "temperature": 0, "n_predict": 6}
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -6,7 +6,7 @@ from anthropic.types import ErrorResponse
 
 from llamasrv.server.routes.anthropic.request import chat_messages
 from tests.server.forcing import HELLO, OSLO, TOO_LONG, Place, endless_calls, thinking_server
-from tests.servers import serving
+from tests.support.servers import serving
 
 ASK = {"model": "any", "messages": HELLO, "extra_body": {"temperature": 0}}
 TOOLS = [{"name": "weather", "input_schema": OSLO, "strict": True, "cache_control": {"type": "ephemeral"}}]

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from llamasrv.engine.stats import Step, Work
 from llamasrv.server.metrics import ModelCounters
 from llamasrv.server.settings import ServerFlags
-from tests.servers import eventually, server_process, serving
+from tests.support.servers import eventually, server_process, serving
 
 BODY = {"prompt": "one two three " * 8, "max_tokens": 12, "ignore_eos": True, "temperature": 0}
 MANUAL = Path(__file__).parents[2] / "docs" / "reference" / "server.md"

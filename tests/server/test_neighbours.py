@@ -14,8 +14,8 @@ from llamasrv import LLM
 from llamasrv.api.input.processor import InputProcessor
 from llamasrv.server.http import admission, encoding, responses
 from llamasrv.server.http.request_context import RequestContext
-from llamasrv.server.routes.openai import protocol
-from tests.servers import eventually, serving
+from llamasrv.server.protocol import replies
+from tests.support.servers import eventually, serving
 
 SHORT = {"prompt": "a", "max_tokens": 1}
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -127,9 +127,9 @@ def test_the_loop_runs_between_the_pieces_of_a_large_document():
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    for module in (encoding, responses, protocol):
+    for module in (encoding, responses, replies):
         monkeypatch.setattr(module, "PIECE_BYTES", 200)
-    monkeypatch.setattr(protocol, "MAX_CHUNK_LOGPROBS", 12)
+    monkeypatch.setattr(replies, "MAX_CHUNK_LOGPROBS", 12)
 
 
 def events(response):

@@ -8,7 +8,7 @@ import pytest
 
 from llamasrv import Embedder
 from tests.server.scripted import scripted_server, tool_call
-from tests.servers import serving
+from tests.support.servers import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"options": {"temperature": 0, "num_predict": 8}, "stream": False}

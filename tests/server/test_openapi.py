@@ -11,7 +11,7 @@ from llamasrv import LLM, Embedder
 from llamasrv.models import resolve
 from llamasrv.server.protocol.fields import ChatBody
 from tests.models.checkpoints import checkpoint, save
-from tests.servers import serving
+from tests.support.servers import serving
 
 CHECKS = "not_a_server_error,status_code_conformance,response_schema_conformance,ignored_auth"
 TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}>"

@@ -8,8 +8,8 @@ from playwright.sync_api import expect
 
 from llamasrv import LLM
 from tests.images.drawing import noise
-from tests.servers import eventually, hosting, server_process, serving
-from tests.tiny_models import write_tiny_projector
+from tests.support.servers import eventually, hosting, server_process, serving
+from tests.support.tiny_models import write_tiny_projector
 
 HTML = '<img src=x onerror="document.title=1"><script>document.title=1</script> [a](javascript:b)'
 

@@ -15,7 +15,7 @@ from llamasrv.server.routes.openai.responses.store import ResponseStore
 from llamasrv.server.routes.openai.responses.tools import ClientTools, InputDecoder
 from tests.server.forcing import HELLO, TOO_LONG, WEATHER, Place, strict_client, thinking_server
 from tests.server.scripted import scripted_server, tool_call
-from tests.servers import serving
+from tests.support.servers import serving
 
 ASK = {"model": "any", "input": "Hello", "temperature": 0}
 TOOLS = [{"type": "function", **WEATHER}]

@@ -16,13 +16,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from llamasrv import LLM, profiling
-from llamasrv.models.memory import WORKING_BYTES
+from llamasrv.loading.memory import WORKING_BYTES
 from llamasrv.native.devices import machine
 from llamasrv.server.registry import loader
 from llamasrv.server.registry.entry import ModelEntry
 from tests.server.forcing import HELLO
-from tests.servers import eventually, hosting, server_process
-from tests.tiny_models import write_tiny_adapter
+from tests.support.servers import eventually, hosting, server_process
+from tests.support.tiny_models import write_tiny_adapter
 
 SHORT = {"prompt": "abc", "max_tokens": 2, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 MIB = 2**20
@@ -219,7 +219,7 @@ def test_models_share_the_default_cache_and_yield_to_other_programs(three_models
     with hosting(models=three_models | {"c": three_models["c"] | {"n_ctx": 2**26}}) as registry:
         assert [ask(registry, name).status_code for name in "ab"] == [200] * 2
         assert registry.models[0].instance.options["cache_ram"] == 2400 // 8 // 3
-        assert "even with no other model" in ask(registry, "c").text
+        assert "GiB of memory is available" in ask(registry, "c").text
         assert loaded(registry) == ["a", "b"]
         monkeypatch.setattr(machine, "available_memory", lambda: MIB)
         eventually(lambda: loaded(registry) == ["b"])

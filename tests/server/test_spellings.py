@@ -12,8 +12,8 @@ from llamasrv.native.sampling.options import BANNED_BIAS
 from llamasrv.server.protocol.fields import ChatBody
 from llamasrv.server.protocol.spellings import respell
 from tests.server.forcing import HELLO, literal
-from tests.servers import serving
-from tests.tiny_models import TEMPLATE, TOKENS, write_tiny_model
+from tests.support.servers import serving
+from tests.support.tiny_models import TEMPLATE, TOKENS, write_tiny_model
 
 SCHEMA = {"const": "a"}
 FORMAT = {"response_format": {"type": "json_object", "schema": SCHEMA}}

@@ -12,7 +12,7 @@ from llamasrv.cli import main
 from llamasrv.server import run
 from llamasrv.server.registry.model_registry import ModelRegistry
 from llamasrv.server.settings import ServerOptions
-from tests.servers import server_process
+from tests.support.servers import server_process
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from llamasrv import LLM
 from llamasrv.errors import RequestError
 from llamasrv.server.protocol.bodies import parse_json
 from tests.server.forcing import literal
-from tests.servers import serving
+from tests.support.servers import serving
 
 JSON = {"content-type": "application/json"}
 BREAKS = "a\u2028b\u2029c\x85d"

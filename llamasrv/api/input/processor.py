@@ -12,7 +12,6 @@ from pydantic import PydanticUserError, TypeAdapter
 
 from llamasrv import chat, native
 from llamasrv._options import checked, only
-from llamasrv.api import diffusion
 from llamasrv.api.input import prompt_length
 from llamasrv.api.input.adapters import Adapters
 from llamasrv.api.input.callbacks import Callbacks, refuse_reentry
@@ -31,6 +30,7 @@ from llamasrv.engine.core import Engine, RequestHandle
 from llamasrv.engine.output.detokenizer import StopStrings
 from llamasrv.engine.request import Prompt, Request
 from llamasrv.errors import RequestError
+from llamasrv.loading import diffusion
 from llamasrv.native.sampling.options import BANNED_BIAS, SamplingOptions, recommended_sampling
 from llamasrv.native.sampling.sampler import BatchSampler
 

@@ -81,13 +81,22 @@ def default_threads() -> int:
     return int(setting) if setting else usable_cores()
 
 
+def _memory_in_use(cgroup: Path) -> int:
+    """Return what all processes of a control group hold, but for cached files, which the kernel can drop."""
+    stat = cgroup / "memory.stat"
+    counts = dict(line.split() for line in stat.read_text().splitlines()) if stat.exists() else {}
+    # In cgroup v1, only the totals include the groups below.
+    cached = sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file"))
+    used = _read_numbers(cgroup, "memory.current", "memory.usage_in_bytes")
+    return used[0] - cached if used else psutil.Process().memory_info().rss
+
+
 def available_memory() -> int:
     """Return the bytes that could be allocated without swapping or reaching a container's limit."""
-    used = psutil.Process().memory_info().rss
     available = psutil.virtual_memory().available
     for folder in _cgroup_folders():
         for limit in _read_numbers(folder, "memory.max", "memory.limit_in_bytes"):
-            available = min(available, limit - used)
+            available = min(available, limit - _memory_in_use(folder))
     return int(max(0, available))
 
 

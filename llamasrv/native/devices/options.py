@@ -79,5 +79,11 @@ class PlacementOptions(TypedDict, total=False):
         Field(default={}, description="Where the tensors that match a regex go, as PATTERN=DEVICE and commas."),
     ]
     n_cpu_moe: Annotated[
-        int, Field(default=0, ge=-1, le=1024, description="Keep the experts of the first layers on the CPU; -1 is all.")
+        int | None,
+        Field(
+            default=None,
+            ge=-1,
+            le=1024,
+            description="Layers whose experts stay on the CPU; -1 is all. Default: the fewest that let the rest fit.",
+        ),
     ]

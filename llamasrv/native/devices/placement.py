@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import re
 from bisect import bisect_right
@@ -37,10 +38,14 @@ class Placement:
         self.workers = [worker for worker in workers if addresses.intersection(worker.devices)]
         self._rules = [(pattern, self._device_index(name)) for pattern, name in options["override_tensor"].items()]
         """Tensor overrides: a regular expression, and a device's index or None for the CPU. The first match wins."""
-        if count := options["n_cpu_moe"]:
-            layers = r"\d+" if count < 0 else "|".join(map(str, range(count)))
-            self._rules.append((rf"blk\.({layers}){EXPERTS}", None))
+        self._rules += _expert_rules(options["n_cpu_moe"] or 0)
         self._check_split()
+
+    def with_cpu_experts(self, n_cpu_moe: int) -> Placement:
+        """Return a copy, to estimate by, that has another `n_cpu_moe`."""
+        other = copy.copy(self)
+        other._rules = [*self._rules[: len(self._options["override_tensor"])], *_expert_rules(n_cpu_moe)]
+        return other
 
     @property
     def needs_devices(self) -> str | None:
@@ -57,10 +62,6 @@ class Placement:
         is_local = bool(self.devices) and not self.workers
         has_all_layers = layers is None or layers < 0 or layers > n_layer
         return is_local and has_all_layers and all(index is not None for _, index in self._rules)
-
-    def local_names(self) -> list[str]:
-        """Return the `device` option for a second model, such as a draft model, that should use only local devices."""
-        return [gpu.device for gpu in self.devices if gpu.backend != "RPC"] or ["none"]
 
     def apply(self, params: Any) -> None:
         """Write the placement into `llama_model_params`, which keeps the arrays alive."""
@@ -150,6 +151,11 @@ class Placement:
             raise RequestError("tensor_split needs a share above 0.", "tensor_split")
         if mode in ("row", "tensor") and not self.devices:
             raise RequestError(f"split_mode {mode} needs devices to split over. {_describe_devices([])}", "split_mode")
+
+
+def _expert_rules(n_cpu_moe: int) -> list[tuple[str, int | None]]:
+    layers = r"\d+" if n_cpu_moe < 0 else "|".join(map(str, range(n_cpu_moe)))
+    return [(rf"blk\.({layers}){EXPERTS}", None)] if n_cpu_moe else []
 
 
 def _remote_devices(workers: Sequence[rpc.Worker]) -> list[Gpu]:

@@ -1,4 +1,4 @@
-"""Reads the sizes and types of a GGUF's tensors from its header, without loading the model."""
+"""Reads a GGUF's tensors and a sample of its tokens from its header, without loading the model."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from typing import NamedTuple
 from llamasrv.errors import ModelError
 from llamasrv.native import raw
 from llamasrv.native.runtime import logs
+
+MAX_PADDING_TOKENS = 512
 
 
 def _shard_paths(path: Path) -> list[Path]:
@@ -53,43 +55,64 @@ def file_versions(path: Path) -> tuple[FileVersion, ...]:
     return tuple(versions)
 
 
-class TensorInfo(NamedTuple):
-    """A tensor's name, ggml type and size in bytes."""
+class Contents(NamedTuple):
+    """What a GGUF holds."""
 
-    name: str
-    type: int
-    size: int
+    architecture: str
+    sizes: dict[str, int]
+    """The bytes of each tensor, by name."""
+    bytes_by_type: dict[int, int]
+    """The total size of the tensors of each ggml type."""
+    n_vocab: int
+    token_sample: dict[int, bytes]
+    """The texts of up to 2,048 tokens, by id."""
+
+    @property
+    def has_mtp_weights(self) -> bool:
+        return any(".nextn.eh_proj." in name for name in self.sizes)
+
+    @property
+    def lacks_trunk(self) -> bool:
+        """Whether it has MTP layers alone."""
+        return self.has_mtp_weights and not any(name.startswith("blk.0.") for name in self.sizes)
+
+    def has_tokens_of(self, other: Contents) -> bool:
+        """Return whether two vocabularies agree, on a sample. Their sizes may differ by unused padding tokens."""
+        agree = all(other.token_sample.get(token, text) == text for token, text in self.token_sample.items())
+        return agree and abs(self.n_vocab - other.n_vocab) <= MAX_PADDING_TOKENS
 
 
-def tensor_bytes(path: Path) -> dict[str, int]:
-    """Return the size of each tensor, by name."""
-    return {tensor.name: tensor.size for tensor in _tensors(path)}
-
-
-def bytes_by_type(path: Path) -> dict[int, int]:
-    """Return the total size of the tensors of each ggml type."""
-    sizes = Counter[int]()
-    for tensor in _tensors(path):
-        sizes[tensor.type] += tensor.size
-    return sizes
-
-
-def _tensors(path: Path) -> list[TensorInfo]:
-    return _read_tensors(path, file_versions(path))
+def read_contents(path: Path) -> Contents:
+    """Read a GGUF, with all shards of a split one. llama.cpp may abort on a damaged file."""
+    return _read_contents(path, file_versions(path))
 
 
 # One load asks several times, and parsing a header's vocabulary takes tens of milliseconds.
 @lru_cache(maxsize=8)
-def _read_tensors(path: Path, _versions: tuple[FileVersion, ...]) -> list[TensorInfo]:
-    tensors = []
+def _read_contents(path: Path, _versions: tuple[FileVersion, ...]) -> Contents:
+    architecture, sizes, by_type, n_vocab, sample = "", {}, Counter[int](), 0, {}
     for shard in _shard_paths(path):
         with logs.captured_errors() as errors:
             header = raw.gguf_init_from_file(os.fsencode(shard), raw.gguf_init_params(no_alloc=True))
         if not header:
-            raise ModelError(f"Cannot load {shard}: {logs.reason(errors)}")
+            raise ModelError(logs.reason(errors))
         for index in range(raw.gguf_get_n_tensors(header)):
-            name = raw.gguf_get_tensor_name(header, index).decode(errors="replace")
-            type_, size = raw.gguf_get_tensor_type(header, index), raw.gguf_get_tensor_size(header, index)
-            tensors.append(TensorInfo(name, type_, size))
+            size = sizes[raw.gguf_get_tensor_name(header, index).decode(errors="replace")] = raw.gguf_get_tensor_size(
+                header, index
+            )
+            by_type[raw.gguf_get_tensor_type(header, index)] += size
+        if (key := _find(header, b"general.architecture", raw.GGUF_TYPE_STRING)) is not None:
+            architecture = raw.gguf_get_val_str(header, key).decode(errors="replace")
+        key = _find(header, b"tokenizer.ggml.tokens", raw.GGUF_TYPE_ARRAY)
+        if key is not None and raw.gguf_get_arr_type(header, key) == raw.GGUF_TYPE_STRING:
+            n_vocab = raw.gguf_get_arr_n(header, key)
+            # The stride is a power of two, so that vocabularies of different sizes have samples in common.
+            tokens = range(0, n_vocab, 1 << (n_vocab // 2048).bit_length())
+            sample = {token: raw.gguf_get_arr_str(header, key, token) for token in tokens}
         raw.gguf_free(header)
-    return tensors
+    return Contents(architecture, sizes, by_type, n_vocab, sample)
+
+
+def _find(header: int, name: bytes, kind: int) -> int | None:
+    key = raw.gguf_find_key(header, name)
+    return key if key >= 0 and raw.gguf_get_kv_type(header, key) == kind else None

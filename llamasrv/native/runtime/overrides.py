@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from llamasrv._options import as_text
+from llamasrv.errors import ModelError
 from llamasrv.native import raw
 from llamasrv.native.runtime import logs
 
@@ -122,3 +123,8 @@ def _check(key: str, typed: str) -> None:
             raise ValueError(f"{key} may have up to {MAX_BYTES} bytes of text. For a template, use chat_template.")
     elif not (math.isfinite(value) if isinstance(value, float) else -(2**63) <= value < 2**63):
         raise ValueError(f"{key} must be a finite number that fits in 64 bits.")
+
+
+def blamed(error: ModelError, given: Collection[object]) -> ModelError:
+    """Return the error of a load, with advice if any overrides were `given`."""
+    return ModelError(f"{error} (override_kv may be the cause: try without it.)") if given else error

@@ -51,11 +51,6 @@ def end_work() -> None:
         pause(_OMP_PAUSE_SOFT)
 
 
-def n_working() -> int:
-    """Return how many threads are between `start_work` and `end_work`."""
-    return len(_active_threads)
-
-
 def share_of_cores(n_threads: int) -> int:
     """Return how many of a context's `n_threads` to use now, so that all active contexts together fit the cores.
 

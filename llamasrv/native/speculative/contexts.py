@@ -15,6 +15,13 @@ from llamasrv.native.context import Context, ContextOptions, Floats
 from llamasrv.native.weights import Weights
 
 _FLOATS = ctypes.POINTER(ctypes.c_float)
+# A batch of drafts has at most this many rows of logits.
+DRAFT_OUTPUTS = 64
+
+
+def usable_rollback(wanted: int, params: Any) -> int:
+    """Return `n_rs_seq`. llama.cpp asserts that a batch is larger than the tokens that it has to keep together."""
+    return max(0, min(wanted, int(params.n_ubatch) - 2))
 
 
 class TargetContext(Context):
@@ -25,8 +32,7 @@ class TargetContext(Context):
         super().__init__(model, **options)
 
     def _adjust(self, params: Any) -> None:
-        # llama.cpp asserts that a batch is larger than the tokens that it has to keep together.
-        params.n_rs_seq = max(0, min(self._max_rollback, params.n_ubatch - 2))
+        params.n_rs_seq = usable_rollback(self._max_rollback, params)
 
 
 class DraftInput(NamedTuple):

@@ -53,11 +53,6 @@ def head_kind(drafter: Weights) -> HeadKind | None:
     return HeadKind.MTP if drafter._lacks_trunk or drafter.architecture == "gemma4-assistant" else None
 
 
-def is_head(model: Weights) -> bool:
-    """Return whether a file holds a head alone, which cannot run without its target."""
-    return model._lacks_trunk or model.architecture in HEAD_ARCHITECTURES
-
-
 def mask_token(model: Weights) -> int:
     """Return the token that stands for one still to be predicted."""
     if (token := raw.llama_vocab_mask(model.vocab._handle)) == raw.LLAMA_TOKEN_NULL:

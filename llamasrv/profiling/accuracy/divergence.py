@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from llamasrv import native
 from llamasrv._options import only
-from llamasrv.api import loading
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError
+from llamasrv.loading import build
 from llamasrv.native.context import ComputeOptions
 from llamasrv.profiling.client import Json, MeasurementError
 
@@ -72,7 +72,7 @@ def measure(path: Path, settings: LLMOptions, count: int) -> tuple[list[Json], l
     def add_row(subject: str, against: str, result: Divergence) -> None:
         rows.append({"subject": subject, "against": against, "tokens": len(f16), **result._asdict()})
 
-    with loading.load_model(path, settings.copy()) as model:
+    with _load(path, settings) as model:
         with _context(model, settings) as context:
             f16, has_kernels = list(logprobs(context, count)), context.dispatcher is not None
         pairs = [*((name, name) for name in CACHE_TYPES), (settings["type_k"], settings["type_v"])]
@@ -86,9 +86,14 @@ def measure(path: Path, settings: LLMOptions, count: int) -> tuple[list[Json], l
     if not has_kernels:
         return rows, [*notes, "llamasrv's kernels are not measured, as they do not run here with these settings."]
     plain: LLMOptions = {**settings, "own_kernels": False, "repack": None}
-    with loading.load_model(path, plain) as model, _context(model, plain) as context:
+    with _load(path, plain) as model, _context(model, plain) as context:
         add_row("llamasrv's kernels", "llama.cpp's kernels", divergence(logprobs(context, count), f16))
     return rows, notes
+
+
+def _load(path: Path, settings: LLMOptions) -> native.Model:
+    sizes: LLMOptions = {**settings, "n_ctx": SEQUENCE_TOKENS, "max_model_len": None, "n_batch": None, "n_parallel": 1}
+    return build.load_model(build.plan_alone(path, sizes))
 
 
 def _context(model: native.Model, settings: LLMOptions, type_k: str = "f16", type_v: str = "f16") -> native.Context:

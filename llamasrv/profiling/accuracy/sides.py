@@ -13,7 +13,7 @@ from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
-from llamasrv.api import loading
+from llamasrv.api.input.templates import read_template
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
 from llamasrv.profiling.accuracy.scoring import Answer
@@ -60,7 +60,7 @@ def reference(program: str | None, model: Path, settings: LLMOptions) -> Side:
     """Return llama-server with the same settings, or without that program, llamasrv with its optimizations off."""
     if not program:
         return llamasrv(model, {**settings, "own_kernels": False, "draft": "none", "cache_ram": 0}, PLAIN)
-    template = loading.read_template(settings["chat_template"])
+    template = read_template(settings["chat_template"])
     template_flags = ["--jinja", "--chat-template", template] if template else []
     return Side(LLAMA_SERVER, [*llama_server_command(program, model, settings), *template_flags])
 

@@ -15,9 +15,9 @@ from typing_extensions import TypedDict
 from llamasrv import native
 from llamasrv._options import STRICT_KEYS, checked, only
 from llamasrv._progress import progress
-from llamasrv.api import loading
-from llamasrv.api.options import LLMOptions
 from llamasrv.errors import DecodeError, RequestError
+from llamasrv.loading import build
+from llamasrv.loading.options import LoadOptions
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native.bench.op_timer import Node, ObservedContext
 from llamasrv.native.context import DEFAULT_BATCH, ComputeOptions
@@ -55,20 +55,19 @@ def ops(
 ) -> Document:
     """Time every node of the graph, and the same passes unobserved. `out` gets ops.json and ops.csv."""
     options = checked(OpsOptions, options)
-    n_batch = options["n_batch"] = options["n_batch"] or DEFAULT_BATCH
+    n_batch = options["n_batch"] or DEFAULT_BATCH
     if options["prompt_tokens"] > n_batch:
         raise RequestError(f"One pass holds at most n_batch={n_batch} prompt_tokens.", "prompt_tokens")
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)
-    options["n_ctx"] = options["n_ctx"] or max(options["prompt_tokens"], options["depth"]) + 1
-    settings = checked(LLMOptions, only(LLMOptions, options))
-    compute: Any = only(ComputeOptions, options)
+    n_ctx = options["n_ctx"] or max(options["prompt_tokens"], options["depth"]) + 1
+    sizes = {"n_ctx": n_ctx, "n_batch": n_batch, "n_parallel": 1}
+    plan = build.plan_alone(model, checked(LoadOptions, {**only(LoadOptions, options), **sizes}))
+    compute: Any = only(ComputeOptions, plan.options)
     shapes = {"prefill": (0, options["prompt_tokens"]), "decode": (options["depth"], 1)}
-    with loading.load_model(model, settings) as loaded, progress("Timing operations", 2) as done:
+    with build.load_model(plan) as loaded, progress("Timing operations", 2) as done:
         plain, observed = loaded.context(**compute, n_seq=1), ObservedContext(loaded, **compute, n_seq=1)
-        options["n_threads"], options["n_gpu_layers"] = plain.n_threads, settings["n_gpu_layers"]
-        options["n_cpu_moe"] = settings["n_cpu_moe"]
-        origin = provenance(loaded.path, options)
+        origin = provenance(loaded.path, {**options, **only(OpsOptions, plan.options)})
         rows, costs = [], []
         for number, (phase, shape) in enumerate(shapes.items()):
             timed, cost = _measure(plain, observed, *shape, options["repeat"], lambda part, n=number: done(n + part))

@@ -18,7 +18,6 @@ from typing_extensions import TypedDict
 from llamasrv import LLM
 from llamasrv._options import STRICT_KEYS, checked
 from llamasrv._progress import progress
-from llamasrv.api.llm import engine_of
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
 from llamasrv.models import DEFAULT_MODEL
@@ -138,7 +137,7 @@ def _row(llm: LLM, drafter: str, task: Task, own: SpeculativeOptions) -> dict[st
 
     def run(task: Task, drafting: bool) -> Outcome:
         # A second engine would have other memory and threads, and would change how OpenMP's threads wait.
-        with nullcontext() if drafting else engine_of(llm).speculating_with(None):
+        with nullcontext() if drafting else llm.runtime.engine.speculating_with(None):
             return tasks.run(llm, task, predicting=drafting and _uses_prediction(drafter), max_tokens=own["max_tokens"])
 
     # Untimed, to compile the grammar and let the engine learn what batches cost.
@@ -156,7 +155,7 @@ def _row(llm: LLM, drafter: str, task: Task, own: SpeculativeOptions) -> dict[st
         "model": llm.name,
         "params": llm.model.n_params,
         "drafter": llm.options["draft"] + (f",{PREDICTION}" if _uses_prediction(drafter) else ""),
-        "draft_params": engine_of(llm).n_draft_params,
+        "draft_params": llm.runtime.engine.n_draft_params,
         "task": task.name,
         **_times(plain, "plain_"),
         **_times(speculated, ""),

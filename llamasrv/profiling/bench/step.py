@@ -18,10 +18,11 @@ from typing_extensions import TypedDict
 from llamasrv import native
 from llamasrv._options import STRICT_KEYS, checked, only
 from llamasrv._progress import progress
-from llamasrv.api import loading
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import DecodeError, RequestError
-from llamasrv.models import DEFAULT_MODEL, memory
+from llamasrv.loading import build
+from llamasrv.loading.options import LoadOptions
+from llamasrv.models import DEFAULT_MODEL
 from llamasrv.native.context import DEFAULT_BATCH, ComputeOptions
 from llamasrv.native.devices import machine
 from llamasrv.native.memory import SequenceMemory
@@ -87,12 +88,19 @@ def step(
     """
     grid, given = split(StepOptions, options)
     refuse(given, UNUSED, "has no bearing on a single step. Leave it out")
-    settings = checked(LLMOptions, given)
-    n_batch = settings["n_batch"] = settings["n_batch"] or DEFAULT_BATCH
+    n_batch = checked(LLMOptions, given)["n_batch"] or DEFAULT_BATCH
     if max(grid["batch"]) * max(grid["tokens"]) > n_batch:
         raise RequestError(f"batch times tokens must not exceed n_batch, which is {n_batch}.", "batch")
     points, rows = list(product(grid["depth"], grid["batch"], grid["tokens"])), []
-    with loading.load_model(model, settings) as loaded, progress("Timing steps", len(points)) as report:
+    n_seq = max(grid["batch"])
+    sizes = {
+        "n_ctx": max(2, n_seq * (max(grid["depth"]) + max(grid["tokens"]))),
+        "n_batch": n_batch,
+        "n_parallel": n_seq,
+    }
+    plan = build.plan_alone(model, checked(LLMOptions, {**given, **sizes}))
+    settings = plan.options
+    with build.load_model(plan) as loaded, progress("Timing steps", len(points)) as report:
         origin = provenance(loaded.path, {**only(ModelOptions, settings), **only(ComputeOptions, settings)})
         bandwidth = memory_bandwidth(cast(int, settings["n_threads"])) if origin["backend"] == "CPU" else None
         for done, point in enumerate(points, 1):
@@ -120,11 +128,15 @@ def memory_bandwidth(n_threads: int) -> float:
 
 
 def _measure(
-    model: native.Model, settings: LLMOptions, depth: int, batch: int, tokens: int, repeat: int, bandwidth: float | None
+    model: native.Model,
+    settings: LoadOptions,
+    depth: int,
+    batch: int,
+    tokens: int,
+    repeat: int,
+    bandwidth: float | None,
 ) -> dict[str, Any]:
-    needed = max(2, batch * (depth + tokens))
-    n_ctx = memory.fitted_context(model, {**settings, "n_ctx": needed, "n_parallel": batch})
-    compute = only(ComputeOptions, {**settings, "n_ctx": n_ctx})
+    compute = only(ComputeOptions, {**settings, "n_ctx": max(2, batch * (depth + tokens))})
     with model.context(**compute, n_seq=batch, n_outputs=batch * tokens) as context:
         seconds = np.array(list(islice(step_times(context, depth, tokens), WARM_UP_STEPS, WARM_UP_STEPS + repeat)))
         bytes_read = model.n_bytes + batch * SequenceMemory(context).state_size(0)

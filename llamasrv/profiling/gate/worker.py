@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 from llamasrv import LLM, native
 from llamasrv._options import checked
-from llamasrv.api.llm import engine_of
 from llamasrv.errors import LlamasrvError
 from llamasrv.native.bench.reference_loop import Loop
 from llamasrv.profiling.gate.meter import Meter
@@ -91,7 +90,7 @@ def load(layer: str, setup: dict[str, Any]) -> tuple[Runner, Meter, dict[str, An
     """
     if layer in ("llm", KERNELS):
         llm = LLM(setup["model"], **setup["options"])
-        engine = engine_of(llm)
+        engine = llm.runtime.engine
         resolved = {
             "options": llm.options,
             "context": engine.context_options,

@@ -17,7 +17,6 @@ from llamasrv import LLM
 from llamasrv._options import checked, only
 from llamasrv._progress import progress
 from llamasrv.api import tracing
-from llamasrv.api.llm import traced
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
 from llamasrv.models import DEFAULT_MODEL
@@ -116,7 +115,7 @@ def _run(model: str | os.PathLike[str], options: WorkloadOptions) -> tuple[Recor
     """Record a workload. Return the recording, the text of each token, and the first choice's text."""
     with LLM(model, **only(LLMOptions, options)) as llm, tempfile.TemporaryDirectory() as folder:
         warm_up(llm)
-        with progress("Tracing", 1) as done, tracing.record(traced(llm), Path(folder)) as recorder:
+        with progress("Tracing", 1) as done, tracing.record(llm.runtime, Path(folder)) as recorder:
             done(0)
             recorder.called = perf_counter()
             choices, result = generate(llm, options, done)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llamasrv._options import checked
-from llamasrv.api.loading import read_template
+from llamasrv.api.input.templates import read_template
 from llamasrv.errors import RequestError
 from llamasrv.models import resolve
 from llamasrv.native.rope import RopeOptions

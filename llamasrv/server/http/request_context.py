@@ -46,7 +46,7 @@ class RequestContext:
 
     async def admit(self, stream: streams.AsyncStream[T]) -> streams.AsyncStream[T]:
         """Start `stream` if the queue has capacity for its choices. Raises for bad input, or a 429."""
-        generation = await streams.prepare(stream, self.executor)
+        generation = await stream.prepare(self.executor)
         self.reservation.reserve_sequences(len(generation.handle.ids))
         self._generation = generation
         return await stream

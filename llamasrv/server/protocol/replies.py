@@ -7,7 +7,6 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from llamasrv import AsyncStream, Choice, Event, Result
-from llamasrv.api.streams import event_bursts
 from llamasrv.server.http.encoding import PIECE_BYTES, sse
 from llamasrv.server.http.responses import DONE, Json
 from llamasrv.server.protocol.fields import CommonFields
@@ -59,7 +58,7 @@ async def encode_stream(
     stream: AsyncStream, encode: Callable[[Event], bytes], first_chunk: bytes = b""
 ) -> AsyncGenerator[bytes, None]:
     """Yield the encoded events of `stream`. Those that are ready together are joined, as each write is costly."""
-    async with stream, aclosing(event_bursts(stream)) as bursts:
+    async with stream, aclosing(stream.bursts()) as bursts:
         if first_chunk:
             yield first_chunk
         async for events in bursts:

@@ -13,18 +13,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal, TypeVar
 
-from llamasrv._options import only
-from llamasrv.api.embedder import Embedder, watched
-from llamasrv.api.llm import LLM, engine_of
-from llamasrv.api.loading import EmbeddingModelError
-from llamasrv.api.options import LLMOptions
+from llamasrv.api.embedder import Embedder
+from llamasrv.api.llm import LLM
 from llamasrv.api.passes import PassThread
 from llamasrv.engine.core import Engine
 from llamasrv.errors import LlamasrvError
-from llamasrv.models.memory import MemorySize
+from llamasrv.loading.memory import MemorySize
+from llamasrv.loading.plan import LoadPlan
+from llamasrv.models import resolve
+from llamasrv.native.header import ModelKind, read_header
 from llamasrv.native.runtime.heap import trim_heap
-from llamasrv.server.registry.budget import LoadPlan
-from llamasrv.server.registry.specs import EMBEDDER_OPTIONS, ModelSpec
+from llamasrv.server.registry.specs import ModelSpec
 
 logger = logging.getLogger("llamasrv.server")
 
@@ -32,6 +31,7 @@ T = TypeVar("T")
 Observer = Callable[[str, LLM], AbstractContextManager[object]]
 """Makes a context manager from a model's name and `LLM`. That is entered after a load, and left before the unload."""
 UnloadReason = Literal["idle", "room", "request"]  # These are label values of a metric.
+_SHARED_SIZES = ("n_ctx", "max_model_len", "n_batch", "n_parallel", "max_rollback", "cache_ram")
 _WHY = {"idle": "it is idle", "room": "its memory is needed", "request": "a client asked"}
 
 
@@ -71,13 +71,13 @@ class ModelEntry:
     def engine(self) -> Engine | None:
         """The engine, or None if the model is unloaded or is an embedding model."""
         instance = self.instance
-        return engine_of(instance) if isinstance(instance, LLM) else None
+        return instance.runtime.engine if isinstance(instance, LLM) else None
 
     @property
     def worker(self) -> Engine | PassThread | None:
         """What runs its forward passes, if it is loaded."""
         instance = self.instance
-        return watched(instance) if isinstance(instance, Embedder) else self.engine
+        return instance.pass_thread if isinstance(instance, Embedder) else self.engine
 
     @property
     def max_length(self) -> int | None:
@@ -174,16 +174,17 @@ class ModelEntry:
 
     def _open(self, plan: LoadPlan | None) -> LLM | Embedder:
         """Load the model as an `LLM`, or as an `Embedder` if that is what it is."""
-        settings: dict[str, Any] = {**self.spec.settings, **(plan.fitted if plan else {})}
-        if not (plan.embeds if plan else self.embeds):
-            try:
-                return LLM(settings["model"], **only(LLMOptions, settings | {"lora": self.spec.adapters}))
-            except EmbeddingModelError:
-                pass
-        self.spec.check_as_embedder()
-        # An embedder batches differently, so an n_batch that is shared by all models is not meant for it.
-        names = [*EMBEDDER_OPTIONS, *self.spec.own & {"n_batch"}]
-        return Embedder(settings["model"], **{name: settings[name] for name in names})
+        settings, name = self.spec.settings, self.spec.settings["model"]
+        header = read_header(resolve(name), settings["override_kv"])
+        if header.kind is ModelKind.EMBEDDER or settings["pooling"]:
+            return Embedder(name, **self.spec.embedder_options(header.n_ctx_train))
+        options = self.spec.llm_options()
+        if plan:
+            # Its share decides the sizes. The layers are fitted again, since other programs may have taken memory.
+            options |= {size: plan.options.get(size) for size in _SHARED_SIZES}
+            if not plan.files.projector and "image_hosts" not in self.spec.own:
+                options["image_hosts"] = []  # They were given for the vision models.
+        return LLM(name, **options)
 
     def _detach(self) -> list[LLM | Embedder]:
         """Remove the instance. It is returned in a list, so that the freeing thread can drop the last reference."""

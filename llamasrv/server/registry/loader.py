@@ -17,8 +17,9 @@ from fastapi import HTTPException
 from llamasrv.api.embedder import Embedder
 from llamasrv.api.llm import LLM
 from llamasrv.errors import LlamasrvError
-from llamasrv.models import memory
+from llamasrv.loading.memory import WORKING_BYTES, MemorySize
 from llamasrv.native.devices import machine
+from llamasrv.native.header import ModelKind
 from llamasrv.server.registry.budget import Budget
 from llamasrv.server.registry.entry import ModelEntry, UnloadReason
 from llamasrv.server.settings import ServerOptions
@@ -81,7 +82,7 @@ class Loader:
                 self._unload(model, "idle")
         # Other programs may have grown. The last model stays, or one that barely fits would load for every request.
         loaded = [model for model in self._models if model.instance]
-        if len(loaded) > 1 and machine.available_memory() < memory.WORKING_BYTES:
+        if len(loaded) > 1 and machine.available_memory() < WORKING_BYTES:
             self._evict(loaded)
 
     def unload_unless_busy(self, model: ModelEntry) -> bool:
@@ -119,7 +120,7 @@ class Loader:
             plan = None
             if self._budget:
                 plan = await model.run_in_thread(self._budget.plan, model.spec)
-                model.embeds = plan.embeds
+                model.embeds = plan.files.kind is ModelKind.EMBEDDER
                 if failure := await self._reserve(self._budget, model, plan.need):
                     return failure
             logger.info("Loading %s.", model.name)
@@ -138,14 +139,14 @@ class Loader:
         finally:
             del self._loads[model]
 
-    async def _reserve(self, budget: Budget, model: ModelEntry, need: memory.MemorySize) -> _LoadFailure | None:
+    async def _reserve(self, budget: Budget, model: ModelEntry, need: MemorySize) -> _LoadFailure | None:
         """Reserve `need` for `model`: evict idle models until it fits, and wait for busy ones to become idle.
 
         With no other model in memory, the load is always attempted.
         """
         deadline = time.monotonic() + self._load_wait
         while True:
-            free = await model.run_in_thread(memory.free_memory)
+            free = await model.run_in_thread(budget.free)
             if not model.ref_count:
                 return _LoadFailure("Nobody waits for the model any more.", 0)
             held = {other: other.footprint for other in self._models if other.footprint and other is not model}

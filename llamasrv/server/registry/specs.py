@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from llamasrv import native
 from llamasrv._options import as_text, checked, only, split_commas
-from llamasrv.api.input.adapters import split_scale
 from llamasrv.api.input.defaults import with_defaults
-from llamasrv.api.loading import makes_embeddings, read_template
+from llamasrv.api.input.templates import read_template
+from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError, RequestError
+from llamasrv.loading.options import split_scale
 from llamasrv.models import DEFAULT_MODEL, files
-from llamasrv.models.memory import Header
 from llamasrv.models.names import is_repository, local_path, split_choice
 from llamasrv.native.devices.placement import Placement
-from llamasrv.native.dry_run import ModelFile
 from llamasrv.native.weights import ModelOptions
 from llamasrv.server.settings import ModelConfig, ServerOptions, checked_subset
 
@@ -38,6 +35,7 @@ class ModelSpec:
     settings: ModelConfig
     own: frozenset[str]
     """The settings that were given for this model alone."""
+    is_one_of_several: bool
 
     @property
     def adapters(self) -> dict[str, str]:
@@ -48,6 +46,19 @@ class ModelSpec:
     @property
     def adapter_files(self) -> list[str]:
         return [split_scale(given)[0] for given in self.adapters.values()]
+
+    def llm_options(self) -> dict[str, Any]:
+        """Return the keywords of its `LLM`."""
+        return {**only(LLMOptions, self.settings), "lora": self.adapters}
+
+    def embedder_options(self, n_ctx_train: int) -> dict[str, Any]:
+        """Return the keywords of its `Embedder`."""
+        self.check_as_embedder()
+        # A batch size and a context length that are given for every model are meant for those that generate.
+        options = {name: self.settings.get(name) for name in (*EMBEDDER_OPTIONS, *self.own & {"n_batch"})}
+        n_ctx = self.settings["n_ctx"]
+        is_capped = self.is_one_of_several and "n_ctx" not in self.own
+        return options | {"n_ctx": min(n_ctx, n_ctx_train)} if n_ctx and is_capped else options
 
     def check_as_embedder(self) -> None:
         """Raise if the model has a setting that an embedder cannot use. Shared ones may be meant for other models."""
@@ -79,7 +90,7 @@ def model_specs(options: ServerOptions) -> list[ModelSpec]:
         own = checked_subset(ModelConfig, table, f"models.{name}.")
         defaults = with_defaults(own.get("defaults", {}), shared["defaults"])
         settings = checked(ModelConfig, {**shared, **own, "defaults": defaults})
-        models.append(ModelSpec(options["alias"] or name, settings, frozenset(own)))
+        models.append(ModelSpec(options["alias"] or name, settings, frozenset(own), len(tables) > 1))
     all_names = [name for model in models for name in (model.name, *model.settings["lora"])]
     _refuse_duplicates(all_names)
     if invalid := [name for name in all_names if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable())]:
@@ -104,17 +115,6 @@ def check_sources(model: ModelSpec) -> Path | None:
             raise ModelError(f"There is no file or folder at {path}, which the model {model.name} needs. {advice}")
     path = _path(model.settings["model"])
     return files.checked(path) if path.is_file() else None
-
-
-def read_header(path: Path, model: ModelSpec) -> Header:
-    """Read a GGUF's header. It is cached until the file changes."""
-    return _cached_header(path, path.stat().st_mtime_ns, tuple(model.settings["override_kv"].items()))
-
-
-@lru_cache(maxsize=256)
-def _cached_header(path: Path, _modified: int, overrides: tuple[tuple[str, Any], ...]) -> Header:
-    with native.Model(path, vocab_only=True, override_kv=dict(overrides)) as model:
-        return Header(ModelFile.of(model), model.metadata, makes_embeddings(model), model.is_diffusion)
 
 
 def _path(text: str) -> Path:

@@ -10,7 +10,6 @@ from fastapi import HTTPException, Request
 from typing_extensions import TypedDict
 
 from llamasrv import LLM, Embedder, native
-from llamasrv.api.llm import chat_format_of
 from llamasrv.api.options import ChatOptions
 from llamasrv.api.results import Result, T
 from llamasrv.api.streams import AsyncStream
@@ -97,7 +96,7 @@ def drop_unusable_reasoning(
         "enable_thinking": variables.get("enable_thinking"),
     }
     ignored = [name for name, value in asked.items() if value]
-    if ignored and chat_format_of(llm).thinks(with_tools=bool(options.get("tools"))):
+    if ignored and llm.runtime.chat_format.thinks(with_tools=bool(options.get("tools"))):
         ignored = [] if effort is None or effort in EFFORTS else ["reasoning_effort"]
     if "reasoning_effort" in ignored:
         del options["reasoning_effort"]

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from llamasrv import LLM, native
 from llamasrv.api.capabilities import capabilities
-from llamasrv.api.loading import read_template
+from llamasrv.api.input.templates import read_template
 from llamasrv.errors import LlamasrvError
 from llamasrv.models.names import local_path
 from llamasrv.models.projectors import find_projector

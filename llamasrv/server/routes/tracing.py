@@ -15,7 +15,6 @@ from typing_extensions import TypedDict
 from llamasrv import LLM
 from llamasrv._options import STRICT_KEYS
 from llamasrv.api import tracing
-from llamasrv.api.llm import traced
 from llamasrv.server.http.auth import has_isolated_keys
 from llamasrv.server.http.responses import lazy_json_response
 from llamasrv.server.protocol.bodies import documented, read_body
@@ -50,8 +49,9 @@ class LiveTrace:
             def recorded(name: str, llm: LLM) -> AbstractContextManager[object]:
                 # The other settings may hold the server's paths and its system prompt.
                 numbers = {key: value for key, value in llm.options.items() if isinstance(value, int | float)}
-                model = traced(llm)._replace(shown_options=numbers)
-                return tracing.record(model, Path(folder.name, tracing.subfolder_name(name)))
+                return tracing.record(
+                    llm.runtime, Path(folder.name, tracing.subfolder_name(name)), shown_options=numbers
+                )
 
             self._observing.enter_context(self._registry.observed(recorded))
 

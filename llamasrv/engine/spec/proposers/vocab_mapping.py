@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from llamasrv.engine.output.detokenizer import Detokenizer
 from llamasrv.native import Vocab
+from llamasrv.native.runtime.gguf_header import MAX_PADDING_TOKENS
 
 # New text can merge with the tokens before it, so this many are tokenized again with it.
 OVERLAP = 4
@@ -16,7 +17,9 @@ def same_tokens(target: Vocab, draft: Vocab) -> bool:
     """Return whether two vocabularies agree, on a sample. Their sizes may differ by unused padding tokens."""
     shared = min(target.size, draft.size)
     sample = range(0, shared, max(1, shared // 2000))
-    return max(target.size, draft.size) - shared <= 512 and all(target.piece(t) == draft.piece(t) for t in sample)
+    return max(target.size, draft.size) - shared <= MAX_PADDING_TOKENS and all(
+        target.piece(t) == draft.piece(t) for t in sample
+    )
 
 
 def _encode_fragment(vocab: Vocab, text: str) -> list[int]:

@@ -11,7 +11,6 @@ from operator import getitem
 from fastapi import Request, Response
 
 from llamasrv import LLM, AsyncStream, Event, Logprob, Result
-from llamasrv.api import streams
 from llamasrv.engine.core import RequestHandle
 from llamasrv.engine.stats import SequenceUsage
 from llamasrv.server.http.encoding import LazyList, Parts, sse, sse_parts
@@ -54,7 +53,7 @@ class Reply:
     async def send(self, request: Request, stream: AsyncStream) -> Response:
         """Run `stream` and return its response: one document, a list of them for several choices, or events."""
         self._stream = await dependencies.start(request, stream)
-        self._handle = (await streams.prepare(stream)).handle
+        self._handle = (await stream.prepare()).handle
         self._choices = [_Choice(LineLimits(*self._limits)) for _ in self._handle.ids]
         if self._body.get("stream"):
             return event_stream(request, self._chunks())
@@ -65,14 +64,14 @@ class Reply:
     async def _read_all(self) -> None:
         if max(self._limits) <= 0:
             await self._stream.wait()  # It is woken only at the end, and leaves the events to be read.
-        async with aclosing(self._bursts()) as bursts:
+        async with aclosing(self.bursts()) as bursts:
             async for _ in bursts:
                 pass
 
-    async def _bursts(self) -> AsyncGenerator[list[Event], None]:
+    async def bursts(self) -> AsyncGenerator[list[Event], None]:
         """Record and yield the events that are ready together, cut to the limits. It stops with the last choice."""
         unfinished = len(self._choices)
-        async with self._stream, aclosing(streams.event_bursts(self._stream)) as bursts:
+        async with self._stream, aclosing(self._stream.bursts()) as bursts:
             async for events in bursts:
                 kept = []
                 while events:
@@ -92,7 +91,7 @@ class Reply:
 
     async def _chunks(self) -> AsyncGenerator[bytes | Parts, None]:
         counts = [0] * len(self._choices)
-        async with aclosing(self._bursts()) as bursts:
+        async with aclosing(self.bursts()) as bursts:
             async for events in bursts:
                 parts: Parts = []
                 for event in events:

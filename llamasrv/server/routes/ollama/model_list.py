@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 
 from llamasrv import LLM, Embedder
 from llamasrv._options import STRICT_KEYS
-from llamasrv.models.memory import metadata_number
+from llamasrv.native.header import metadata_number
 from llamasrv.native.quantizer import file_type_name
 from llamasrv.server.http.auth import AnyContentTypeRoute
 from llamasrv.server.http.responses import Json, json_response
@@ -137,8 +137,8 @@ def _gpu_fraction(instance: LLM | Embedder) -> float:
     """Return the part of the layers that is on GPUs. The output counts as one."""
     if not instance.model.gpus:
         return 0
-    layers = instance.options["n_gpu_layers"] if isinstance(instance, LLM) else None
-    return 1 if layers is None or layers < 0 else min(1, layers / (instance.model.n_layer + 1))
+    layers = (instance.runtime if isinstance(instance, LLM) else instance).plan.layout.n_gpu_layers
+    return 1 if layers < 0 else min(1, layers / (instance.model.n_layer + 1))
 
 
 def _typed(metadata: Mapping[str, str]) -> Json:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from source import CACHE
 
-BUILD_SCRIPT = Path(__file__).parents[1] / "vendor" / "build_baseline.py"
+BUILD_SCRIPT = Path(__file__).parents[2] / "vendor" / "build_baseline.py"
 PROGRAMS = ("llama-server", "llama-bench", "ggml-rpc-server", "llama-diffusion-cli")
 # The marks of such a module. Whichever test comes first may have to wait for the build.
 NEEDS_BASELINE = [pytest.mark.slow, pytest.mark.timeout(300, func_only=True)]

@@ -1,18 +1,13 @@
-"""Starts the engine of a diffusion model, and refuses the options that cannot apply to one."""
+"""Sizes a diffusion model, and refuses the options that cannot apply to one."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from llamasrv import native
-from llamasrv._options import only
-from llamasrv.api.options import LLMOptions
-from llamasrv.engine.core import Engine
-from llamasrv.engine.diffusion import DiffusionStepper, Schedule
 from llamasrv.errors import RequestError
-from llamasrv.models import memory
-from llamasrv.native.context import DEFAULT_CONTEXT, ComputeOptions
+from llamasrv.loading.options import LoadOptions
+from llamasrv.native.context import DEFAULT_CONTEXT
 
 DEFAULT_BLOCK_SIZE = 32
 OWN_OPTIONS = ("diffusion_block_size", "diffusion_steps", "diffusion_threshold")
@@ -39,31 +34,25 @@ _NEUTRAL_IN_CALLS = {
 }
 
 
-def start_engine(model: native.Model, options: LLMOptions) -> Engine:
-    """Fill in `options`, create the context and start the engine."""
+def sizes(options: LoadOptions, n_ctx_train: int) -> tuple[int, dict[str, Any]]:
+    """Return the context length, which is also the batch size, and the options of its blocks."""
     for name, (neutral, reason) in _REFUSED_AT_LOAD.items():
         if (value := options.get(name)) is not None and str(value).lower() not in map(str, neutral):
             raise _refusal(name, reason)
-    check_call(options["defaults"])
     limits = [limit for limit in (options["n_ctx"], options["max_model_len"]) if limit]
-    n_ctx = min(limits, default=min(options["n_batch"] or DEFAULT_CONTEXT, model.n_ctx_train or DEFAULT_CONTEXT))
+    n_ctx = min(limits, default=min(options["n_batch"] or DEFAULT_CONTEXT, n_ctx_train))
     if (options["n_batch"] or n_ctx) < n_ctx:
         raise RequestError(
             f"A diffusion model computes all of its context at once: n_batch must be {n_ctx}.", "n_batch"
         )
-    block_size = options["diffusion_block_size"] = options["diffusion_block_size"] or DEFAULT_BLOCK_SIZE
-    steps = options["diffusion_steps"] = options["diffusion_steps"] or block_size
+    block_size = options["diffusion_block_size"] or DEFAULT_BLOCK_SIZE
+    steps = options["diffusion_steps"] or block_size
     if steps > block_size:
         raise RequestError(f"diffusion_steps exceeds diffusion_block_size, {block_size}.", "diffusion_steps")
-    n_parallel = options["n_parallel"] or memory.MIN_SEQUENCES
-    options.update({"n_ctx": n_ctx, "n_batch": n_ctx, "n_parallel": n_parallel, "cache_ram": 0, "draft": "none"})
-    context = model.context(**only(ComputeOptions, options), n_seq=1, n_outputs=block_size)
-    return Engine(
-        DiffusionStepper(context, n_parallel, Schedule(block_size, steps, options["diffusion_threshold"])), n_ctx
-    )
+    return n_ctx, {"diffusion_block_size": block_size, "diffusion_steps": steps}
 
 
-def check_unused(options: LLMOptions, name: str) -> None:
+def check_unused(options: LoadOptions, name: str) -> None:
     """Raise if an option of diffusion models was given for another model."""
     for option in OWN_OPTIONS:
         if options.get(option) is not None:

@@ -5,7 +5,7 @@ import numpy
 from autograd import grad
 from autograd.misc.optimizers import adam
 
-from tests.tiny_models import DENSE, HEAD, HEADS, MASK, TOKENS, WIDTH, random_weights, shapes, write_model
+from tests.support.tiny_models import DENSE, HEAD, HEADS, MASK, TOKENS, WIDTH, random_weights, shapes, write_model
 
 LETTERS = "abcdefghijklmnop"
 # llama-diffusion-cli always applies a chat template.

@@ -6,7 +6,7 @@ training. Which ones are right depends on every hidden state and position that t
 
 import numpy as np
 
-from tests.tiny_models import (
+from tests.support.tiny_models import (
     DENSE,
     HEAD,
     HEAD_NORMS,

@@ -1,0 +1,108 @@
+"""Loads the drafters of a plan: the free ones, a draft model, a head, or the target's MTP layers."""
+
+from __future__ import annotations
+
+import logging
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from llamasrv import native
+from llamasrv._options import only
+from llamasrv.engine.spec.controller import SpeculationController
+from llamasrv.engine.spec.proposers import heads as proposers
+from llamasrv.engine.spec.proposers.base import Proposer
+from llamasrv.engine.spec.proposers.draft_model import DraftModelProposer
+from llamasrv.engine.spec.proposers.model import ModelProposer
+from llamasrv.engine.spec.proposers.ngram import NgramProposer
+from llamasrv.engine.spec.proposers.prediction import PredictionProposer
+from llamasrv.engine.spec.proposers.recycling import RecyclingProposer
+from llamasrv.errors import LlamasrvError, ModelError
+from llamasrv.loading.files import Drafter, naming_drafter
+from llamasrv.loading.memory import drafter_context
+from llamasrv.loading.plan import LoadPlan
+from llamasrv.native.header import ModelKind
+from llamasrv.native.memory import SequenceMemory
+from llamasrv.native.model import model_options
+from llamasrv.native.rope import RopeOptions
+from llamasrv.native.runtime import abort_guard
+from llamasrv.native.speculative.contexts import DRAFT_OUTPUTS, DraftContext
+from llamasrv.native.speculative.heads import HeadKind, HiddenStates, ModelWithMtp, head_kind
+from llamasrv.native.weights import Weights
+
+logger = logging.getLogger("llamasrv.engine")
+
+
+def load_speculation(plan: LoadPlan, target: native.Context) -> SpeculationController | None:
+    """Return a controller with the plan's drafters, after the proposer of predictions. None if it has no drafter."""
+    loaded: list[Proposer] = [PredictionProposer(target.model.vocab.eog)]
+    for drafter in plan.files.drafters:
+        try:
+            with naming_drafter(drafter.name):
+                loaded.append(_load(drafter, target, on_gpu=plan.layout.drafts_on_gpu))
+        except LlamasrvError as error:
+            if not drafter.is_automatic:
+                raise
+            logger.warning("Speculative decoding does without one of its drafters. %s", error)
+    return SpeculationController(loaded) if plan.files.drafters else None
+
+
+def _load(drafter: Drafter, target: native.Context, *, on_gpu: bool) -> Proposer:
+    if drafter.name == "ngram":
+        return NgramProposer(target.model.vocab.eog)
+    if drafter.name == "recycle":
+        return RecyclingProposer(target)
+    if not drafter.header:
+        return _head(drafter.name, target.model, HeadKind.MTP, target)
+    local = [gpu.device for gpu in target.model.gpus if gpu.backend != "RPC" and on_gpu]
+    settings = {"own_kernels": target.options["own_kernels"], "n_gpu_layers": -1 if local else 0}
+    kind = native.Model if drafter.header.kind is ModelKind.GENERATOR else ModelWithMtp
+    model = kind(drafter.header.path, **model_options({**settings, "device": local or ["none"]}))
+    target.model.close_with(model)
+    try:
+        if head := head_kind(model):
+            return _head(drafter.name, model, head, target)
+        context = _context(model, target, drafter_context(drafter, target.n_ctx), is_mtp=False)
+        return DraftModelProposer(drafter.name, context, SequenceMemory(target))
+    except BaseException:
+        model.close()
+        raise
+
+
+def _context(model: Weights, target: native.Context, n_ctx: int, *, is_mtp: bool) -> DraftContext:
+    """Create a context with the target's sequences."""
+    settings: Any = {name: target.options.get(name) for name in ("n_batch", "flash_attn", "own_kernels")}
+    settings |= {"n_seq": target.n_seq, "n_outputs": DRAFT_OUTPUTS, "n_threads": target.n_threads}
+    if is_mtp:  # Its layers were trained with the target's positions.
+        settings |= only(RopeOptions, target.options)
+    return DraftContext(model, target, is_mtp=is_mtp, n_ctx=max(target.n_seq, n_ctx), **settings)
+
+
+def _head(name: str, model: Weights, kind: HeadKind, target: native.Context) -> ModelProposer[Any]:
+    if model.vocab.size != target.model.vocab.size:
+        raise ModelError(f"this {kind.value} head is for another model: its vocabulary differs.")
+    states = HiddenStates(target, model, kind)
+    # llama.cpp asserts that the two fit together, so they first run where that is caught.
+    start = partial(_start_head, name, model, kind, target, states)
+    return abort_guard.run(model.path, start, ("head of", target.model.path), Future())
+
+
+def _start_head(
+    name: str, model: Weights, kind: HeadKind, target: native.Context, states: HiddenStates
+) -> proposers.HeadProposer:
+    context = _context(model, target, target.n_ctx, is_mtp=kind is HeadKind.MTP)
+    classes: dict[HeadKind, type[proposers.HeadProposer]] = {
+        HeadKind.MTP: proposers.SharedCacheMtpProposer if context.shares_cache else proposers.MtpProposer,
+        HeadKind.EAGLE3: proposers.Eagle3Proposer,
+        HeadKind.DFLASH: proposers.DFlashProposer,
+    }
+    proposer = classes[kind](name, context, SequenceMemory(target), states)
+    states.enable()
+    try:
+        with target.slot() as slot:
+            slot.eval([0], copy=False)
+            proposer.probe(slot.seq)
+    except BaseException:
+        states.enable(False)
+        raise
+    return proposer
