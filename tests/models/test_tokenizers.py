@@ -92,21 +92,36 @@ def test_byte_fallback_follows_the_merges_not_the_ids(convert):
 @pytest.mark.parametrize(
     ("tokenizer", "cause"),
     [
-        ({"pre_tokenizer": split(r"\w+")}, "pre-tokenizer is not a known one"),
-        ({"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}, "pre-tokenizer is not a known one"),
-        ({"normalizer": {"type": "Lowercase"}}, "normalizes text with Lowercase"),
         ({"post_processor": {"type": "RobertaProcessing"}}, "frames text in an unknown way"),
         ({"post_processor": starts_with("<absent>")}, "frames text in an unknown way"),
-        ({"model": {"type": "Unigram", "vocab": [["a", 0]]}}, "is Unigram, not BPE"),
         ({"added_tokens": []}, "names an EOS token"),
         (sentencepiece(["▁", "a", "b", "ab", "ba"], ["a b"]), "does not build 'ba'"),
         (sentencepiece(["▁"], []) | {"normalizer": None}, "does not treat spaces"),
     ],
-    ids=range(9),
+    ids=range(5),
 )
 def test_what_llama_cpp_would_tokenize_differently_is_refused(convert, tokenizer, cause):
     with pytest.raises(ModelError, match=cause):
         convert(tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "settings", "cause"),
+    [
+        ({"pre_tokenizer": split(r"\w+")}, {}, "pre-tokenizer is not a known one"),
+        ({"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}, {}, "pre-tokenizer is not a known one"),
+        ({"normalizer": {"type": "Lowercase"}}, {}, "normalizes text with Lowercase"),
+        ({"model": {"type": "Unigram", "vocab": [["a", 0]]}}, {}, "is Unigram, not BPE"),
+        ({}, {"quantization_config": {"quant_method": "gptq"}}, "already quantized, with gptq"),
+        ({}, {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "YaRN"),
+    ],
+    ids=range(6),
+)
+def test_what_our_converter_lacks_goes_to_llama_cpps(convert, monkeypatch, capsys, tokenizer, settings, cause):
+    monkeypatch.setattr("llamasrv.models.convert.upstream.known_architectures", lambda: (set(), set()))
+    with pytest.raises(ModelError, match=r"llama\.cpp cannot run"):
+        convert(tokenizer, **settings)
+    assert cause in " ".join(capsys.readouterr().err.split())
 
 
 @functools.cache

@@ -42,3 +42,18 @@ def test_a_folder_is_converted_and_quantized_without_running_its_code(tmp_path):
 def test_what_llama_cpp_cannot_run_is_named():
     with pytest.raises(ModelError, match=r"llama\.cpp cannot run .* MPNetForMaskedLM"):
         resolve("sentence-transformers/all-mpnet-base-v2")
+
+
+def test_a_llama_that_our_converter_refuses_is_converted_all_the_same(tmp_path):
+    source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    folder = shutil.copytree(source, tmp_path / "yarn")
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8192}
+    config = json.loads((folder / "config.json").read_text()) | {"rope_scaling": yarn}
+    (folder / "config.json").write_text(json.dumps(config))
+    path = resolve(folder)
+    try:
+        with LLM(path, n_ctx=256) as llm:
+            assert llm.model.metadata["llama.rope.scaling.type"] == "yarn"
+            assert "Paris" in llm.chat("What is the capital of France?", max_tokens=16, temperature=0).text
+    finally:
+        shutil.rmtree(path.parents[1])

@@ -8,7 +8,7 @@ import re
 from gguf import TokenType
 from pydantic import BaseModel
 
-from llamasrv.models.convert.checkpoint import Metadata, UnsupportedError, read_settings
+from llamasrv.models.convert.checkpoint import HandOverError, Metadata, UnsupportedError, read_settings
 from llamasrv.models.convert.tokenizer import (
     SPACE,
     Step,
@@ -89,9 +89,9 @@ def _byte_level(spec: Tokenizer, merges: list[str]) -> Metadata:
     steps = tuple(_describe(step) for step in flatten_steps(spec.pre_tokenizer))
     name = _PRE_TOKENIZERS.get((steps, spec.model.ignore_merges))
     if name is None:
-        raise UnsupportedError(f"its pre-tokenizer is not a known one ({', '.join(steps) or 'it has none'})")
+        raise HandOverError(f"its pre-tokenizer is not a known one ({', '.join(steps) or 'it has none'})")
     if step_types(spec.normalizer) not in ([], ["NFC"]):
-        raise UnsupportedError(f"its tokenizer normalizes text with {', '.join(step_types(spec.normalizer))}")
+        raise HandOverError(f"its tokenizer normalizes text with {', '.join(step_types(spec.normalizer))}")
     if not merges:
         raise UnsupportedError("its BPE tokenizer has no merges")
     return {

@@ -30,6 +30,10 @@ class UnsupportedError(Exception):
     """Why a checkpoint cannot be converted, as a clause. The pipeline adds the model's name and advice."""
 
 
+class HandOverError(UnsupportedError):
+    """A sound checkpoint that llama.cpp's converter either converts rightly or refuses, where ours cannot."""
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A tensor of the GGUF, not yet read. `blocks` yields its rows in order, in groups."""
@@ -81,7 +85,7 @@ class Weights:
         if stored.shape != shape:
             raise UnsupportedError(f"{name} has the shape {stored.shape}, but config.json implies {shape}")
         if stored.dtype not in _STORED_AS:
-            raise UnsupportedError(f"{name} is stored as {stored.dtype}, not as one of {', '.join(_STORED_AS)}")
+            raise HandOverError(f"{name} is stored as {stored.dtype}, not as one of {', '.join(_STORED_AS)}")
         return stored
 
     def copy(self, target: str, name: str, *shape: int, keep_f32: bool = False) -> Tensor:

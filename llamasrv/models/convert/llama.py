@@ -11,12 +11,12 @@ import numpy as np
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
 from llamasrv.models.convert.bpe import bpe_metadata
-from llamasrv.models.convert.checkpoint import Floats, Metadata, Tensor, Weights, read_settings
+from llamasrv.models.convert.checkpoint import Floats, HandOverError, Metadata, Tensor, Weights, read_settings
 from llamasrv.models.sources import Source
 
 
 class _Rope(BaseModel):
-    rope_type: Literal["default", "linear", "llama3"] = Field(
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat | None = None
@@ -57,6 +57,8 @@ class Llama:
         self._head_size = config.head_dim or config.hidden_size // config.num_attention_heads
         self._kv_heads = config.num_key_value_heads or config.num_attention_heads
         self._rope = config.rope_scaling or config.rope_parameters or _Rope.model_validate({})
+        if self._rope.rope_type == "yarn":
+            raise HandOverError("it scales RoPE with YaRN")
         self._theta = self._rope.rope_theta or config.rope_theta
         self.metadata: Metadata = {
             "llama.vocab_size": config.vocab_size,

@@ -18,7 +18,7 @@ from llamasrv.errors import ModelError
 from llamasrv.install.source import PIN
 from llamasrv.models.convert import upstream
 from llamasrv.models.convert.bert import Bert
-from llamasrv.models.convert.checkpoint import Metadata, Tensor, UnsupportedError, Weights, read_settings
+from llamasrv.models.convert.checkpoint import HandOverError, Metadata, Tensor, UnsupportedError, Weights, read_settings
 from llamasrv.models.convert.llama import Llama
 from llamasrv.models.names import CONVERTER_VERSION, PROJECTOR
 from llamasrv.models.sources import Source
@@ -71,8 +71,7 @@ def convert(source: Source, file_type: str, target: Path) -> Path:
         _check_quantization(file_type)
     try:
         identity = read_settings(source, "config.json", _ModelIdentity)
-        prepare = _own_writer if _has_own_converter(source, identity) else _upstream_writer
-        write = prepare(source, identity, target)
+        write = _writer(source, identity, target)
     except (UnsupportedError, UnicodeError) as error:
         raise ModelError(
             f"Cannot convert {source.name}: {error}. Use a GGUF of this model instead: look on the Hub for a "
@@ -113,10 +112,23 @@ def _has_own_converter(source: Source, identity: _ModelIdentity) -> bool:
     )
 
 
+def _writer(source: Source, identity: _ModelIdentity, target: Path) -> Writer:
+    if _has_own_converter(source, identity):
+        try:
+            return _own_writer(source, identity, target)
+        except HandOverError as error:
+            # llama.cpp's converter drops parts of a BERT in silence, such as its pooling layer.
+            if _ARCHITECTURES[identity.architecture] is Bert:
+                raise
+            announce(f"{source.name} needs llama.cpp's converter: {error}")
+    return _upstream_writer(source, identity, target)
+
+
 def _own_writer(source: Source, identity: _ModelIdentity, target: Path) -> Writer:
     if identity.quantization_config:
         method = identity.quantization_config.get("quant_method", "an unknown method")
-        raise UnsupportedError(f"its weights are already quantized, with {method}")
+        kind = HandOverError if method in upstream.QUANTIZATION_METHODS else UnsupportedError
+        raise kind(f"its weights are already quantized, with {method}")
     model = _ARCHITECTURES[identity.architecture](source)
     weights = Weights(source)
     tensors = list(model.tensors(weights))

@@ -12,7 +12,7 @@ from typing import Any
 from gguf import TokenType
 from pydantic import BaseModel, NonNegativeInt
 
-from llamasrv.models.convert.checkpoint import Metadata, UnsupportedError, read_settings
+from llamasrv.models.convert.checkpoint import HandOverError, Metadata, UnsupportedError, read_settings
 from llamasrv.models.sources import Source
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Vocabulary:
     def __init__(self, source: Source, size: int, kind: str) -> None:
         self.spec = spec = read_settings(source, "tokenizer.json", Tokenizer)
         if spec.model.type not in (kind, None) or not isinstance(spec.model.vocab, dict):
-            raise UnsupportedError(f"its tokenizer is {spec.model.type or 'Unigram'}, not {kind}")
+            raise HandOverError(f"its tokenizer is {spec.model.type or 'Unigram'}, not {kind}")
         self.ids = spec.model.vocab | {added.content: added.id for added in spec.added_tokens}
         self.tokens = [f"[PAD{token}]" for token in range(size)]
         self.types = [int(TokenType.UNUSED)] * size

@@ -47,6 +47,8 @@ usual, masks = GPT2Model.filter_tensors, (".attn.bias", ".attn.masked_bias")
 GPT2Model.filter_tensors = staticmethod(lambda item: None if item[0].endswith(masks) else usual(item))
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+# Checkpoints that are quantized in these ways, it dequantizes first.
+QUANTIZATION_METHODS = ("bitnet", "compressed-tensors", "fp8", "gptq", "modelopt", "modelopt_mixed", "mxfp8")
 # The numbered folders are modules of sentence-transformers.
 _SETTINGS_FILE = re.compile(r"README\.md|(\d+_\w+/)?[^/]+\.(json|jinja|txt|model|tiktoken)")
 _DENSE_WEIGHTS = re.compile(r"\d+_Dense/model\.safetensors")
