@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -67,12 +68,10 @@ def default_plan(path: Path, *, with_projector: bool) -> LoadPlan:
 def print_plan(document: Mapping[str, Any]) -> None:
     """Print what goes where, and why."""
     print()
-    print_table(("option", "value", "why"), (row.values() for row in document["options"]))
+    print_table(("option", "value", "why"), (row.values() for row in document["options"]), 3)
     print()
-    print_table(
-        ("memory", "where", "MiB"),
-        ((row["what"], row["place"], -(-row["bytes"] // 2**20)) for row in document["memory"]),
-    )
+    sizes = ((row["what"], row["place"], math.ceil(row["bytes"] / 2**20)) for row in document["memory"])
+    print_table(("memory", "where", "MiB"), sizes, 2)
 
 
 def _projector(model: Path) -> Path | None:

@@ -83,6 +83,7 @@ def _plan(files: ModelFiles, options: LoadOptions, machine: Machine, share: floa
         layout = fitter.place(layout, layout.n_ctx)
     chosen = {**layout._asdict(), "n_threads": machine.n_threads, **chosen}
     filled = cast(LoadOptions, MappingProxyType({name: chosen.get(name, value) for name, value in options.items()}))
+    defaults = dict.fromkeys(("n_batch", "n_parallel"), "the default")
     given = {name: "as given" for name in _EXPLAINED if options.get(name) not in (None, "auto")}
     devices, allocations = machine.placement.devices, fitter.estimator.allocations(layout)
     places = [*(gpu.device for gpu in devices), "RAM"]
@@ -104,7 +105,7 @@ def _plan(files: ModelFiles, options: LoadOptions, machine: Machine, share: floa
         tuple(use for use in uses if use.n_bytes),
         MemorySize(ram + prefix_cache, gpu),
         fits if ram <= machine.ram else "no",
-        MappingProxyType(fitter.reasons | given),
+        MappingProxyType(defaults | fitter.reasons | given),
     )
 
 
@@ -116,8 +117,8 @@ def _generator(
     if n_ctx and limit and limit > n_ctx:
         raise RequestError(f"max_model_len exceeds n_ctx, {n_ctx}. Raise that, or leave it out.", "max_model_len")
     layout, most = fitter.generator()
-    fitter.reasons["cache_ram"] = f"its share of an eighth of the RAM, up to {MAX_DEFAULT_CACHE_MIB} MiB"
-    fitter.reasons["draft"] = "the free drafters, with MTP layers or a smaller downloaded model where there is one"
+    fitter.reasons["cache_ram"] = f"an eighth of the RAM, up to {MAX_DEFAULT_CACHE_MIB} MiB"
+    fitter.reasons["draft"] = "all that this model and the downloaded ones offer"
     return layout, {
         # It is otherwise left unset, so that a copy of these options with another n_ctx means what it says.
         "max_model_len": most if most < layout.n_ctx else limit,

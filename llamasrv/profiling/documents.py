@@ -119,11 +119,11 @@ def markdown_table(columns: Sequence[str], rows: Rows) -> str:
     return "".join(f"| {' | '.join(map(markdown_text, line))} |\n" for line in lines)
 
 
-def print_table(columns: Sequence[str], rows: Rows) -> None:
-    """Print a table on stdout. The first column is aligned left and the others right."""
+def print_table(columns: Sequence[str], rows: Rows, n_left: int = 1) -> None:
+    """Print a table on stdout. The first `n_left` columns are aligned left, and the others right."""
     table = Table(box=None, pad_edge=False)
     for index, column in enumerate(columns):
-        table.add_column(Text(column), justify="right" if index else "left", overflow="fold")
+        table.add_column(Text(column), justify="left" if index < n_left else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(cell_text(cell)) for cell in row))
     console = Console()
