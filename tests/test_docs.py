@@ -1,5 +1,7 @@
 """Checks that the manual's links resolve and that its Python examples run."""
 
+import ast
+import json
 import re
 import subprocess
 import sys
@@ -7,11 +9,15 @@ from pathlib import Path
 
 import pytest
 
+from llamasrv._options import checked
+from llamasrv.api.options import ChatOptions, CompletionOptions
+from llamasrv.models import DEFAULT_MODEL
+from llamasrv.server.settings import ServerFlags
 from tests.images.drawing import noise
 from tests.support.tiny_models import write_tiny_adapter, write_tiny_model, write_tiny_projector
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "vendor/README.md"]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("vendor/*.md"), *ROOT.glob("llamasrv/**/*.md")]
 
 
 def anchors(page):
@@ -70,3 +76,28 @@ def test_snippets_that_need_files_run(name, tmp_path):
     for adapter in ("sql", "poet"):
         write_tiny_adapter(tmp_path / f"{adapter}.gguf", model)
     run_snippets(name, {"ggml-org/SmolVLM-256M-Instruct-GGUF": ".:model.gguf"}, tmp_path)
+
+
+def test_the_table_of_flags_has_each_once_with_its_default():
+    rows = re.findall(r"^\| (`--.*?) \|(.*?)\|", (ROOT / "docs/reference/server.md").read_text(), re.MULTILINE)
+    listed = [
+        (flag.replace("-", "_"), cell.strip()) for flags, cell in rows for flag in re.findall(r"`--(.*?)`", flags)
+    ]
+    defaults = checked(ServerFlags, {}) | {"model": DEFAULT_MODEL, "config": None, "trace": None}
+    del defaults["defaults"]
+    assert sorted(name for name, _ in listed) == sorted(defaults)
+    for name, cell in listed:
+        value = defaults[name]
+        if value in (None, [], {}, ""):
+            assert not cell.startswith("`"), name
+        else:
+            assert cell == f"`{value if isinstance(value, str) else json.dumps(value).removesuffix('.0')}`", name
+
+
+def test_the_table_of_request_options_has_each_with_its_default():
+    page = (ROOT / "docs/reference/python.md").read_text()
+    table = page[page.index("| Option and default") :].partition("\n\n")[0]
+    listed = dict(re.findall(r"`([a-z_]+)(?:=(.*?))?`", table))
+    defaults = checked(ChatOptions, {}) | checked(CompletionOptions, {})
+    assert listed.keys() == defaults.keys() | {"output"}
+    assert {name: ast.literal_eval(text) for name, text in listed.items() if text}.items() <= defaults.items()

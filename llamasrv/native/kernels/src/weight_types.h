@@ -1,6 +1,6 @@
 // The table of weight types that the matmul supports. Each pairs an unpacker with a GEMM micro-kernel.
 //
-// docs/internals/kernels.md has the steps for adding one.
+// ../README.md has the steps for adding one.
 
 #pragma once
 
