@@ -30,7 +30,7 @@ class ChatTemplate:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """Return the prompt that asks for the assistant's next message. Text in `messages` never becomes a marker."""
-        options = chat.ChatOptions(
+        options = chat.PromptOptions(
             tools=[chat.function_tool(tool).definition if callable(tool) else tool for tool in tools],
             reasoning_effort=reasoning_effort,
             chat_template_kwargs=chat_template_kwargs,

@@ -37,7 +37,7 @@ class Runtime:
             adapters, projector = Adapters(model, given["lora"]), build.load_projector(plan, model)
             if given["image_hosts"] and not plan.files.projector:
                 raise RequestError(f"image_hosts is given, but {name} has no projector for images.", "image_hosts")
-            # It overlaps the allocation of the KV cache. Earlier, each line that llama.cpp logs would wait for the GIL.
+            # The warm-up overlaps the KV cache's allocation. During the load, it would hold up llama.cpp's log.
             self._warm_up.start()
             stepper = build.create_stepper(plan, model, given["stream_interval"] / 1000)
             self._warm_up.join(MAX_WARM_UP_SECONDS)

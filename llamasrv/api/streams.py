@@ -51,7 +51,7 @@ class _BaseStream(Generic[T]):
         self._is_over = True
 
     def __del__(self) -> None:
-        # Not close(): the collector may run on a thread that holds the output queue's lock.
+        # Calling close() could deadlock, as the collector may run on a thread that holds the output queue's lock.
         if self.processor and not self._is_over:
             self.processor.handle.cancel()
 

@@ -6,13 +6,12 @@ Start at `format.ChatFormat`. Nothing in this package does I/O.
 from llamasrv.chat.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
 from llamasrv.chat.format import ChatFormat, ChatPrompt
 from llamasrv.chat.functions import FunctionTool, function_tool
-from llamasrv.chat.options import ChatOptions, Choices, Gbnf, JsonSchema, Output, Regex
+from llamasrv.chat.options import Choices, Gbnf, JsonSchema, Output, PromptOptions, Regex
 from llamasrv.chat.parser import Parser
 from llamasrv.chat.prompt.images import ImagePart
 
 __all__ = [
     "ChatFormat",
-    "ChatOptions",
     "ChatPrompt",
     "Choices",
     "Event",
@@ -22,6 +21,7 @@ __all__ = [
     "JsonSchema",
     "Output",
     "Parser",
+    "PromptOptions",
     "ReasoningDelta",
     "Regex",
     "TextDelta",

@@ -12,7 +12,7 @@ from typing import Any
 from llamasrv import native
 from llamasrv.chat.constraints import ConstraintCompiler, ConstraintFactory
 from llamasrv.chat.layout import AnswerFormat, ReplyProbe
-from llamasrv.chat.options import ChatOptions, Output, Regex
+from llamasrv.chat.options import Output, PromptOptions, Regex
 from llamasrv.chat.parser import Parser
 from llamasrv.chat.prompt.effort import EffortLevels
 from llamasrv.chat.prompt.images import ImageCheck, ImagePart, ImagePlaceholders
@@ -100,7 +100,7 @@ class ChatFormat:
     def prepare(
         self,
         messages: Sequence[Mapping[str, Any]],
-        options: ChatOptions,
+        options: PromptOptions,
         check_prompt: PromptCheck | None = None,
         check_image: ImageCheck | None = None,
     ) -> ChatPrompt:

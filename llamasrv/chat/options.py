@@ -43,7 +43,7 @@ Output = JsonSchema | Regex | Choices | Gbnf
 
 
 @dataclass(frozen=True)
-class ChatOptions:
+class PromptOptions:
     """Everything besides the messages that affects the prompt or the reply. Tools are in OpenAI's format."""
 
     tools: Sequence[Mapping[str, Any]] = ()

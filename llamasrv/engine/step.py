@@ -8,7 +8,7 @@ from contextlib import suppress
 from time import perf_counter
 
 from llamasrv.engine.kv.cache import KVCache
-from llamasrv.engine.kv.slot import Slot
+from llamasrv.engine.kv.slot import CacheSlot
 from llamasrv.engine.model_runner import ForwardPass, ModelRunner
 from llamasrv.engine.output.sender import Output, Sender
 from llamasrv.engine.progress import PrefillProgress
@@ -119,7 +119,7 @@ class Stepper:
     def remove(self, sequence: Sequence, *, is_damaged: bool = False) -> None:
         """Forget a sequence that finished, failed or was cancelled."""
         if is_damaged and sequence.slot:
-            # Its KV cache may be half written, so it must not serve as a cached prefix.
+            # The slot's cells may be half written, so they must not serve as a cached prefix.
             self.scheduler.kv_cache.discard(sequence.slot)
         self.scheduler.remove(sequence)
         sequence.release()
@@ -127,7 +127,7 @@ class Stepper:
             if self.speculation:
                 self.speculation.forget(sequence)
         except Exception:
-            # Its reply is already whole, or has already failed.
+            # The sequence's reply is already whole or has failed, so this error changes nothing for it.
             logger.exception("A proposer failed to forget a sequence")
 
     def _admit(self, now: float) -> None:
@@ -225,7 +225,7 @@ class Stepper:
         if sequence.error and sequence.slot:
             self._sender.fail(sequence, sequence.error)
 
-    def _look_ahead(self, sequence: Sequence, slot: Slot, start: int) -> None:
+    def _look_ahead(self, sequence: Sequence, slot: CacheSlot, start: int) -> None:
         """Take the branch that a sequence has scored back out of the KV cache, and give it its next tokens."""
         kv_cache = self.scheduler.kv_cache
         kv_cache.trim(slot, start)

@@ -100,7 +100,7 @@ class Vocab(Owner):
         """Detokenize. With `special`, control tokens are included in the text."""
         tokens = self.check(tokens)
         text = b"".join([self.piece(token, special=special) for token in tokens]).decode(errors="replace")
-        # Not llama_detokenize: it also "cleans up" the spaces before punctuation, which loses text.
+        # llama_detokenize would also "clean up" the spaces before punctuation, which loses text.
         return text.removeprefix(" ") if self._adds_space else text
 
     def piece(self, token: int, *, special: bool = True) -> bytes:

@@ -58,7 +58,7 @@ class DoctorOptions(LoadOptions, total=False):
 
 
 @dataclass(frozen=True)
-class Finding:
+class Check:
     """The result of one check."""
 
     check: str
@@ -81,7 +81,7 @@ def doctor(
     findings, origin, chosen = [library := _check_library(), _check_threads(n_threads)], None, None
     if library.status == "problem":
         checks = "instructions", "kernels", "gpu", "memory"
-        findings += [Finding(check, "skipped", "Needs the library.") for check in checks]
+        findings += [Check(check, "skipped", "Needs the library.") for check in checks]
     else:
         path = None if model is None else resolve(model)
         kernels = _check_kernels(options["own_kernels"])
@@ -89,10 +89,10 @@ def doctor(
         try:
             placement = Placement(options)
         except LlamasrvError as error:
-            findings += [_problem("placement", error), Finding("memory", "skipped", "Needs the placement.")]
+            findings += [_problem("placement", error), Check("memory", "skipped", "Needs the placement.")]
         else:
             if placement.devices:
-                findings.append(Finding("placement", "ok", f"In order: {_describe_gpus(placement.devices)}."))
+                findings.append(Check("placement", "ok", f"In order: {_describe_gpus(placement.devices)}."))
             fit, chosen = _check_memory(model, options)
             findings.append(fit)
             if path and fit.status == kernels.status == "ok" and not placement.devices:
@@ -115,65 +115,65 @@ def _rebuild_advice() -> str:
     return "Compile llama.cpp for this machine: llamasrv install-backend --from-source"
 
 
-def _problem(check: str, error: LlamasrvError) -> Finding:
+def _problem(check: str, error: LlamasrvError) -> Check:
     """Turn an error into a finding. In a message of several sentences, the last one gives the fix."""
     detail, _, fix = str(error).rpartition(". ")
-    return Finding(check, "problem", f"{detail}.", fix) if detail else Finding(check, "problem", fix)
+    return Check(check, "problem", f"{detail}.", fix) if detail else Check(check, "problem", fix)
 
 
 def _describe_gpus(gpus: list[machine.Gpu]) -> str:
     return ", ".join(f"{gpu.name} ({gpu.device}, {gpu.free_bytes / GIB:.1f} GiB free)" for gpu in gpus)
 
 
-def _check_library() -> Finding:
+def _check_library() -> Check:
     try:
         path = raw.library.load()
     except LibraryError as error:
         return _problem("library", error)
-    return Finding("library", "ok", f"llama.cpp {raw.library.version} ({raw.ggml_commit().decode()}) at {path}.")
+    return Check("library", "ok", f"llama.cpp {raw.library.version} ({raw.ggml_commit().decode()}) at {path}.")
 
 
-def _check_threads(n_threads: int) -> Finding:
+def _check_threads(n_threads: int) -> Check:
     cores, quota = machine.usable_cores(), machine.cpu_quota()
     limits = [f"{psutil.cpu_count(logical=False)} physical"]
     limits += [f"{len(os.sched_getaffinity(0))} by affinity"] if hasattr(os, "sched_getaffinity") else []
     limits += [f"{quota:g} by the container's quota"] if quota else []
     detail = f"n_threads is {n_threads}, and usable cores are {cores} ({', '.join(limits)})."
     if n_threads <= cores:
-        return Finding("threads", "ok", detail)
+        return Check("threads", "ok", detail)
     fix = f"Pass --n-threads {cores}, or set neither it nor LLAMASRV_N_THREADS."
-    return Finding("threads", "problem", f"{detail} Threads spin, so one without a core stalls them all.", fix)
+    return Check("threads", "problem", f"{detail} Threads spin, so one without a core stalls them all.", fix)
 
 
-def _check_instructions() -> Finding:
+def _check_instructions() -> Check:
     built = machine.build_features()
     if not (flags := machine.cpu_flags()):
-        return Finding("instructions", "skipped", f"Only Linux lists the CPU's. The build has {' '.join(built)}.")
+        return Check("instructions", "skipped", f"Only Linux lists the CPU's. The build has {' '.join(built)}.")
     lacking = [name for flag, name in (ESSENTIAL | HELPFUL).items() if flag in flags and name not in built]
     if not lacking:
-        return Finding("instructions", "ok", f"The build has {' '.join(built)}.")
+        return Check("instructions", "ok", f"The build has {' '.join(built)}.")
     detail, fix = f"This CPU has {', '.join(lacking)}, but the build does not.", _rebuild_advice()
     if set(lacking).isdisjoint(ESSENTIAL.values()):
-        return Finding("instructions", "note", f"{detail} Prompts may be faster with them.", fix)
+        return Check("instructions", "note", f"{detail} Prompts may be faster with them.", fix)
     cause = "Whatever runs on the CPU is much slower without them. Prebuilt CUDA wheels are made this way."
-    return Finding("instructions", "problem", f"{detail} {cause}", fix)
+    return Check("instructions", "problem", f"{detail} {cause}", fix)
 
 
-def _check_kernels(wanted: bool) -> Finding:
+def _check_kernels(wanted: bool) -> Check:
     if not (builds := build.runnable_builds()):
-        return Finding("kernels", "skipped", f"llamasrv's own kernels do not apply here. {build.UNSUPPORTED}")
+        return Check("kernels", "skipped", f"llamasrv's own kernels do not apply here. {build.UNSUPPORTED}")
     if not wanted:
         fix = "Set neither --own-kernels nor LLAMASRV_OWN_KERNELS."
-        return Finding("kernels", "note", "llamasrv's own kernels are switched off, and would be faster here.", fix)
+        return Check("kernels", "note", "llamasrv's own kernels are switched off, and would be faster here.", fix)
     try:
         # Where no build compiles, loading the simplest gives the reason.
         library = build.default_library() or build.load(builds[-1])
     except LlamasrvError as error:
         return _problem("kernels", error)
-    return Finding("kernels", "ok", f"On the CPU, llamasrv's own compute matmul and attention, in {library.build}.")
+    return Check("kernels", "ok", f"On the CPU, llamasrv's own compute matmul and attention, in {library.build}.")
 
 
-def _check_nodes(path: Path, options: DoctorOptions) -> Finding:
+def _check_nodes(path: Path, options: DoctorOptions) -> Check:
     """Run one token through the model, and say which of its nodes our kernels took."""
     compute: Any = {**only(ComputeOptions, options), "n_ctx": 8}
     try:
@@ -183,10 +183,10 @@ def _check_nodes(path: Path, options: DoctorOptions) -> Finding:
             batch.add([0], seq=0, position=0, outputs=1)
             context.decode(batch)
     except LlamasrvError as error:
-        return Finding("nodes", "skipped", str(error))
+        return Check("nodes", "skipped", str(error))
     dispatcher = context.dispatcher
     if not (dispatcher and (counts := dispatcher.counts())):
-        return Finding("nodes", "skipped", "The kernels saw no node of this model.")
+        return Check("nodes", "skipped", "The kernels saw no node of this model.")
     listed = ", ".join(f"{kind} {taken} and {declined}" for kind, (taken, declined) in counts.items())
     detail = f"Nodes of one pass that llamasrv's kernels took and declined: {listed}."
     library = dispatcher.library
@@ -195,51 +195,51 @@ def _check_nodes(path: Path, options: DoctorOptions) -> Finding:
     if speeds:
         detail += f" Times as fast as llama.cpp's matmul, as measured in {timing.folder()}: {', '.join(speeds)}."
     if context.has_own_matmul:
-        return Finding("nodes", "ok", detail)
+        return Check("nodes", "ok", detail)
     fix = (
         "Ours need Q4_K_M or another type in docs/internals/kernels.md, without --repack. "
         "Delete that folder to measure again."
     )
-    return Finding("nodes", "note", f"{detail} llama.cpp multiplies most of the weights.", fix)
+    return Check("nodes", "note", f"{detail} llama.cpp multiplies most of the weights.", fix)
 
 
-def _check_host(path: Path, options: DoctorOptions) -> Finding:
+def _check_host(path: Path, options: DoctorOptions) -> Check:
     """Generate under load, and say how much of the time the GPU waited for the host."""
     settings: Any = {name: value for name, value in only(LLMOptions, options).items() if name not in ("lora", "mmproj")}
     try:
         traced = trace(path, **settings | HOST_WORKLOAD | {"n_ctx": options["n_ctx"] or MIN_USEFUL_CONTEXT})
     except LlamasrvError as error:
-        return Finding("host", "skipped", str(error))
+        return Check("host", "skipped", str(error))
     if not (device := traced["device"]):
-        return Finding("host", "skipped", "No layer fits a GPU.")
+        return Check("host", "skipped", "No layer fits a GPU.")
     detail = f"With {HOST_WORKLOAD['requests']} requests at once: {device['summary']}"
     if device["idle_share"] <= MAX_IDLE_SHARE:
-        return Finding("host", "ok", detail)
+        return Check("host", "ok", detail)
     longest = max((row for row in traced["phases"] if row["phase"] not in NATIVE), key=lambda row: row["ms"])
     fix = (
         "A larger model would cost little more. To go faster with this one, give the process more or faster cores, "
         "or run several replicas on the GPU."
     )
-    return Finding("host", "note", f"{detail} The host limits the speed, most by {longest['phase']}.", fix)
+    return Check("host", "note", f"{detail} The host limits the speed, most by {longest['phase']}.", fix)
 
 
-def _check_gpu(n_gpu_layers: int | None) -> Finding:
+def _check_gpu(n_gpu_layers: int | None) -> Check:
     if gpus := machine.gpus():
         names = _describe_gpus(gpus)
         if n_gpu_layers != 0:
-            return Finding("gpu", "ok", f"{names}.")
+            return Check("gpu", "ok", f"{names}.")
         fix = "Set neither --n-gpu-layers nor LLAMASRV_N_GPU_LAYERS, and all the layers that fit go there."
-        return Finding("gpu", "problem", f"n_gpu_layers is 0, which leaves {names} unused.", fix)
+        return Check("gpu", "problem", f"n_gpu_layers is 0, which leaves {names} unused.", fix)
     if message := unused_gpu():
         return _problem("gpu", LibraryError(message))
-    return Finding("gpu", "ok", "None found, so models run on the CPU.")
+    return Check("gpu", "ok", "None found, so models run on the CPU.")
 
 
-def _check_memory(model: str | os.PathLike[str] | None, options: DoctorOptions) -> tuple[Finding, LoadPlan | None]:
+def _check_memory(model: str | os.PathLike[str] | None, options: DoctorOptions) -> tuple[Check, LoadPlan | None]:
     on = Machine.detect(options)
     if model is None:
         detail = f"{on.ram / GIB:.1f} GiB is available. Name a model to see if it fits."
-        return Finding("memory", "skipped", detail), None
+        return Check("memory", "skipped", detail), None
     try:
         chosen = plan(find(model, options), options, on)
     except ModelError as error:
@@ -252,9 +252,9 @@ def _check_memory(model: str | os.PathLike[str] | None, options: DoctorOptions) 
     elif chosen.fits != "GPU" and on.placement.devices and options["n_gpu_layers"] is None:
         detail += " Some layers will run on the CPU, and set the pace."
     else:
-        return Finding("memory", "ok", detail), chosen
+        return Check("memory", "ok", detail), chosen
     fix = "Use a smaller model or quantization, lower --n-ctx, or pass --type-k q8_0 --type-v q8_0."
-    return Finding("memory", "problem", detail, fix), chosen
+    return Check("memory", "problem", detail, fix), chosen
 
 
 def _counter(path: Path, name: str) -> int:
@@ -271,7 +271,7 @@ def _major_faults(pid: int | None) -> int:
     return int(stat.read_bytes().rpartition(b")")[2].split()[9]) if stat.exists() else 0
 
 
-def _watch(n_threads: int, pid: int | None) -> Iterator[Finding]:
+def _watch(n_threads: int, pid: int | None) -> Iterator[Check]:
     """Check swapping, page faults and CPU load while this process sleeps."""
     swapped_in, faults = psutil.swap_memory().sin, _major_faults(pid)
     psutil.cpu_percent(percpu=True)
@@ -282,36 +282,36 @@ def _watch(n_threads: int, pid: int | None) -> Iterator[Finding]:
         yield _check_swap(swapped_in, 1024 * _counter(Path(f"/proc/{pid}/status"), "VmSwap:") if pid else 0)
         yield _check_page_faults(faults / WATCH_SECONDS, f"Process {pid}" if pid else "This machine")
     else:
-        yield from (Finding(check, "skipped", "Measured on Linux only.") for check in ("swap", "page faults"))
+        yield from (Check(check, "skipped", "Measured on Linux only.") for check in ("swap", "page faults"))
     # The watched server's own work would look like another process's load.
     if not pid:
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
         yield _check_load([load / 100 for index, load in enumerate(loads) if index in allowed], n_threads)
 
 
-def _check_swap(read_back: int, held: int) -> Finding:
+def _check_swap(read_back: int, held: int) -> Check:
     detail = f"{read_back / 2**20 / WATCH_SECONDS:.0f} MiB a second are being read back from swap"
     detail += f", and the process has {held / 2**20:.0f} MiB there." if held else "."
     if max(read_back, held) <= MAX_SWAPPED_BYTES:
-        return Finding("swap", "ok", detail)
-    return Finding("swap", "problem", detail, "Free memory, use a smaller model or --n-ctx, or pass --mlock.")
+        return Check("swap", "ok", detail)
+    return Check("swap", "problem", detail, "Free memory, use a smaller model or --n-ctx, or pass --mlock.")
 
 
-def _check_page_faults(rate: float, who: str) -> Finding:
+def _check_page_faults(rate: float, who: str) -> Check:
     detail = f"{who} waits for the disk in {rate:.0f} major page faults a second."
     if rate <= MAX_FAULTS_PER_SECOND:
-        return Finding("page faults", "ok", detail)
+        return Check("page faults", "ok", detail)
     fix = (
         "Unless a model is loading now, its weights are being evicted. Free memory, use a smaller one, or pass --mlock."
     )
-    return Finding("page faults", "problem", detail, fix)
+    return Check("page faults", "problem", detail, fix)
 
 
-def _check_load(loads: list[float], n_threads: int) -> Finding:
+def _check_load(loads: list[float], n_threads: int) -> Check:
     busy = sum(loads)
     detail = f"Other processes keep {busy:.1f} of {len(loads)} logical CPUs busy."
     # More threads than CPUs is the finding about threads, and no fault of other processes.
     if min(n_threads, len(loads)) <= (free := round(len(loads) - busy)):
-        return Finding("load", "ok", detail)
+        return Check("load", "ok", detail)
     fix = f"Stop them, or pass --n-threads {free}." if free else "Stop them. If one is your server, give its --pid."
-    return Finding("load", "problem", f"{detail} Too few are left for n_threads={n_threads}.", fix)
+    return Check("load", "problem", f"{detail} Too few are left for n_threads={n_threads}.", fix)

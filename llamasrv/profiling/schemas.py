@@ -59,7 +59,7 @@ class Device(TypedDict):
 
 
 @with_config(ALLOW_EXTRA)
-class Finding(TypedDict):
+class StoredFinding(TypedDict):
     """One cause of a trace's time."""
 
     ms: float
@@ -106,7 +106,7 @@ class Trace(TypedDict):
     growth: Growth
     device: NotRequired[Device | None]
     reply: str | None
-    findings: NotRequired[list[Finding]]
+    findings: NotRequired[list[StoredFinding]]
     slowest: NotRequired[list[SlowRequest]]
     latency_ms: NotRequired[dict[str, Spread | None]]
     notes: NotRequired[list[str]]

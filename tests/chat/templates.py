@@ -5,7 +5,7 @@ import re
 from source import llama_cpp_source
 
 from llamasrv import native
-from llamasrv.chat import ChatFormat, ChatOptions
+from llamasrv.chat import ChatFormat, PromptOptions
 from tests.chat.conftest import write_vocab
 
 # These are for speech or translation, and take no conversation.
@@ -29,4 +29,4 @@ class Bundled:
         self.chat = ChatFormat(self.model.vocab, self.source)
 
     def prompt(self, messages, **options):
-        return self.model.vocab.decode(self.chat.prepare(messages, ChatOptions(**options)).tokens, special=True)
+        return self.model.vocab.decode(self.chat.prepare(messages, PromptOptions(**options)).tokens, special=True)

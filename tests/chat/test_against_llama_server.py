@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llamasrv import native
-from llamasrv.chat import ChatFormat, ChatOptions
+from llamasrv.chat import ChatFormat, PromptOptions
 from llamasrv.chat.prompt.tokenizer import _BREAK
 from llamasrv.profiling import servers
 from tests.chat.templates import PATHS
@@ -85,5 +85,5 @@ def test_the_prompt_is_llama_servers(baseline, tiny, name):  # noqa: F811
 def our_prompt(chat, body):
     """The text before it is tokenized, without the breaks that keep a message from forming a marker."""
     texts = []
-    chat.prepare(body["messages"], ChatOptions(body.get("tools", ()), "none"), lambda text, _: texts.append(text))
+    chat.prepare(body["messages"], PromptOptions(body.get("tools", ()), "none"), lambda text, _: texts.append(text))
     return texts[0].replace(_BREAK, "").removeprefix("<s>")

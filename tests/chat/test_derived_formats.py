@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from llamasrv import native
-from llamasrv.chat import ChatFormat, ChatOptions
+from llamasrv.chat import ChatFormat, PromptOptions
 from llamasrv.chat.prompt.template import Template
 from llamasrv.chat.tools import Toolset
 from tests.chat.conftest import write_vocab
@@ -34,7 +34,7 @@ NATIVE = """
     thinkingmachines-Inkling unsloth-Apriel-1.5 unsloth-mistral-Devstral-Small-2507 upstage-Solar-Open-100B
 """.split()  # noqa: SIM905
 QUICK = {"Cohere2MoE", "GLM-4.6", "Kimi-K2-Instruct", "deepseek-ai-DeepSeek-V4", "openbmb-MiniCPM5-1B"}
-DEFINITIONS = [tool.definition for tool in Toolset.from_options(ChatOptions(TOOLS)).offered]
+DEFINITIONS = [tool.definition for tool in Toolset.from_options(PromptOptions(TOOLS)).offered]
 SPECIAL = re.compile(r"<[|｜][^<>\s'\"]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|arg_key|arg_value)>|｜DSML｜")
 # Where the last tag of an answer is not the token that ends generation.
 END_TOKENS = {"GigaChat3-10B-A1.8B": "</s>", "upstage-Solar-Open-100B": "<|flush|>"}
@@ -56,7 +56,7 @@ class Model:
         self.chat = ChatFormat(self.vocab, source)
 
     def turn(self, messages=ASK, **options):
-        return self.chat.prepare(messages, ChatOptions(TOOLS, **options))
+        return self.chat.prepare(messages, PromptOptions(TOOLS, **options))
 
     def reply(self, calls=(), content=""):
         """What the model would write after the prompt: the message as the template renders it, with its reasoning."""

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
-from llamasrv.chat import ChatOptions, function_tool
+from llamasrv.chat import PromptOptions, function_tool
 from llamasrv.errors import RequestError
 
 
@@ -34,7 +34,7 @@ def test_the_definition_comes_from_signature_and_docstring(smol):
         "days": {"type": "integer", "minimum": 1, "default": 1, "description": "How far ahead, from today."},
         "schema": {"type": "string", "enum": ["C", "F"], "default": "C", "description": "The unit."},
     }
-    assert smol.prepare([{"role": "user", "content": "Hi"}], ChatOptions([definition])).constraint
+    assert smol.prepare([{"role": "user", "content": "Hi"}], PromptOptions([definition])).constraint
 
 
 def test_sphinx_docstrings_describe_parameters_too():

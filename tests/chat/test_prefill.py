@@ -1,6 +1,6 @@
 import pytest
 
-from llamasrv.chat import ChatFormat, ChatOptions, JsonSchema
+from llamasrv.chat import ChatFormat, JsonSchema, PromptOptions
 from llamasrv.errors import RequestError
 from tests.chat.replies import accepts, parse
 
@@ -15,7 +15,7 @@ QUESTION = {"role": "user", "content": "Hi"}
 def prefill(formats):
     def prepare(template, content, reasoning=None, **options):
         messages = [QUESTION, {"role": "assistant", "content": content, "reasoning_content": reasoning}]
-        return formats(template, "synthetic").prepare(messages, ChatOptions(continue_final_message=True, **options))
+        return formats(template, "synthetic").prepare(messages, PromptOptions(continue_final_message=True, **options))
 
     return prepare
 
@@ -64,7 +64,7 @@ def test_structured_output_starts_after_continued_reasoning(prefill, vocab):
 
 
 def test_an_empty_message_is_an_ordinary_reply(prefill, formats):
-    assert prefill(QWEN35, "").tokens == formats(QWEN35, "synthetic").prepare([QUESTION], ChatOptions()).tokens
+    assert prefill(QWEN35, "").tokens == formats(QWEN35, "synthetic").prepare([QUESTION], PromptOptions()).tokens
 
 
 @pytest.mark.parametrize(("content", "reasoning"), [("a</s>", None), ("", "a</s>"), ("a</s>", "b</s>")])
@@ -94,11 +94,11 @@ def test_a_call_may_follow_where_the_format_allows_text_before_it(prefill, vocab
 )
 def test_what_cannot_be_continued_is_refused(formats, messages, options, reason):
     with pytest.raises(RequestError, match=reason) as error:
-        formats(QWEN25, "synthetic").prepare(messages, ChatOptions(continue_final_message=True, **options))
+        formats(QWEN25, "synthetic").prepare(messages, PromptOptions(continue_final_message=True, **options))
     assert error.value.param == "continue_final_message"
 
 
 def test_a_template_that_drops_the_message_is_refused(vocab):
     messages = [QUESTION, {"role": "assistant", "content": "a"}]
     with pytest.raises(RequestError, match="leaves the last assistant message out"):
-        ChatFormat(vocab, "{{ messages[0].content }}").prepare(messages, ChatOptions(continue_final_message=True))
+        ChatFormat(vocab, "{{ messages[0].content }}").prepare(messages, PromptOptions(continue_final_message=True))

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamasrv.chat import ChatFormat, ChatOptions, Regex, TextDelta
+from llamasrv.chat import ChatFormat, PromptOptions, Regex, TextDelta
 from llamasrv.chat.prompt.template import Template
 from llamasrv.errors import RequestError
 
-PLAIN = ChatOptions()
+PLAIN = PromptOptions()
 MODELS = [
     ("google-gemma-4-31B-it", "gemma-4"),
     ("Qwen3.5-4B", "qwen35"),
@@ -29,7 +29,7 @@ def assistant(content):
 
 
 def render(vocab, template, messages, **options):
-    return vocab.decode(ChatFormat(vocab, template).prepare(messages, ChatOptions(**options)).tokens, special=True)
+    return vocab.decode(ChatFormat(vocab, template).prepare(messages, PromptOptions(**options)).tokens, special=True)
 
 
 def test_ids_equal_those_of_transformers(smol):
@@ -92,7 +92,7 @@ def test_markers_in_messages_stay_text(formats, vocabs, sources, template, vocab
 )
 def test_a_template_cannot_be_made_to_assemble_a_marker(model, template, content, variables):
     template += "" if content else "{{ messages[0].content }}"
-    turn = ChatFormat(model.vocab, template).prepare([user(content)], ChatOptions(chat_template_kwargs=variables))
+    turn = ChatFormat(model.vocab, template).prepare([user(content)], PromptOptions(chat_template_kwargs=variables))
     assert turn.tokens == model.vocab.encode("<|im_end|>", add_special=False)
 
 
@@ -186,7 +186,7 @@ def test_bad_messages_are_refused_with_the_parameter_path(smol, messages, param)
 
 def test_template_variables_cannot_replace_the_messages(smol):
     with pytest.raises(RequestError, match="cannot set messages"):
-        smol.prepare([user("Hi")], ChatOptions(chat_template_kwargs={"messages": []}))
+        smol.prepare([user("Hi")], PromptOptions(chat_template_kwargs={"messages": []}))
 
 
 @pytest.mark.parametrize(("ending", "expected"), [("###", "a ### b <end> c"), ("<end>", "a ### b ")])

@@ -6,7 +6,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from llamasrv.chat import ChatFormat, ChatOptions, JsonSchema, TextDelta, ToolCallDelta
+from llamasrv.chat import ChatFormat, JsonSchema, PromptOptions, TextDelta, ToolCallDelta
 from llamasrv.errors import RequestError
 from tests.chat.replies import accepts, encode, generate, parse, visible_text
 from tests.chat.tool_samples import ARGUMENTS, ASK, INTEGER, SEARCH, STRING, TOOLS, record, tool
@@ -48,7 +48,7 @@ class Harness:
         self.family, self.chat, self.vocab = family, chat, vocab
 
     def turn(self, messages=ASK, tools=TOOLS, **options):
-        return self.chat.prepare(messages, ChatOptions(tools, chat_template_kwargs=NO_THINKING, **options))
+        return self.chat.prepare(messages, PromptOptions(tools, chat_template_kwargs=NO_THINKING, **options))
 
     def prompt(self, messages, **options):
         return self.vocab.decode(self.turn(messages, **options).tokens, special=True)
@@ -143,7 +143,7 @@ def test_text_may_come_before_a_call(harness):
 
 def test_a_trigger_spelled_out_is_constrained_too(formats, vocabs):
     vocab = vocabs("qwen35")
-    constraint = formats("Qwen-Qwen3-0.6B", "qwen35").prepare(ASK, ChatOptions(TOOLS)).constraint()
+    constraint = formats("Qwen-Qwen3-0.6B", "qwen35").prepare(ASK, PromptOptions(TOOLS)).constraint()
     for token in encode(vocab, "So <tool_") + encode(vocab, "call>"):
         constraint.accept(token)
     assert vocab.decode(constraint.forced()).startswith('\n{"name":')
@@ -219,7 +219,7 @@ def test_loose_tools_relax_and_strict_ones_name_the_path(harness):
 
 def test_a_count_of_keys_that_repeats_could_meet_is_refused_in_a_strict_tool(smol):
     with pytest.raises(RequestError, match="#/properties/a/minProperties"):
-        smol.prepare(ASK, ChatOptions([tool("f", record(a={"type": "object", "minProperties": 2}), strict=True)]))
+        smol.prepare(ASK, PromptOptions([tool("f", record(a={"type": "object", "minProperties": 2}), strict=True)]))
 
 
 def test_numbers_are_exact_in_every_format(harness):
@@ -250,7 +250,7 @@ def test_a_recursive_model_is_a_tool(harness):
 
 
 def test_a_strict_pattern_holds_or_is_refused(formats, vocabs):
-    options = ChatOptions([tool("f", record(a={"type": "string", "pattern": "^x+$"}), strict=True)], "required")
+    options = PromptOptions([tool("f", record(a={"type": "string", "pattern": "^x+$"}), strict=True)], "required")
     turn = formats("Qwen3-Coder", "qwen35").prepare(ASK, options)
     text = '<tool_call>\n<function=f>\n<parameter=a>\n"xx"\n</parameter>\n</function>\n</tool_call>'
     assert parse(turn, text).decoded == [("f", {"a": "xx"})]
@@ -263,17 +263,17 @@ def test_a_strict_pattern_holds_or_is_refused(formats, vocabs):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        (ChatOptions([{"type": "web_search"}]), "tools[0]"),
-        (ChatOptions([tool("a\nb")]), "tools[0].function.name"),
-        (ChatOptions([tool("a"), tool("a")]), "tools[1].function.name"),
-        (ChatOptions([tool("a", description=1)]), "tools[0].function.description"),
-        (ChatOptions([tool("a", "{}")]), "tools[0].function.parameters"),
-        (ChatOptions([tool("a", STRING)]), "tools[0].function.parameters"),
-        (ChatOptions([tool("a", record(b={"type": "text"}), strict=True)]), "tools[0].function.parameters"),
-        (ChatOptions([tool(f"f{n}") for n in range(513)]), "tools"),
-        (ChatOptions([tool("a")], "any"), "tool_choice"),
-        (ChatOptions([tool("a")], {"type": "function", "function": {"name": "b"}}), "tool_choice"),
-        (ChatOptions([], "required"), "tool_choice"),
+        (PromptOptions([{"type": "web_search"}]), "tools[0]"),
+        (PromptOptions([tool("a\nb")]), "tools[0].function.name"),
+        (PromptOptions([tool("a"), tool("a")]), "tools[1].function.name"),
+        (PromptOptions([tool("a", description=1)]), "tools[0].function.description"),
+        (PromptOptions([tool("a", "{}")]), "tools[0].function.parameters"),
+        (PromptOptions([tool("a", STRING)]), "tools[0].function.parameters"),
+        (PromptOptions([tool("a", record(b={"type": "text"}), strict=True)]), "tools[0].function.parameters"),
+        (PromptOptions([tool(f"f{n}") for n in range(513)]), "tools"),
+        (PromptOptions([tool("a")], "any"), "tool_choice"),
+        (PromptOptions([tool("a")], {"type": "function", "function": {"name": "b"}}), "tool_choice"),
+        (PromptOptions([], "required"), "tool_choice"),
     ],
 )
 def test_bad_tools_are_refused_with_the_parameter_path(smol, options, param):
@@ -284,7 +284,7 @@ def test_bad_tools_are_refused_with_the_parameter_path(smol, options, param):
 
 def test_an_answer_in_json_may_start_like_a_llama_call(formats, vocabs):
     schema = JsonSchema({"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}, "type": "object"})
-    options = ChatOptions([{"type": "function", "function": {"name": "f"}}], output=schema)
+    options = PromptOptions([{"type": "function", "function": {"name": "f"}}], output=schema)
     turn = formats("meta-llama-Llama-3.1-8B-Instruct", "llama-bpe").prepare([{"role": "user", "content": "a"}], options)
     call, answers = '{"name": "f", "parameters": {}}', ['{"name": "Al", "age": 3}', '{"name": "f", "age": 3}']
     assert all(accepts(turn.constraint, vocabs("llama-bpe"), text) for text in [call, *answers])
@@ -296,9 +296,9 @@ def test_the_template_for_tools_is_used_only_with_tools(model, sources):
     source = sources("NousResearch-Hermes-3-Llama-3.1-8B-tool_use")
     both = ChatFormat(model.vocab, model.chat_template, source)
     for options, template in [
-        (ChatOptions([tool("f")]), source),
-        (ChatOptions([tool("f")], tool_choice="none"), source),
-        (ChatOptions(), model.chat_template),
+        (PromptOptions([tool("f")]), source),
+        (PromptOptions([tool("f")], tool_choice="none"), source),
+        (PromptOptions(), model.chat_template),
     ]:
         chat = [{"role": "user", "content": "a"}]
         assert both.prepare(chat, options).tokens == ChatFormat(model.vocab, template).prepare(chat, options).tokens
@@ -318,7 +318,7 @@ CALL_OF_NOW = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
 
 
 def test_qwen_may_leave_out_the_outer_tag(formats, vocabs):
-    turn, text = formats("Qwen3-Coder", "qwen35").prepare(ASK, ChatOptions(TOOLS)), "So:" + CALL_OF_NOW[11:]
+    turn, text = formats("Qwen3-Coder", "qwen35").prepare(ASK, PromptOptions(TOOLS)), "So:" + CALL_OF_NOW[11:]
     assert accepts(turn.constraint, vocabs("qwen35"), text)
     assert not accepts(turn.constraint, vocabs("qwen35"), text.replace("now", "then"))
     assert (parse(turn, text).text, parse(turn, text).decoded) == ("So:", [("now", {})])
@@ -331,7 +331,7 @@ def test_qwen_may_leave_out_the_outer_tag(formats, vocabs):
 @pytest.mark.parametrize("gap", ["", "\n"])
 def test_qwen_may_leave_out_the_break_before_a_closing_tag(formats, vocabs, vocab_name, value, gap):
     schema = record(path=STRING, count=INTEGER, short=STRING | {"maxLength": 2}, unit={"enum": ["m"]}, text=STRING)
-    turn = formats("Qwen3-Coder", vocab_name).prepare(ASK, ChatOptions([tool("f", schema)]))
+    turn = formats("Qwen3-Coder", vocab_name).prepare(ASK, PromptOptions([tool("f", schema)]))
     arguments = {"path": value, "count": 5, "short": "ab", "unit": "m", "text": value}
     written = "".join(f"<parameter={key}>\n{item}{gap}</parameter>\n" for key, item in arguments.items())
     text = f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>"
@@ -352,7 +352,10 @@ def test_a_name_that_the_syntax_cannot_hold_gets_an_alias(harness):
 
 
 def test_qwen_may_call_from_inside_its_reasoning(formats, vocabs):
-    turn, text = formats("Qwen3.5-4B", "synthetic").prepare(ASK, ChatOptions(TOOLS)), "I need the time.\n" + CALL_OF_NOW
+    turn, text = (
+        formats("Qwen3.5-4B", "synthetic").prepare(ASK, PromptOptions(TOOLS)),
+        "I need the time.\n" + CALL_OF_NOW,
+    )
     assert accepts(turn.constraint, vocabs("synthetic"), text)
     assert not accepts(turn.constraint, vocabs("synthetic"), text.replace("now", "then"))
     reply = parse(turn, text)
@@ -360,7 +363,7 @@ def test_qwen_may_call_from_inside_its_reasoning(formats, vocabs):
 
 
 def test_gpt_oss_may_write_a_preamble(formats, vocabs):
-    turn = formats("openai-gpt-oss-120b", "synthetic").prepare(ASK, ChatOptions(TOOLS))
+    turn = formats("openai-gpt-oss-120b", "synthetic").prepare(ASK, PromptOptions(TOOLS))
     text = "<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant"
     text += "<|channel|>commentary to=functions.now <|constrain|>json<|message|>{}"
     assert accepts(turn.constraint, vocabs("synthetic"), text)
@@ -368,7 +371,7 @@ def test_gpt_oss_may_write_a_preamble(formats, vocabs):
 
 
 def test_a_python_call_may_use_either_quote(formats, vocabs):
-    turn = formats("LFM2.5-8B-A1B", "qwen35").prepare(ASK, ChatOptions(TOOLS))
+    turn = formats("LFM2.5-8B-A1B", "qwen35").prepare(ASK, PromptOptions(TOOLS))
     text = r"""<|tool_call_start|>[search(query='it\'s "a" \u00e9', count=1, tags=['x', "y"])]<|tool_call_end|>"""
     assert accepts(turn.constraint, vocabs("qwen35"), text)
     assert parse(turn, text).decoded == [("search", {"query": 'it\'s "a" é', "count": 1, "tags": ["x", "y"]})]
@@ -376,7 +379,7 @@ def test_a_python_call_may_use_either_quote(formats, vocabs):
 
 def test_a_named_format_replaces_the_templates_own(vocabs, sources):
     chat = ChatFormat(vocabs("qwen35"), sources("Qwen3-Coder"), tool_format="hermes")
-    prompt = vocabs("qwen35").decode(chat.prepare(history([("now", {})]), ChatOptions(TOOLS)).tokens, special=True)
+    prompt = vocabs("qwen35").decode(chat.prepare(history([("now", {})]), PromptOptions(TOOLS)).tokens, special=True)
     assert chat.tool_format_name == "hermes"
     assert '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>' in prompt
     with pytest.raises(RequestError, match="tool_format must be one of"):
@@ -405,7 +408,7 @@ def test_malformed_parts_of_a_loose_schema_are_relaxed(harness, schema, argument
 
 
 def test_a_model_that_wants_prose_gets_the_schema_and_not_another_call(formats, vocabs):
-    vocab, options = vocabs("synthetic"), ChatOptions(TOOLS, output=JsonSchema(record(name=STRING)))
+    vocab, options = vocabs("synthetic"), PromptOptions(TOOLS, output=JsonSchema(record(name=STRING)))
     make = formats("Qwen-Qwen2.5-7B-Instruct", "synthetic").prepare(ASK, options).constraint
     prose, call, brace = encode(vocab, "T<tool_call>{")
     for ranking, expected in [([prose, call, brace], brace), ([call, prose, brace], call)]:

@@ -5,7 +5,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from llamasrv import LLM, native
-from llamasrv.chat import ChatFormat, ChatOptions
+from llamasrv.chat import ChatFormat, PromptOptions
 from llamasrv.compat import Llama, LlamaGrammar
 from llamasrv.compat.formats import TEMPLATES
 from llamasrv.errors import ClosedError, RequestError
@@ -214,5 +214,5 @@ def test_missing_methods_say_what_to_use(llama):
 def test_chat_formats(upstream, name, vocabulary, prompt):
     chat = [{"role": role, "content": role[0].upper()} for role in ("system", "user", "assistant", "user")]
     with native.Model(upstream / "models" / f"ggml-vocab-{vocabulary}.gguf", vocab_only=True) as model:
-        tokens = ChatFormat(model.vocab, TEMPLATES[name]).prepare(chat, ChatOptions()).tokens
+        tokens = ChatFormat(model.vocab, TEMPLATES[name]).prepare(chat, PromptOptions()).tokens
         assert model.vocab.decode(tokens, special=True) == prompt

@@ -65,7 +65,7 @@ def usable_defaults(defaults: RequestDefaults, chat_format: chat.ChatFormat, mod
 
     def error_with(**options: Any) -> RequestError | None:
         try:
-            chat_format.prepare([{"role": "user", "content": "Hi"}], chat.ChatOptions(**options))
+            chat_format.prepare([{"role": "user", "content": "Hi"}], chat.PromptOptions(**options))
         except RequestError as error:
             return error
         return None
@@ -76,7 +76,7 @@ def usable_defaults(defaults: RequestDefaults, chat_format: chat.ChatFormat, mod
         if name in defaults and (error := error_with(**{name: defaults.get(name)})) and not error_with():
             if error.param != "reasoning_effort":
                 raise RequestError(f"The default {name} does not suit {model_name}: {error}", f"defaults.{name}")
-            # Not an error, as one default may be given for several models.
+            # This is no error, as one default may be given for several models.
             logger.warning("The default reasoning_effort has no effect on %s, which does not think.", model_name)
             del usable["reasoning_effort"]
     return usable

@@ -26,7 +26,7 @@ MAX_BYTES = 20 * 2**20
 # A phone's 50 megapixels fit.
 MAX_PIXELS = 2**26
 MAX_ASPECT_RATIO = 200
-# Not all of Pillow's, some of which run other programs.
+# Pillow has more formats, but some of those run other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "ICO", "JPEG2000", "PPM")
 # What OpenAI's `detail: low` means.
 LOW_DETAIL = (512, 512)

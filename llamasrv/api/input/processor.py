@@ -109,7 +109,7 @@ class InputProcessor:
     ) -> tuple[ChatPrompt, Prompt]:
         if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
             raise RequestError(f"A conversation may have {MAX_MESSAGES:,} messages, not {len(messages):,}.", "messages")
-        chat_options = chat.ChatOptions(
+        chat_options = chat.PromptOptions(
             tools=[chat.function_tool(tool).definition if callable(tool) else tool for tool in options["tools"]],
             tool_choice=options["tool_choice"],
             parallel_tool_calls=options["parallel_tool_calls"],

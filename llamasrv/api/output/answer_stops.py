@@ -32,7 +32,7 @@ class AnswerStops:
     def parse(self, pieces: Sequence[str], *, final: bool) -> list[Event]:
         """Return the events that `pieces` complete. With `final`, all that are left."""
         events: list[Event] = []
-        # One by one, since which of two overlapping stop strings wins depends on where the text is cut.
+        # Pieces are fed singly, since which of two overlapping stop strings wins depends on where the text is cut.
         for piece in filter(None, pieces):
             self._cut(self._parser.feed(piece), events)
         if final:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal, get_args
 
-from llamasrv.chat.options import ChatOptions
+from llamasrv.chat.options import PromptOptions
 from llamasrv.chat.prompt.template import Template
 from llamasrv.chat.reasoning import ReasoningFormat
 from llamasrv.errors import RequestError
@@ -26,7 +26,7 @@ class EffortLevels:
         self._template = template
         self._reasoning = reasoning
 
-    def resolve(self, options: ChatOptions) -> tuple[dict[str, Any], int | None]:
+    def resolve(self, options: PromptOptions) -> tuple[dict[str, Any], int | None]:
         """Validate the reasoning options, and return all of the template's variables and the token budget."""
         effort, budget, given = options.reasoning_effort, options.reasoning_budget, options.chat_template_kwargs or {}
         if budget is not None and (not isinstance(budget, int) or isinstance(budget, bool) or budget < 0):

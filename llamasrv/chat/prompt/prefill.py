@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable
 from typing import Literal, NamedTuple, NoReturn, Protocol
 
-from llamasrv.chat.options import ChatOptions
+from llamasrv.chat.options import PromptOptions
 from llamasrv.chat.prompt.template import Message
 from llamasrv.chat.reasoning import ReasoningFormat
 from llamasrv.errors import RequestError
@@ -27,7 +27,7 @@ class RenderedPrompt(NamedTuple):
 
 def render_prompt(
     chat: list[Message],
-    options: ChatOptions,
+    options: PromptOptions,
     reasoning: ReasoningFormat | None,
     answer_header: str,
     render: Render,

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llamasrv.chat.options import ChatOptions
+from llamasrv.chat.options import PromptOptions
 from llamasrv.chat.prompt.template import Message
 from llamasrv.chat.tools.repair import repair
 from llamasrv.constraints.schema.narrowing import has_free_keys
@@ -72,7 +72,7 @@ class Toolset:
     parallel: bool
 
     @classmethod
-    def from_options(cls, options: ChatOptions) -> Toolset | None:
+    def from_options(cls, options: PromptOptions) -> Toolset | None:
         """Validate the tool options. Return None if there are no tools."""
         tools, choice = _read_tools(options.tools or ()), options.tool_choice
         if choice in ("auto", "none") and not tools:

@@ -17,7 +17,7 @@ from llamasrv.engine.kv.host_cache import MIN_OFFLOAD_TOKENS, HostPrefix, HostPr
 from llamasrv.engine.kv.media_spans import MediaSpans
 from llamasrv.engine.kv.owners import of_largest_owner, owner_of
 from llamasrv.engine.kv.prefix_index import PrefixIndex, common_prefix
-from llamasrv.engine.kv.slot import Slot
+from llamasrv.engine.kv.slot import CacheSlot
 from llamasrv.native.memory import MemoryKind
 
 # A cache hit takes over an idle slot, instead of sharing its cells, if that discards at most this many tokens. A
@@ -54,12 +54,12 @@ class Match(NamedTuple):
     """The result of a prefix cache lookup: `source` can supply the first `length` tokens."""
 
     length: int
-    source: Slot | HostPrefix | None
+    source: CacheSlot | HostPrefix | None
     common: int = 0
     """The longest prefix of equal tokens, which memory that cannot roll back may be unable to serve."""
     pending: int = 0
     """The longest prefix that a running sequence, in the slot `pending_slot`, has not computed yet but will."""
-    pending_slot: Slot | None = None
+    pending_slot: CacheSlot | None = None
 
 
 class KVCache:
@@ -69,7 +69,7 @@ class KVCache:
         """Memory that cannot always roll back, recurrent or windowed, spends half of `cache_bytes` on checkpoints."""
         self.capacity = memory.n_ctx
         self.used = 0
-        self.slots = [Slot(seq) for seq in range(memory.n_seq)]
+        self.slots = [CacheSlot(seq) for seq in range(memory.n_seq)]
         self.kind = memory.kind
         self.host_cache = HostPrefixCache(cache_bytes if self.kind.can_roll_back_anywhere else cache_bytes // 2)
         self.max_rollback = memory.max_rollback
@@ -80,12 +80,12 @@ class KVCache:
         self._has_owners = False
         self._memory = memory
         self._clock = itertools.count(1)
-        self._index = PrefixIndex[Slot]()
+        self._index = PrefixIndex[CacheSlot]()
         """An idle slot by the tokens that it holds, and a busy one by those that it was claimed for."""
 
     def pinned(self) -> int:
         """Return the number of cells in busy slots, which eviction cannot free."""
-        cells, counted = 0, set[Slot]()
+        cells, counted = 0, set[CacheSlot]()
         for slot in self.slots:
             if slot.busy:
                 cells += slot.length - max((n for other, n in slot.shared.items() if other in counted), default=0)
@@ -103,7 +103,7 @@ class KVCache:
     ) -> Match:
         """Find the longest usable prefix of `tokens[:limit]`, in a slot or in the host cache."""
         length = longest = pending = 0
-        source: Slot | HostPrefix | None = None
+        source: CacheSlot | HostPrefix | None = None
         pending_slot = None
         wanted = tokens[:limit]
         for common, slot in self._index.nearest(scope, wanted):
@@ -133,7 +133,7 @@ class KVCache:
     def match_exact(self, tokens: array[int], limit: int, scope: Hashable, chunk: int) -> Match:
         """Find the longest prefix of whole chunks that equals an uncached run bit for bit. No slot may be busy."""
         best = Match(0, None)
-        sources: list[Slot | HostPrefix] = [*self.slots, *self.host_cache.in_scope(scope)]
+        sources: list[CacheSlot | HostPrefix] = [*self.slots, *self.host_cache.in_scope(scope)]
         for source in sources:
             if source.scope == scope and source.exact > best.length:
                 length = common_prefix(source.tokens, tokens, min(limit, source.exact)) // chunk * chunk
@@ -153,7 +153,7 @@ class KVCache:
             needed + total_bytes([slot.checkpoints for slot in self.slots]), len(self.slots)
         )
 
-    def claim_alone(self, tokens: array[int], spans: MediaSpans, scope: Hashable, match: Match) -> Slot:
+    def claim_alone(self, tokens: array[int], spans: MediaSpans, scope: Hashable, match: Match) -> CacheSlot:
         """As `claim` with a result of `match_exact`, but move every other prefix to the host cache.
 
         Attention sums cells in the order of their places, so identical logits need an otherwise empty KV cache.
@@ -170,24 +170,24 @@ class KVCache:
                 self._memory.clear()
         return slot
 
-    def mark_exact(self, slot: Slot) -> None:
+    def mark_exact(self, slot: CacheSlot) -> None:
         """Record that all of a slot is as an uncached run computes it, if a later sequence could resume from there."""
         if not self.kind.can_roll_back_anywhere:
             if not self.checkpoint(slot):
                 return
-            # This sequence must go on from the same places of cells as one that resumes from the checkpoint.
+            # Reloading puts the cells where a later request that resumes from this checkpoint will have them.
             if not self._reload_checkpoint(slot):
                 self.trim(slot, 0)
         slot.exact = slot.length
 
-    def claim(self, tokens: array[int], spans: MediaSpans, scope: Hashable, match: Match) -> Slot:
+    def claim(self, tokens: array[int], spans: MediaSpans, scope: Hashable, match: Match) -> CacheSlot:
         """Pin a slot for `tokens`, holding as much of `match` as can be had. Some slot must be idle."""
         source = match.source
-        if isinstance(source, Slot) and not source.busy and source.length - match.length <= MAX_DISCARDED_TAIL:
+        if isinstance(source, CacheSlot) and not source.busy and source.length - match.length <= MAX_DISCARDED_TAIL:
             slot = source
         else:
             slot = self._free_slot(exclude=source)
-            if isinstance(source, Slot) and slot is not source:
+            if isinstance(source, CacheSlot) and slot is not source:
                 self._share(source, slot)
             elif isinstance(source, HostPrefix):
                 self._restore(source, slot)
@@ -202,12 +202,12 @@ class KVCache:
             self.checkpoints.adopt(slot)
         return slot
 
-    def grow(self, slot: Slot, count: int) -> None:
+    def grow(self, slot: CacheSlot, count: int) -> None:
         """Account for `count` tokens that were appended to a slot."""
         slot.length += count
         self.used += count
 
-    def trim(self, slot: Slot, length: int) -> None:
+    def trim(self, slot: CacheSlot, length: int) -> None:
         """Keep the first `length` tokens, or as many as this kind of memory can roll back to."""
         if length >= slot.length:
             return
@@ -220,7 +220,7 @@ class KVCache:
             is_kept = self._memory.truncate(slot.seq, position) > 0
         self._shorten(slot, usable if is_kept else 0)
 
-    def drop_draft(self, slot: Slot, length: int) -> None:
+    def drop_draft(self, slot: CacheSlot, length: int) -> None:
         """As `trim`, for the rejected draft tokens of the last forward pass."""
         if self.max_rollback and length < slot.length and self._memory.roll_back(slot.seq, slot.spans.position(length)):
             self._shorten(slot, length)
@@ -228,7 +228,7 @@ class KVCache:
             self.trim(slot, length)
         slot.draft_checkpoint.clear()
 
-    def _shorten(self, slot: Slot, length: int) -> None:
+    def _shorten(self, slot: CacheSlot, length: int) -> None:
         """Account for a slot that llama.cpp has cut to `length`."""
         for follower in self._followers:
             follower.trim(slot, length)
@@ -244,25 +244,25 @@ class KVCache:
         if not (length or slot.busy):
             self._index.discard(slot)
 
-    def checkpoint(self, slot: Slot) -> bool:
+    def checkpoint(self, slot: CacheSlot) -> bool:
         """Save what is needed to roll back to the slot's present length. Returns False if it exceeds the cap."""
         if fits := self.checkpoints.make_room(slot, self._memory.state_size(slot.seq, partial=True)):
             slot.checkpoints[slot.length] = self._memory.read_state(slot.seq, partial=True)
         return fits
 
-    def checkpoint_for_draft(self, slot: Slot) -> bool:
+    def checkpoint_for_draft(self, slot: CacheSlot) -> bool:
         """Save what is needed to undo a draft, if that evicts no other checkpoint. Returns whether it did."""
         slot.draft_checkpoint.clear()
         if fits := self.checkpoints.has_room_for_draft(self._memory.state_size(slot.seq, partial=True)):
             slot.draft_checkpoint[slot.length] = self._memory.read_state(slot.seq, partial=True)
         return fits
 
-    def discard(self, slot: Slot) -> None:
+    def discard(self, slot: CacheSlot) -> None:
         """Empty a slot after a failed forward pass, which may have left it more cells than are accounted for."""
         self.trim(slot, 0)
         self._memory.truncate(slot.seq, 0)
 
-    def release(self, slot: Slot) -> None:
+    def release(self, slot: CacheSlot) -> None:
         """Unpin a slot. Its prefix stays until its cells are needed."""
         slot.busy, slot.last_used = False, next(self._clock)
         slot.draft_checkpoint.clear()
@@ -293,7 +293,7 @@ class KVCache:
         if self.host_cache.size and 2 * self.used > self.capacity and (oldest := self._least_recently_used()):
             self.offload(oldest)
 
-    def offload(self, slot: Slot) -> None:
+    def offload(self, slot: CacheSlot) -> None:
         """Copy a prefix to the host cache, if evicting it would lose enough."""
         # Of the cells that stay in other slots, only those that a sequence could go on from are not lost.
         kept = max((self._rollback_length(other, cells) for other, cells in slot.shared.items()), default=0)
@@ -303,18 +303,18 @@ class KVCache:
     def _evict_all(self, exclude: object = None) -> None:
         """Move every idle prefix to the host cache. Nobody needs their cells, so even small losses are avoided."""
         while slot := self._least_recently_used(exclude):
-            # Its checkpoints go with it, and shared cells are of no use without one.
+            # Evicting a slot drops its checkpoints, and without one even the cells that others share cannot be reused.
             at_stake = slot.unshared_cells if self.kind.can_roll_back_anywhere else slot.length
             if at_stake >= MIN_OFFLOAD_TOKENS:
                 self._copy_to_host(slot)
             self.trim(slot, 0)
 
-    def _reload_checkpoint(self, slot: Slot) -> bool:
+    def _reload_checkpoint(self, slot: CacheSlot) -> bool:
         """Load the checkpoint at a slot's own length, which packs a sliding window into the first cells."""
         position = slot.spans.position(slot.length)
         return self._memory.write_state(slot.seq, slot.checkpoints[slot.length], rewind_to=position)
 
-    def _copy_to_host(self, slot: Slot) -> None:
+    def _copy_to_host(self, slot: CacheSlot) -> None:
         if self.host_cache.capacity:
             tokens = slot.tokens[: slot.length]
             size, capacity = self._memory.state_size(slot.seq), self.host_cache.capacity
@@ -328,37 +328,37 @@ class KVCache:
                 entry = HostPrefix(tokens, slot.scope, slot.exact, state, checkpoints, saved, follower_bytes)
                 self.host_cache.add(entry)
 
-    def _least_recently_used(self, exclude: object = None) -> Slot | None:
+    def _least_recently_used(self, exclude: object = None) -> CacheSlot | None:
         idle = [slot for slot in self.slots if slot.length and not slot.busy and slot is not exclude]
         idle.sort(key=lambda slot: slot.last_used)
         if idle and self._has_owners:
             # A slot's count decides when the slots have run out, and its cells when those have.
             is_short_of_slots = all(slot.length or slot.busy for slot in self.slots)
-            size: Callable[[Slot], int] = (lambda _: 1) if is_short_of_slots else (lambda slot: slot.length)
+            size: Callable[[CacheSlot], int] = (lambda _: 1) if is_short_of_slots else (lambda slot: slot.length)
             held = Counter[str]()
             for slot in self.slots:
                 held[owner_of(slot.scope)] += size(slot) if slot.busy else 0
             idle = of_largest_owner(idle, size, held)
         return idle[0] if idle else None
 
-    def _rollback_length(self, slot: Slot, length: int) -> int:
+    def _rollback_length(self, slot: CacheSlot, length: int) -> int:
         """Return the greatest length, up to `length`, that the slot can roll back to."""
         if self.kind.can_roll_back_anywhere or self._memory.can_truncate(slot.seq, slot.spans.position(length)):
             return length
         return latest_checkpoint(slot.checkpoints, length)
 
-    def _free_slot(self, exclude: object) -> Slot:
+    def _free_slot(self, exclude: object) -> CacheSlot:
         """Return a free slot, evicting the least recently used prefix if needed, or `exclude` as a last resort."""
         while True:
             slot = next((slot for slot in self.slots if not slot.length and not slot.busy), None)
             if slot:
                 return slot
             if not self.evict_oldest(exclude):
-                assert isinstance(exclude, Slot)
+                assert isinstance(exclude, CacheSlot)
                 self.offload(exclude)
                 return exclude
 
-    def _share(self, source: Slot, slot: Slot) -> None:
+    def _share(self, source: CacheSlot, slot: CacheSlot) -> None:
         self._memory.copy(source.seq, slot.seq)
         for follower in self._followers:
             follower.copy(source, slot)
@@ -368,7 +368,7 @@ class KVCache:
         for other, cells in [*source.shared.items(), (source, source.length)]:
             slot.shared[other] = other.shared[slot] = cells
 
-    def _restore(self, saved: HostPrefix, slot: Slot) -> None:
+    def _restore(self, saved: HostPrefix, slot: CacheSlot) -> None:
         if self.reserve(len(saved.tokens)) and self._memory.write_state(slot.seq, saved.state):
             # Attention sums cells in the order of their places, which only an empty KV cache reproduces.
             slot.exact = 0 if self.used else saved.exact

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from llamasrv.engine.kv.host_cache import Checkpoints, latest_checkpoint
-from llamasrv.engine.kv.slot import Slot
+from llamasrv.engine.kv.slot import CacheSlot
 
 logger = logging.getLogger("llamasrv.engine")
 
@@ -36,7 +36,7 @@ def least_useful(positions: Collection[int], candidates: Iterable[int], first_bo
     )
 
 
-def thinned(slot: Slot, max_bytes: int) -> Checkpoints:
+def thinned(slot: CacheSlot, max_bytes: int) -> Checkpoints:
     """Return the most useful of a slot's checkpoints that fit in `max_bytes`."""
     kept = dict(slot.checkpoints)
     while kept and total_bytes([kept]) > max_bytes:
@@ -51,7 +51,7 @@ class CheckpointBudget:
     request does the same after any traffic.
     """
 
-    def __init__(self, slots: Sequence[Slot], capacity: int, drafts_need_room: bool) -> None:
+    def __init__(self, slots: Sequence[CacheSlot], capacity: int, drafts_need_room: bool) -> None:
         self.capacity = capacity
         self._slots = slots
         self._drafts_need_room = drafts_need_room
@@ -61,7 +61,7 @@ class CheckpointBudget:
     def size(self) -> int:
         return total_bytes(held for slot in self._slots for held in (slot.checkpoints, slot.draft_checkpoint))
 
-    def make_room(self, slot: Slot, size: int) -> bool:
+    def make_room(self, slot: CacheSlot, size: int) -> bool:
         """Drop checkpoints until one of `size` bytes fits at the slot's length. Returns False if it never can.
 
         Call it before reading the state, so that the cap holds at every moment.
@@ -81,7 +81,7 @@ class CheckpointBudget:
             return False
         return not any(slot.draft_checkpoint for slot in self._slots) or self.size + size <= self.capacity
 
-    def adopt(self, slot: Slot) -> None:
+    def adopt(self, slot: CacheSlot) -> None:
         """Make room for the checkpoints that a slot has brought back from the host cache."""
         if slot.checkpoints:
             self._shrink(self._prompt_capacity(max(state.nbytes for state in slot.checkpoints.values())))
@@ -90,7 +90,7 @@ class CheckpointBudget:
         """Return the bytes that prompts may fill with checkpoints of `size`."""
         return self.capacity - size if self._drafts_need_room and 2 * size <= self.capacity else self.capacity
 
-    def _shrink(self, max_bytes: int, growing: Slot | None = None) -> None:
+    def _shrink(self, max_bytes: int, growing: CacheSlot | None = None) -> None:
         """Drop checkpoints down to `max_bytes`. The slot `growing` is about to get one at its length."""
         while self.size > max_bytes and (victim := self._victim(growing)):
             slot, candidates = victim
@@ -101,7 +101,7 @@ class CheckpointBudget:
                 if holder.checkpoints.get(at) is state:
                     del holder.checkpoints[at]
 
-    def _victim(self, growing: Slot | None) -> tuple[Slot, list[int]] | None:
+    def _victim(self, growing: CacheSlot | None) -> tuple[CacheSlot, list[int]] | None:
         """Return the slot that has the most checkpoints, weighted by how long it has been idle, and their positions.
 
         A shared checkpoint counts for its most recent holder, so an abandoned branch of a conversation protects none.

@@ -9,7 +9,7 @@ from llamasrv.engine.kv.host_cache import Checkpoints
 from llamasrv.engine.kv.media_spans import TEXT
 
 
-class Slot:
+class CacheSlot:
     """One of llama.cpp's sequence ids. Its cells hold `tokens[:length]`. While busy, `tokens` is its sequence's."""
 
     def __init__(self, seq: int) -> None:
@@ -22,7 +22,7 @@ class Slot:
         self.scope: Hashable = None
         self.busy = False
         self.last_used = 0
-        self.shared: dict[Slot, int] = {}
+        self.shared: dict[CacheSlot, int] = {}
         """How many leading cells are also another slot's. Equal tokens computed twice are not shared."""
         self.checkpoints: Checkpoints = {}
         self.draft_checkpoint: Checkpoints = {}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from llamasrv.engine.kv import boundaries
 from llamasrv.engine.kv.cache import KVCache
-from llamasrv.engine.kv.slot import Slot
+from llamasrv.engine.kv.slot import CacheSlot
 from llamasrv.engine.sched.schedulable import Schedulable
 
 # From about this length, a prefix is worth a checkpoint, or a step's wait while another sequence computes it.
@@ -22,7 +22,7 @@ class CheckpointPlanner:
         self._kv_cache = kv_cache
         self._finder = boundaries.BoundaryFinder(control_tokens)
 
-    def plan(self, sequence: Schedulable, slot: Slot, common: int, *, is_alone: bool) -> None:
+    def plan(self, sequence: Schedulable, slot: CacheSlot, common: int, *, is_alone: bool) -> None:
         """Plan checkpoints where a later prompt is likely to part from this one, which parted from others at `common`.
 
         `is_alone` is for a deterministic sequence that has the KV cache to itself.
@@ -34,7 +34,7 @@ class CheckpointPlanner:
         slot.first_boundary = boundaries.first_boundary(found)
         after_images = spans[-1].end if spans else 0
         if is_alone:
-            # It leaves one after each whole chunk. A further cut must not depend on how much was cached.
+            # Such a sequence gets a checkpoint after each chunk anyway. Its other cuts must not depend on the cache.
             wanted = [after_images, spans.boundary(length - boundaries.GENERATION_PROMPT_TOKENS)]
             slot.checkpoint_positions = {at for at in wanted if at > slot.length and at >= MIN_SHARED_PREFIX}
             return
@@ -47,11 +47,11 @@ class CheckpointPlanner:
         wanted += boundaries.spaced_boundaries(ahead, max(latest, slot.first_boundary), last)
         wanted = [at for at in wanted if at >= latest + MIN_SHARED_PREFIX]
         slot.checkpoint_positions = {at for at in wanted if at >= slot.length + MIN_SHARED_PREFIX}
-        # For those that are this near, or already passed, the present state does as well and cuts no chunk.
+        # A checkpoint of the present state stands in for wanted positions that are near or behind, and cuts no chunk.
         if slot.length > latest and not slot.checkpoint_positions.issuperset(wanted):
             self._kv_cache.checkpoint(slot)
 
-    def after_chunk(self, slot: Slot) -> None:
+    def after_chunk(self, slot: CacheSlot) -> None:
         """Leave a checkpoint where a chunk ended anyway, if that is past halfway from the last one to the next."""
         latest = max(slot.checkpoints, default=0)
         upcoming = min(slot.checkpoint_positions, default=0)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from llamasrv.engine.kv.media_spans import TEXT, MediaSpans
-from llamasrv.engine.kv.slot import Slot
+from llamasrv.engine.kv.slot import CacheSlot
 from llamasrv.engine.output.queue import OutputQueue
 from llamasrv.engine.stats import SequenceStats
 
@@ -59,7 +59,7 @@ class Schedulable:
         """Whether it is deterministic and arrived while nothing ran, so that its output is promised to repeat."""
         self.next_logprob: int | None = None
         """If it reports logprobs, the index of the first token that has none yet."""
-        self.slot: Slot | None = None
+        self.slot: CacheSlot | None = None
         self.cached: int | None = None
         """The prompt tokens found in a cache when it was first admitted."""
         self.times_overtaken = 0
@@ -103,7 +103,7 @@ class ScheduledChunk(Generic[S]):
     """One sequence's part of a batch: `count` of its tokens from `position`, then any draft tokens."""
 
     sequence: S
-    slot: Slot
+    slot: CacheSlot
     position: int
     count: int
     n_logits: int

@@ -12,7 +12,7 @@ from typing import Generic
 
 from llamasrv.engine.kv.boundaries import GENERATION_PROMPT_TOKENS
 from llamasrv.engine.kv.cache import KVCache, Match
-from llamasrv.engine.kv.slot import Slot
+from llamasrv.engine.kv.slot import CacheSlot
 from llamasrv.engine.sched.batch_groups import BatchGroups
 from llamasrv.engine.sched.checkpoint_planner import MIN_SHARED_PREFIX, CheckpointPlanner
 from llamasrv.engine.sched.schedulable import S, ScheduledChunk
@@ -192,7 +192,7 @@ class Scheduler(Generic[S]):
         """Return whether the KV cache can hold its tokens as well as all those of the running sequences."""
         if not self.running:
             return True
-        is_shared = isinstance(match.source, Slot) and match.source.busy
+        is_shared = isinstance(match.source, CacheSlot) and match.source.busy
         needed = len(sequence.tokens) - (match.length if is_shared else 0)
         committed = sum(other.uncomputed + HEADROOM for other in self.running)
         return self.kv_cache.can_pin(committed + needed + HEADROOM)
@@ -269,5 +269,5 @@ class Scheduler(Generic[S]):
         sequence.times_overtaken = LOOKAHEAD
         self.waiting.appendleft(sequence)
         self.preemptions += 1
-        # It waits until another sequence ends, or it would take back the cells that it has just freed.
+        # The preempted sequence waits until another ends, or it would take back the cells that it has just freed.
         self._may_admit = False

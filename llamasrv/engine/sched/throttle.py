@@ -67,7 +67,7 @@ class Throttle:
         seconds = sum(choice.own_seconds for choice in choices)
         if seconds > SLOW_SECONDS:
             self._resume_at[request] = now + PAUSE_FACTOR * seconds
-        # Those still in their prompts have not shown what they cost.
+        # Choices that are still in their prompts have not shown what they cost.
         n_sampled = sum(choice.stats.first_token is not None for choice in choices)
         if n_sampled and request.n_choices > 1:
             self._max_choices[request] = max(1, int(n_sampled * MAX_STEP_SECONDS / max(seconds, 1e-6)))

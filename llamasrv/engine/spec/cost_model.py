@@ -103,7 +103,7 @@ class _CostCurve:
         if samples >= 8 and samples % 8:
             return False
         weights = np.minimum(self._samples, SAMPLE_WINDOW)
-        # Not a matrix product, which would wake NumPy's BLAS threads.
+        # A matrix product here would wake NumPy's BLAS threads.
         neighbours = (SMOOTHING_WEIGHTS * (weights * self._measured_errors)).sum(axis=1) / (
             (SMOOTHING_WEIGHTS * weights).sum(axis=1) + 1e-3
         )

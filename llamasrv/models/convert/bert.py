@@ -8,7 +8,14 @@ from typing import Any, Literal
 from gguf import PoolingType, TokenType
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, RootModel
 
-from llamasrv.models.convert.checkpoint import Floats, Metadata, Tensor, UnsupportedError, Weights, read_settings
+from llamasrv.models.convert.checkpoint import (
+    CheckpointWeights,
+    Floats,
+    Metadata,
+    Tensor,
+    UnsupportedError,
+    read_settings,
+)
 from llamasrv.models.convert.wordpiece import wordpiece_metadata
 from llamasrv.models.pairs import SECOND_SEGMENT_KEY
 from llamasrv.models.sources import Source
@@ -77,7 +84,7 @@ class Bert:
             self.metadata["tokenizer.ggml.token_type"] += [int(TokenType.UNUSED)] * config.vocab_size
             self.metadata[SECOND_SEGMENT_KEY] = config.vocab_size
 
-    def tensors(self, weights: Weights) -> Iterator[Tensor]:
+    def tensors(self, weights: CheckpointWeights) -> Iterator[Tensor]:
         """Yield the GGUF's tensors, checking the checkpoint's names and shapes."""
         config = self._config
         width, inner = config.hidden_size, config.intermediate_size
@@ -101,7 +108,7 @@ class Bert:
             yield from _with_bias(weights, "cls.output", "classifier", 1, width, keep_f32=True)
         weights.finish("position_ids", "pooler.", "cls.predictions.", "cls.seq_relationship.")
 
-    def _embeddings(self, weights: Weights) -> Iterator[Tensor]:
+    def _embeddings(self, weights: CheckpointWeights) -> Iterator[Tensor]:
         config = self._config
         width = config.hidden_size
         words = weights.take("embeddings.word_embeddings.weight", config.vocab_size, width)
@@ -128,7 +135,9 @@ def _canonical_name(name: str) -> str:
     return name.removeprefix("bert.").replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def _with_bias(weights: Weights, target: str, name: str, *shape: int, keep_f32: bool = False) -> Iterator[Tensor]:
+def _with_bias(
+    weights: CheckpointWeights, target: str, name: str, *shape: int, keep_f32: bool = False
+) -> Iterator[Tensor]:
     yield weights.copy(f"{target}.weight", f"{name}.weight", *shape, keep_f32=keep_f32)
     yield weights.copy(f"{target}.bias", f"{name}.bias", shape[0])
 

@@ -68,7 +68,7 @@ class StoredTensor:
                 yield values.astype(np.float32, copy=False).reshape(-1, *self.shape[1:])
 
 
-class Weights:
+class CheckpointWeights:
     """The tensors of a checkpoint. An architecture takes those it knows, and any left over are an error."""
 
     def __init__(self, source: Source) -> None:

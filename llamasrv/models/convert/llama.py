@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
 from llamasrv.models.convert.bpe import bpe_metadata
-from llamasrv.models.convert.checkpoint import Floats, HandOverError, Metadata, Tensor, Weights, read_settings
+from llamasrv.models.convert.checkpoint import CheckpointWeights, Floats, HandOverError, Metadata, Tensor, read_settings
 from llamasrv.models.sources import Source
 
 
@@ -78,7 +78,7 @@ class Llama:
             self.metadata |= {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": self._rope.factor}
         self.metadata |= bpe_metadata(source, config.vocab_size)
 
-    def tensors(self, weights: Weights) -> Iterator[Tensor]:
+    def tensors(self, weights: CheckpointWeights) -> Iterator[Tensor]:
         """Yield the GGUF's tensors, checking the checkpoint's names and shapes."""
         config = self._config
         yield weights.copy("token_embd.weight", "model.embed_tokens.weight", config.vocab_size, config.hidden_size)
@@ -92,7 +92,7 @@ class Llama:
             yield weights.copy("output.weight", "lm_head.weight", config.vocab_size, config.hidden_size)
         weights.finish("lm_head.weight", "rotary_emb.inv_freq")
 
-    def _layer(self, weights: Weights, block: str, layer: str) -> Iterator[Tensor]:
+    def _layer(self, weights: CheckpointWeights, block: str, layer: str) -> Iterator[Tensor]:
         config = self._config
         width, inner = config.hidden_size, config.intermediate_size
         queries, keys = config.num_attention_heads * self._head_size, self._kv_heads * self._head_size
@@ -112,7 +112,7 @@ class Llama:
             if has_bias:
                 yield copy(f"{block}.{target}.bias", f"{layer}.{name}.bias", rows)
 
-    def _permute_for_rope(self, weights: Weights, target: str, name: str, *shape: int) -> Tensor:
+    def _permute_for_rope(self, weights: CheckpointWeights, target: str, name: str, *shape: int) -> Tensor:
         """Interleave the two halves of each head's rows.
 
         RoPE pairs row i with row i + half in transformers, but with its neighbour in llama.cpp.

@@ -18,7 +18,14 @@ from llamasrv.errors import ModelError
 from llamasrv.install.source import PIN
 from llamasrv.models.convert import upstream
 from llamasrv.models.convert.bert import Bert
-from llamasrv.models.convert.checkpoint import HandOverError, Metadata, Tensor, UnsupportedError, Weights, read_settings
+from llamasrv.models.convert.checkpoint import (
+    CheckpointWeights,
+    HandOverError,
+    Metadata,
+    Tensor,
+    UnsupportedError,
+    read_settings,
+)
 from llamasrv.models.convert.llama import Llama
 from llamasrv.models.names import CONVERTER_VERSION, PROJECTOR
 from llamasrv.models.sources import Source
@@ -130,7 +137,7 @@ def _own_writer(source: Source, identity: _ModelIdentity, target: Path) -> Write
         kind = HandOverError if method in upstream.QUANTIZATION_METHODS else UnsupportedError
         raise kind(f"its weights are already quantized, with {method}")
     model = _ARCHITECTURES[identity.architecture](source)
-    weights = Weights(source)
+    weights = CheckpointWeights(source)
     tensors = list(model.tensors(weights))
     metadata = {
         "general.name": target.stem.rpartition("-")[0].encode(errors="replace").decode(),

@@ -13,12 +13,12 @@ from llamasrv.native.context import Context, Floats
 from llamasrv.native.model import Model
 from llamasrv.native.weights import Weights
 
-# Those for which llama.cpp has an MTP graph. Others have such weights too, but would run their trunk in its place.
+# llama.cpp has an MTP graph for these architectures. Others with MTP weights would run their trunk in its place.
 MTP_ARCHITECTURES = frozenset(
     "bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 deepseek41 glm-dsa glm4moe glm5-next hy_v3 mellum mimo2 "  # noqa: SIM905
     "nemotron_h_moe qwen35 qwen35moe qwen3next qwen4exp step35 xing4_0".split()
 )
-# Those of the heads that come in a file of their own.
+# A file of one of these architectures holds a head alone.
 HEAD_ARCHITECTURES = ("eagle3", "dflash", "gemma4-assistant")
 DEFAULT_DFLASH_BLOCK = 16
 

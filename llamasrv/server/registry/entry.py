@@ -180,7 +180,7 @@ class ModelEntry:
             return Embedder(name, **self.spec.embedder_options(header.n_ctx_train))
         options = self.spec.llm_options()
         if plan:
-            # Its share decides the sizes. The layers are fitted again, since other programs may have taken memory.
+            # The model's share decides its sizes. Layers are fitted again, since other programs may have taken memory.
             options |= {size: plan.options.get(size) for size in _SHARED_SIZES}
             if not plan.files.projector and "image_hosts" not in self.spec.own:
                 options["image_hosts"] = []  # They were given for the vision models.

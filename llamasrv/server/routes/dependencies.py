@@ -110,10 +110,10 @@ async def in_thread(request: Request, work: Callable[[], T]) -> T:
     return await cancel_on_disconnect(request, asyncio.get_running_loop().run_in_executor(executor, work))
 
 
-async def translated(request: Request, translate: Callable[[], T]) -> T:
-    """Return `translate()`, whose work grows with the body. Only for a small one does it run on the event loop."""
+async def run_by_body_size(request: Request, work: Callable[[], T]) -> T:
+    """Return `work()`, from the event loop if the body is small, and otherwise from a thread."""
     is_small = request_context(request).reservation.body_bytes <= MAX_PLAIN_BYTES
-    return translate() if is_small else await in_thread(request, translate)
+    return work() if is_small else await in_thread(request, work)
 
 
 async def start(request: Request, stream: AsyncStream[T]) -> AsyncStream[T]:

@@ -6,7 +6,7 @@ from array import array
 from dataclasses import dataclass
 
 from llamasrv.engine.kv.prefix_index import common_prefix
-from llamasrv.engine.kv.slot import Slot
+from llamasrv.engine.kv.slot import CacheSlot
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.proposers.base import Chunk
 from llamasrv.engine.spec.proposers.model import MAX_DRAFT_TOKENS, Draft, ModelProposer
@@ -45,7 +45,7 @@ class DraftModelProposer(ModelProposer["array[int]"]):
     def forget(self, sequence: Sequence) -> None:
         self._mapped.pop(sequence, None)
 
-    def trim(self, slot: Slot, length: int) -> None:
+    def trim(self, slot: CacheSlot, length: int) -> None:
         if not length:
             self._drop(slot.seq)
         elif self._shares_vocabulary:  # Otherwise its lengths are not the target's, and the next draft cuts it.
@@ -59,7 +59,7 @@ class DraftModelProposer(ModelProposer["array[int]"]):
         for draft in drafts:
             part = self._uncomputed(draft.chunk)
             if part.size > room:
-                # One batch a step, so that a long prompt does not stall the streams. It drafts once it has caught up.
+                # The drafter catches up by one batch a step, so that a long prompt does not stall the streams.
                 self._run_and_hold(part._replace(tokens=part.tokens[:room], n_outputs=0))
                 break
             if part.size:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamasrv.engine.kv.slot import Slot
+from llamasrv.engine.kv.slot import CacheSlot
 from llamasrv.engine.spec.proposers.base import Chunk
 from llamasrv.engine.spec.proposers.model import Draft, ModelProposer
 from llamasrv.errors import CacheFullError
@@ -51,7 +51,7 @@ class HeadProposer(ModelProposer[Backlog]):
     def __init__(self, name: str, context: DraftContext, target: SequenceMemory, states: HiddenStates) -> None:
         super().__init__(name, context, target)
         self._states = states
-        self._overdue: set[Slot] = set()
+        self._overdue: set[CacheSlot] = set()
 
     def observe(self, chunks: abc.Sequence[Chunk]) -> None:
         super().observe(chunks)
@@ -68,23 +68,24 @@ class HeadProposer(ModelProposer[Backlog]):
         except CacheFullError:
             self._clear()
 
-    def copy(self, source: Slot, target: Slot) -> None:
+    def copy(self, source: CacheSlot, target: CacheSlot) -> None:
         super().copy(source, target)
         if source in self._overdue:
             self._overdue.add(target)
 
-    def trim(self, slot: Slot, length: int) -> None:
+    def trim(self, slot: CacheSlot, length: int) -> None:
         backlog = self._held.get(slot.seq)
         if not length:
             self._drop(slot.seq)
         elif backlog and length < backlog.start:
-            # The last cell that stays was paired with a token that may now differ. Its state is gone, so it has to do.
+            # The head's last remaining cell was computed with the next token, which may now be replaced. The target's
+            # state for that cell is gone, so the cell stays stale. That can only make drafts worse, never the reply.
             self._context.remove_from(slot.seq, length + self._position_offset)
             self._held[slot.seq] = Backlog(length)
         elif backlog:
             self._held[slot.seq] = Backlog(backlog.start, backlog.states[: length - backlog.start])
 
-    def saved_size(self, slot: Slot) -> int:
+    def saved_size(self, slot: CacheSlot) -> int:
         return super().saved_size(slot) + sum(state.nbytes for state in self._held.get(slot.seq, Backlog(0)).states)
 
     def probe(self, seq: int) -> None:
@@ -110,7 +111,7 @@ class HeadProposer(ModelProposer[Backlog]):
         backlog = self._held.get(chunk.slot.seq)
         return bool(backlog and backlog.states and backlog.end == chunk.position and chunk.count == 1)
 
-    def _take(self, slot: Slot, keep: int = 0) -> DraftInput:
+    def _take(self, slot: CacheSlot, keep: int = 0) -> DraftInput:
         """Remove all but the last `keep` states from a slot's backlog, and return them as an input."""
         start, states = self._held[slot.seq]
         count = max(0, len(states) - keep)
@@ -175,13 +176,13 @@ class MtpProposer(RecursiveHeadProposer):
 class SharedCacheMtpProposer(MtpProposer):
     """Gemma 4's assistant, which attends to the target's KV cache and so needs only the last hidden state."""
 
-    def copy(self, source: Slot, target: Slot) -> None:
+    def copy(self, source: CacheSlot, target: CacheSlot) -> None:
         """Do nothing: the target's next pass gives the state that it needs."""
 
-    def saved_size(self, slot: Slot) -> int:
+    def saved_size(self, slot: CacheSlot) -> int:
         return 0
 
-    def save(self, slot: Slot) -> Callable[[Slot], None]:
+    def save(self, slot: CacheSlot) -> Callable[[CacheSlot], None]:
         return lambda _: None
 
     def _set_aside(self, chunk: Chunk, states: Floats) -> None:

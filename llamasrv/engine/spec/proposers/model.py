@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Generic, TypeVar
 
-from llamasrv.engine.kv.slot import Slot
+from llamasrv.engine.kv.slot import CacheSlot
 from llamasrv.engine.spec.acceptance import AcceptanceRate
 from llamasrv.engine.spec.proposers.base import Chunk, Proposal, Proposer
 from llamasrv.errors import CacheFullError
@@ -124,23 +124,23 @@ class ModelProposer(Proposer, ABC, Generic[Held]):
             self._calibration.record_draft(zip(draft.tokens, draft.kinds, strict=True), generated)
             self._acceptance.record_draft(((token, sequence.is_greedy) for token in draft.tokens), generated)
 
-    def copy(self, source: Slot, target: Slot) -> None:
+    def copy(self, source: CacheSlot, target: CacheSlot) -> None:
         if source.seq in self._held:
             self._memory.copy(source.seq, target.seq)
             self._held[target.seq] = copy.copy(self._held[source.seq])
 
     @abstractmethod
-    def trim(self, slot: Slot, length: int) -> None: ...
+    def trim(self, slot: CacheSlot, length: int) -> None: ...
 
-    def saved_size(self, slot: Slot) -> int:
+    def saved_size(self, slot: CacheSlot) -> int:
         return self._memory.state_size(slot.seq) if slot.seq in self._held else 0
 
-    def save(self, slot: Slot) -> Callable[[Slot], None]:
+    def save(self, slot: CacheSlot) -> Callable[[CacheSlot], None]:
         if slot.seq not in self._held:
             return lambda _: None
         held, state = copy.copy(self._held[slot.seq]), self._memory.read_state(slot.seq)
 
-        def restore(slot: Slot) -> None:
+        def restore(slot: CacheSlot) -> None:
             if self._memory.write_state(slot.seq, state):
                 self._held[slot.seq] = copy.copy(held)
 

@@ -53,7 +53,7 @@ class PredictionProposer(LookupProposer):
 
     def _state(self, sequence: Sequence) -> LookupState | None:
         if sequence.request.prediction and sequence not in self._states:
-            # After the end of the prompt, so that the first output token is looked up as the others are.
+            # The index starts with the prompt's last tokens, so that the first output token can be looked up too.
             prompt_end = sequence.tokens[max(0, sequence.prompt_length - MAX_MATCH) : sequence.prompt_length]
             index = build_index(prompt_end + array("i", sequence.request.prediction))
             self._states[sequence] = LookupState(index, sequence.prompt_length)

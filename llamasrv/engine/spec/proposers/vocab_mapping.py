@@ -54,7 +54,7 @@ class VocabMapping:
             return kept
         text = self._text.feed(b"".join(map(self._target.piece, new)))
         start = kept
-        # Never across a control token, after which some tokenizers would add a space each time.
+        # The overlap stops at a control token, after which some tokenizers would add a space each time.
         while start > max(0, kept - OVERLAP) and self._draft.piece(self.tokens[start - 1], special=False):
             start -= 1
         tail = b"".join(map(self._draft.piece, self.tokens[start:]))

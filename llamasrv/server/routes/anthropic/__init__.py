@@ -92,6 +92,6 @@ async def _translate(request: Request, body: CountBody, llm: LLM) -> tuple[list[
         messages = chat_messages(body)
         return messages, chat_options(body, messages), ignored_fields(body)
 
-    messages, options, ignored = await dependencies.translated(request, translate)
+    messages, options, ignored = await dependencies.run_by_body_size(request, translate)
     note_ignored(request, *ignored)
     return messages, dependencies.drop_unusable_reasoning(request, llm, options, _FIELD_NAMES)

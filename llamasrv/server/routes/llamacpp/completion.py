@@ -20,7 +20,7 @@ from llamasrv.server.routes.llamacpp.request import (
     excess_files,
     read_prompts,
 )
-from llamasrv.server.routes.llamacpp.response import Reply
+from llamasrv.server.routes.llamacpp.response import CompletionReply
 
 router = APIRouter(route_class=AnyContentTypeRoute)
 
@@ -36,7 +36,7 @@ async def llama_completion(request: Request) -> Response:
     else:
         prompts, texts = await dependencies.in_thread(request, partial(read_prompts, llm, given))
     stream = llm.aio.stream_complete(prompts, output=output_constraint(body), **_options(body, overrides))
-    return await Reply(model, llm, body, texts).send(request, stream)
+    return await CompletionReply(model, llm, body, texts).send(request, stream)
 
 
 @router.post("/infill", openapi_extra=documented(LlamaInfillBody))
@@ -51,7 +51,7 @@ async def llama_infill(request: Request) -> Response:
     options = _options(body, overrides) | {"suffix": body["input_suffix"], "infill_context": files[dropped:]}
     stream = llm.aio.stream_complete(prefix, output=output_constraint(body), **options)
     with renamed_error_params({"prompt": "input_prefix", "suffix": "input_suffix", "infill_context": "input_extra"}):
-        return await Reply(model, llm, body, [prefix]).send(request, stream)
+        return await CompletionReply(model, llm, body, [prefix]).send(request, stream)
 
 
 def _options(body: CompletionFields, overrides: dependencies.Overrides) -> CompletionOptions:

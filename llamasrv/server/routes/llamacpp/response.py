@@ -35,7 +35,7 @@ class _Choice:
     finish_reason: str | None = None
 
 
-class Reply:
+class CompletionReply:
     """Reads one generation, and writes llama-server's documents for it. `prompts` has the text of each prompt."""
 
     _stream: AsyncStream

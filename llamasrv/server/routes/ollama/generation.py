@@ -29,7 +29,7 @@ from llamasrv.server.routes.ollama.request import (
     output_constraint,
     reasoning_effort,
 )
-from llamasrv.server.routes.ollama.response import Reply
+from llamasrv.server.routes.ollama.response import OllamaReply
 
 router = APIRouter(route_class=AnyContentTypeRoute)
 
@@ -42,9 +42,9 @@ async def ollama_chat(request: Request) -> Response:
     if not (given := body.get("messages")):
         return await _load(request, body, is_chat=True)
     name, llm, overrides = await dependencies.llm_for(request, model_selector(request, body.get("model")))
-    reply = Reply(request, body.get("model") or tagged(name), is_chat=True)
+    reply = OllamaReply(request, body.get("model") or tagged(name), is_chat=True)
     options |= {**overrides, "tools": body.get("tools"), "continue_final_message": is_prefill(given)}
-    messages = await dependencies.translated(request, partial(chat_messages, given))
+    messages = await dependencies.run_by_body_size(request, partial(chat_messages, given))
     output = output_constraint(request, body)
     stream = llm.aio.stream(messages, output=output, **await _with_reasoning(request, llm, body, options))
     return await reply.send(stream, is_streamed=body.get("stream", True))
@@ -58,7 +58,7 @@ async def ollama_generate(request: Request) -> Response:
     if not (body.setdefault("prompt", "") or body.get("suffix") or body.get("images")):
         return await _load(request, body, is_chat=False)
     name, llm, overrides = await dependencies.llm_for(request, model_selector(request, body.get("model")))
-    reply = Reply(request, body.get("model") or tagged(name), is_chat=False)
+    reply = OllamaReply(request, body.get("model") or tagged(name), is_chat=False)
     options |= overrides
     output, context = output_constraint(request, body), None
     if raw or body.get("suffix"):
@@ -67,8 +67,8 @@ async def ollama_generate(request: Request) -> Response:
         options["suffix"] = None if raw else body["suffix"]
         stream = llm.aio.stream_complete(body["prompt"], output=output, **only(CompletionOptions, options))
     else:
-        given = await dependencies.translated(request, partial(conversation, body))
-        messages = await dependencies.translated(request, partial(chat_messages, given))
+        given = await dependencies.run_by_body_size(request, partial(conversation, body))
+        messages = await dependencies.run_by_body_size(request, partial(chat_messages, given))
         stream = llm.aio.stream(messages, output=output, **await _with_reasoning(request, llm, body, options))
         context = partial(encode_context, given)
     return await reply.send(stream, is_streamed=body.get("stream", True), context=context)
@@ -85,6 +85,6 @@ async def _load(request: Request, body: GenerationFields, *, is_chat: bool) -> R
     name, model = registry(request).find(selector["model"])
     if body.get("keep_alive") not in (0, "0", "0s", "0m", "0h"):
         await dependencies.vocabulary(request, selector)
-    return Reply(request, body.get("model") or tagged(name), is_chat=is_chat).empty(
+    return OllamaReply(request, body.get("model") or tagged(name), is_chat=is_chat).empty(
         "load" if model.instance else "unload"
     )

@@ -19,7 +19,7 @@ from llamasrv.server.routes import dependencies
 from llamasrv.server.routes.ollama.protocol import line, line_stream, nanoseconds, timestamp
 
 
-class Reply:
+class OllamaReply:
     """Writes the documents of one reply. Create it once the model is loaded, which ends `load_duration`."""
 
     def __init__(self, request: Request, model: str, *, is_chat: bool) -> None:

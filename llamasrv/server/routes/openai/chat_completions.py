@@ -33,7 +33,7 @@ async def create_chat_completion(request: Request) -> Response:
     """OpenAI's chat completions, with llama.cpp's samplers as further fields."""
     body = await read_body(request, ChatBody)
     model, llm, overrides = await dependencies.llm_for(request, body)
-    note_ignored(request, *await dependencies.translated(request, lambda: _unused_fields(body)))
+    note_ignored(request, *await dependencies.run_by_body_size(request, lambda: _unused_fields(body)))
     options = dependencies.drop_unusable_reasoning(request, llm, _options(body, overrides))
     stream = llm.aio.stream(body["messages"], output=output_constraint(body), **options)
     if body.get("stream"):

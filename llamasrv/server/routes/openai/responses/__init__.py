@@ -127,14 +127,14 @@ async def delete_response(request: Request, id: str) -> Response:
 async def _translate(request: Request, body: ResponseBody, llm: LLM) -> Chat:
     """Translate the body, with the stored items that it refers to, and report the fields that are not acted on."""
     history, items = _history(request, body), input_items(body)
-    references = await dependencies.translated(request, partial(item_references, items))
+    references = await dependencies.run_by_body_size(request, partial(item_references, items))
     items = _resolved(request, items, references)
 
     def translate() -> Chat:
         tools = client_tools(body, history + items)
         return Chat(history + items, chat_messages(body, history, items), tools, chat_options(body, tools))
 
-    chat = await dependencies.translated(request, translate)
+    chat = await dependencies.run_by_body_size(request, translate)
     note_ignored(request, *ignored_advice(body), *chat.tools.skipped)
     dependencies.drop_unusable_reasoning(request, llm, chat.options, _FIELD_NAMES)
     return chat
