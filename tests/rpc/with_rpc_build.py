@@ -21,12 +21,14 @@ from llamasrv.errors import ClosedError, ModelError, RequestError
 from llamasrv.native import raw
 from llamasrv.native.devices import machine
 from llamasrv.native.devices import rpc as _rpc
+from llamasrv.native.devices.placement import Placement
 from llamasrv.profiling.servers import free_port
 from tests.engine import test_memory_kinds as scenarios
 from tests.engine.drafting import make_drafts_free
 from tests.rpc.workers import two_workers, worker
-from tests.support.plans import planned, used
+from tests.support.plans import context_size, planned, used
 from tests.support.servers import eventually
+from tests.support.tiny_heads import write_mtp
 from tests.support.tiny_models import write_tiny_adapter
 
 MIB = 2**20
@@ -144,6 +146,19 @@ def test_the_estimate_is_what_llama_cpp_puts_on_each_worker(model, load_placemen
     chosen = planned(model.path, rpc=rpc, **{"n_gpu_layers": -1} | options)
     estimated = [used(chosen, device, "weights") / MIB for device in ("RPC0", "RPC1")]
     assert dict(zip("AB", estimated, strict=True)) == pytest.approx(load_placement(model.path, **options)[1], abs=0.02)
+
+
+@pytest.mark.parametrize("has_mtp", [False, True])
+def test_a_dry_run_on_devices_gives_their_compute_buffers(model_path, tmp_path, rpc, caplog, has_mtp):
+    path = write_mtp(tmp_path / "m.gguf") if has_mtp else model_path
+    placement = Placement({"rpc": rpc})
+    size = context_size(path, devices=tuple(gpu.address for gpu in placement.devices), has_mtp=has_mtp)
+    with native.Model(path, rpc=rpc) as model, caplog.at_level(logging.DEBUG, "llamasrv.native"):
+        model.context(n_ctx=8192).close()
+    real = {name: float(mib) * MIB for name, mib in re.findall(r"(\S+) compute buffer size = +(\S+)", caplog.text)}
+    assert size.host_compute.at(8192) == pytest.approx(real.pop("CPU"), rel=0.05)
+    assert size.compute.at(8192) == pytest.approx(max(real.values()), rel=0.1)
+    assert bool(size.mtp and size.mtp.compute.base) == has_mtp
 
 
 def test_layers_are_fitted_to_the_fullest_worker(model_path, rpc, set_free_memory):
