@@ -228,12 +228,12 @@ def test_a_worker_with_less_memory_than_it_reports_gets_a_smaller_plan(tiny, fol
     with worker(folder) as small:
         room = psutil.Process(small.pid).memory_info().vms + 900 * MIB
         resource.prlimit(small.pid, resource.RLIMIT_AS, (room, room))
-        # Each token takes 1 KiB, so the first plan needs nearly 1 GiB.
+        # Each token takes 1 KiB, and its mask some more, so the first plan needs nearly 1 GiB.
         with LLM(tiny(), rpc=small.endpoint, override_kv={"llama.context_length": 2**20}, n_batch=32) as llm:
             assert 2**18 < llm.n_ctx < 900 * 1024
             scenarios.assert_as_uncached(tiny(), PROMPT, llm.complete(PROMPT, **scenarios.GREEDY))
-    assert re.search(r"ran out of memory with .*n_ctx=10\d{5}.*Trying a smaller plan", caplog.text)
-    assert f"n_ctx={llm.n_ctx}" in caplog.text.partition("Loaded with")[2]
+    assert re.search(r"ran out of memory with .*n_ctx=8\d{5},.*Trying .*n_ctx=5\d{5},", caplog.text)
+    assert f"n_ctx={llm.n_ctx}" in caplog.text.rpartition("Trying")[2]
 
 
 def test_other_models_stay_local_or_share_the_workers(tiny, rpc, caplog):

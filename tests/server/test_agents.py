@@ -69,7 +69,7 @@ def test_the_page_names_the_versions_that_are_tested():
     versions = json.loads((PROGRAMS / "package.json").read_text())["dependencies"]
     pinned = [versions[name] for name in ("@openai/codex", "@anthropic-ai/claude-code", "ai")]
     pinned += re.findall(r"==(.*)", (PROGRAMS / "agent-requirements.txt").read_text())
-    assert sorted(re.findall(r"\| (\d+\.\d+\.\d+) \|", PAGE)) == sorted(pinned)
+    assert sorted(re.findall(r" (\d+\.\d+\.\d+)\b", PAGE)) == sorted(pinned)
 
 
 @pytest.fixture

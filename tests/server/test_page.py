@@ -128,8 +128,10 @@ def test_edit_retry_and_copy(page, short_url):
     for name, copied in (("Copy the code", "  a"), ("Copy the reply", "So:\n```\n  a\n```")):
         press(page, name)
         assert page.evaluate("navigator.clipboard.readText()") == copied
-    with page.expect_request_finished(lambda request: "chat/completions" in request.url):
+    # Chromium reports some streams as aborted although it has read them whole, so the page says when this one ends.
+    with page.expect_response(lambda response: "chat/completions" in response.url):
         press(page, "Retry")
+    expect(page.locator("article").last).to_have_attribute("aria-busy", "false")
     assert bodies[2] == bodies[1]
     page.get_by_role("button", name="Edit").first.click()
     page.keyboard.press("End")
