@@ -33,6 +33,7 @@ def drafts_of(llm, prompt, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"output": Regex("[w-z]{9}-forced-[w-z]{30}")}], ids=["plain", "grammar"])
+@pytest.mark.slow
 def test_the_text_is_that_without_drafts_alone_and_in_a_batch(files, caplog, options):
     prompts = [words(seed, length) for seed, length in enumerate([1, 7, 40, 150, 300])]
     with LLM(files[0], n_threads=1, draft="none") as llm:

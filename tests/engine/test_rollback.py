@@ -29,6 +29,7 @@ def test_a_rejected_draft_is_neither_copied_nor_computed_again(path, monkeypatch
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_sequences_that_come_and_go_keep_their_states(path, seed):
     """Prompts of many lengths arrive beside drafting streams, so that llama.cpp keeps moving their states."""
     choose = random.Random(seed)

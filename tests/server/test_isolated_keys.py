@@ -49,6 +49,7 @@ def test_a_key_neither_traces_nor_unloads_under_another(server):
 @pytest.mark.parametrize("server", [{"cache_ram": 0}, {"cache_ram": 1}], indirect=True, ids=str)
 @pytest.mark.parametrize("fields", [{}, {"seed": 1}], ids=str)
 @pytest.mark.parametrize("length", [10, 400])
+@pytest.mark.slow
 def test_no_flood_and_no_seed_empties_another_keys_cache(server, fields, length):
     cached(server, "alice", SECRET)
     for seed in range(2, 30):
