@@ -53,7 +53,7 @@ class Machine:
             options["n_threads"] or machine.default_threads(),
             placement,
             tuple(usable * gpu.free_bytes for gpu in placement.devices),
-            options["flash_attn"] is not False and all(map(attention.has_per_sequence_attention, placement.devices)),
+            attention.is_per_sequence(placement.devices, options["flash_attn"]),
         )
 
 

@@ -38,11 +38,6 @@ class MemoryKind(Enum):
         """Whether tokens of the last forward pass, such as rejected draft tokens, can always be removed."""
         return self is not MemoryKind.RECURRENT
 
-    @cached_property
-    def has_fixed_state(self) -> bool:
-        """Whether some layers hold a fixed amount for each sequence, however long it is, and nothing for each token."""
-        return self is not MemoryKind.FULL_ATTENTION
-
 
 class SequenceMemory:
     """The sequences of a context, with the state operations that are not public. Lengths are in positions."""

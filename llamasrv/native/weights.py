@@ -154,7 +154,7 @@ class Weights(Owner):
 
     def has_per_sequence_attention(self, flash_attn: bool | None) -> bool:
         """Return whether attention can keep to each sequence's own cells on all of its devices, as a CPU's can."""
-        return flash_attn is not False and all(map(attention.has_per_sequence_attention, self.gpus))
+        return attention.is_per_sequence(self.gpus, flash_attn)
 
     def _complete_params(self, params: Any, repack: bool | None) -> Any:
         """Set the fields of `params` that depend on the file's tensors, and return them."""

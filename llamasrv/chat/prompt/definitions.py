@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from llamasrv.chat.prompt.marks import Marks, renders_whole
@@ -43,8 +44,8 @@ class DefinitionAdapter:
 
     def _form(self, function: Function) -> Callable[[Function], Function] | None:
         key = hashlib.sha256(json.dumps(function).encode()).digest()
-        if form := self._chosen.get(key):
-            return form
+        with suppress(KeyError):
+            return self._chosen[key]
         if len(self._chosen) >= MAX_REMEMBERED:
             self._chosen.clear()
         form = self._chosen[key] = next((form for form in _FORMS if self._renders(form, function)), None)

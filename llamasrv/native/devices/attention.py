@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 
 import numpy as np
@@ -11,6 +12,11 @@ from llamasrv.native.devices.machine import Gpu
 from llamasrv.native.kernels.graph import Graph
 
 HEAD_SIZE, HEADS, KV_HEADS, CELLS = 128, 8, 2, 256
+
+
+def is_per_sequence(gpus: Iterable[Gpu], flash_attn: bool | None) -> bool:
+    """Return whether attention keeps to each sequence's own cells on all of `gpus`, given the `flash_attn` option."""
+    return flash_attn is not False and all(map(has_per_sequence_attention, gpus))
 
 
 def has_per_sequence_attention(gpu: Gpu) -> bool:
