@@ -65,11 +65,11 @@ def test_a_second_turn_computes_only_what_is_new(llm):
 def test_the_kernels_take_every_matmul_and_attention_node(llm):
     if not build.runnable_builds():
         pytest.skip("this machine cannot run them")
-    dispatcher = llm._engine._stepper.runner.context.dispatcher
-    before = {kind: count.taken for kind, count in dispatcher.counts().items()}
+    executor = llm._engine._stepper.runner.context.executor
+    before = {kind: count.taken for kind, count in executor.counts().items()}
     _, steps = run(llm, "json")
-    counts = dispatcher.counts()
+    counts = executor.counts()
     assert [str(kind) for kind, count in counts.items() if count.declined] == []
-    taken = sum(count.taken - before.get(kind, 0) for kind, count in counts.items())
+    taken = sum(count.taken - before.get(kind, 0) for kind, count in counts.items() if "row" not in str(kind))
     # A layer has seven matmuls and one attention, and the output head is one matmul more.
     assert taken == len(steps) * (8 * llm.model.n_layer + 1)

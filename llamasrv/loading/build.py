@@ -80,7 +80,13 @@ def load_projector(chosen: LoadPlan, model: native.Model) -> Projector | None:
     if not (path := chosen.files.projector):
         return None
     options = chosen.options
-    projector = Projector(model, path, n_threads=cast(int, options["n_threads"]), flash_attn=options["flash_attn"])
+    projector = Projector(
+        model,
+        path,
+        n_threads=cast(int, options["n_threads"]),
+        flash_attn=options["flash_attn"],
+        own_kernels=options["own_kernels"],
+    )
     if projector.supports_vision:
         return projector
     projector.close()

@@ -6,6 +6,7 @@ import ctypes
 import math
 import threading
 import weakref
+from contextlib import nullcontext
 from typing import Annotated, Any, Literal, Unpack
 
 import numpy as np
@@ -47,7 +48,8 @@ class ComputeOptions(rope.RopeOptions, total=False):
         ),
     ]
     n_threads: Annotated[
-        int | None, Field(default=None, ge=1, le=512, description="CPU threads. Default: the physical cores available.")
+        int | None,
+        Field(default=None, ge=1, le=512, description="The most CPU threads. Default: the physical cores."),
     ]
     n_batch: Annotated[
         int | None,
@@ -123,20 +125,19 @@ class Context(Owner):
             raise ModelError(f"{model.architecture} is an encoder-decoder model, which llamasrv cannot run.")
         params = context_params(self.options, model.n_ctx_train, model.is_encoder)
         rope.warn_of_unused(self.options, model.metadata)
-        has_kernels = self.options["own_kernels"] and model.bytes_by_type
-        self.dispatcher = selection.new_dispatcher(model.bytes_by_type, params.n_threads) if has_kernels else None
-        if self.dispatcher:
-            self.dispatcher.install(params)
+        has_kernels = self.options["own_kernels"]
+        executor = selection.new_executor(model.bytes_by_type, is_repacked=model._is_repacked) if has_kernels else None
+        self.executor = executor
         self._adjust(params)
-        with logs.captured_errors() as errors:
+        with logs.captured_errors() as errors, executor.adopting() if executor else nullcontext():
             address = raw.llama_init_from_model(model._handle, params)
         if not address:
             raise ModelError(f"Cannot create a context of {params.n_ctx} tokens: {logs.reason(errors)}")
         self._lock = threading.RLock()
-        threads = threadpool.new_pool(params.n_threads)
-        raw.llama_attach_threadpool(address, threads, threads)
-        kernels = [self.dispatcher.handle] if self.dispatcher else []
-        super().__init__(address, raw.llama_free, model, threads, *kernels, *self._dependencies)
+        threads = executor.handle if executor else threadpool.new_pool(params.n_threads)
+        if not executor:
+            raw.llama_attach_threadpool(address, threads, threads)
+        super().__init__(address, raw.llama_free, model, threads, *self._dependencies)
         self.model = model
         # llama.cpp rounds the KV cache up; holding to the size asked for keeps limits predictable.
         self.n_ctx: int = min(given["n_ctx"] or params.n_ctx, raw.llama_n_ctx(address))
@@ -156,9 +157,10 @@ class Context(Owner):
 
     @property
     def has_own_matmul(self) -> bool:
-        """Whether our kernels multiply most of the weights."""
+        """Whether our kernels multiply most of the weights that are on the CPU."""
         model = self.model
-        return bool(self.dispatcher) and not model._is_repacked and selection.covers_most(model.bytes_by_type)
+        is_readable = not (model._is_repacked or model.is_wholly_on_gpus)
+        return bool(self.executor) and is_readable and selection.covers_most(model.bytes_by_type)
 
     def _adjust(self, params: Any) -> None:
         """Lets a subclass change llama.cpp's parameters before the context is made."""
@@ -198,12 +200,10 @@ class Context(Owner):
     def _process(self, outputs: list[int]) -> None:
         """Start the forward pass of `_native_batch`. The caller holds the lock."""
         handle, batch = self._handle, self._native_batch
-        threadpool.claim_openmp_team()
+        if not self.executor:
+            self._share_ggml_threads()
         with logs.captured_errors() as errors:
             self._outputs = []
-            if (n_threads := threadpool.share_of_cores(self.n_threads)) != self._threads_in_use:
-                self._threads_in_use = n_threads
-                raw.llama_set_n_threads(handle, n_threads, n_threads)
             status = raw.llama_process(handle, raw.LLAMA_PROCESS_TYPE_DECODE, batch)
             if status == 0:
                 self._outputs = outputs
@@ -216,6 +216,13 @@ class Context(Owner):
                 raise DecodeError(f"The forward pass ran out of memory: {logs.reason(errors)}. {advice}")
             else:
                 raise DecodeError(f"The forward pass failed with status {status}: {logs.reason(errors)}")
+
+    def _share_ggml_threads(self) -> None:
+        """Fit ggml's threads to the cores that this process's other contexts leave. An executor does that itself."""
+        threadpool.claim_openmp_team()
+        if (n_threads := threadpool.share_of_cores(self.n_threads)) != self._threads_in_use:
+            self._threads_in_use = n_threads
+            raw.llama_set_n_threads(self._handle, n_threads, n_threads)
 
     def logits(self, index: int = -1, *, copy: bool = True) -> Floats:
         """The logits after token `index` of the last batch; -1 is its last output.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +16,10 @@ from llamasrv.errors import DecodeError, ModelError, RequestError
 from llamasrv.native import raw
 from llamasrv.native import raw_mtmd as mtmd
 from llamasrv.native.context import Context, Floats
+from llamasrv.native.kernels import selection
 from llamasrv.native.model import Model
 from llamasrv.native.runtime import logs
+from llamasrv.native.runtime.gguf_header import read_contents
 from llamasrv.native.runtime.handles import Handle, Owner
 
 # DeepSeek-V4 aligns an image to blocks of this many cells, so the text before it counts modulo this.
@@ -46,17 +49,20 @@ class Tile:
 class Projector(Owner):
     """An `mtmd_context`. Any thread may `tokenize`, but only one at a time may `encode`."""
 
-    def __init__(self, model: Model, path: Path, *, n_threads: int, flash_attn: bool | None) -> None:
+    def __init__(
+        self, model: Model, path: Path, *, n_threads: int, flash_attn: bool | None, own_kernels: bool = True
+    ) -> None:
         params = mtmd.mtmd_context_params_default()
         # Left to choose, mtmd might take another model's RPC worker.
         params.device = next((gpu.address for gpu in model.gpus if gpu.backend != "RPC"), None)
         params.n_threads, params.use_gpu, params.print_timings = n_threads, bool(params.device), False
         params.flash_attn_type = raw.LLAMA_FLASH_ATTN_TYPE_AUTO if flash_attn is None else flash_attn
-        with logs.captured_errors() as errors:
+        executor = selection.new_executor(read_contents(path).bytes_by_type) if own_kernels else None
+        with logs.captured_errors() as errors, executor.adopting() if executor else nullcontext():
             address = mtmd.mtmd_init_from_file(os.fsencode(path), model._handle, params)
         if not address:
             raise ModelError(f"Cannot use {path} as the projector of {model.path.name}: {logs.reason(errors)}")
-        super().__init__(address, mtmd.mtmd_free, model)
+        super().__init__(address, mtmd.mtmd_free, model, *([executor.handle] if executor else []))
         self.supports_vision = mtmd.mtmd_support_vision(address)
         """Some projectors are for audio only."""
         self.is_causal = not mtmd.mtmd_decode_use_non_causal(address, None)

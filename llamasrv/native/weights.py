@@ -107,7 +107,7 @@ class Weights(Owner):
             placement.check_rules(read_contents(self.path).sizes)
         params = _params(self.path, options, placement, vocab_only)
         self.bytes_by_type: dict[int, int] = {}
-        """Empty where the kernels cannot run."""
+        """The size of its weights of each ggml type."""
         files = file_versions(self.path)
         self._overrides = cast(dict[str, str], options["override_kv"])
         log: list[str] = []
@@ -159,8 +159,7 @@ class Weights(Owner):
     def _complete_params(self, params: Any, repack: bool | None) -> Any:
         """Set the fields of `params` that depend on the file's tensors, and return them."""
         with suppress(ModelError):  # The load itself then says what is wrong with the file.
-            # With any other device, the kernels could not tell which nodes the CPU is going to compute.
-            if not (params.vocab_only or self.placement.devices):
+            if not params.vocab_only:
                 self.bytes_by_type = read_contents(self.path).bytes_by_type
             if self._wants_mtp:
                 contents = read_contents(self.path)

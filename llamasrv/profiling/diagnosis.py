@@ -167,7 +167,7 @@ def _check_kernels(wanted: bool) -> Check:
         return Check("kernels", "note", "llamasrv's own kernels are switched off, and would be faster here.", fix)
     try:
         # Where no build compiles, loading the simplest gives the reason.
-        library = build.default_library() or build.load(builds[-1])
+        library = build.default_library() or build.KernelLibrary(builds[-1])
     except LlamasrvError as error:
         return _problem("kernels", error)
     return Check("kernels", "ok", f"On the CPU, llamasrv's own compute matmul and attention, in {library.build}.")
@@ -184,13 +184,13 @@ def _check_nodes(path: Path, options: DoctorOptions) -> Check:
             context.decode(batch)
     except LlamasrvError as error:
         return Check("nodes", "skipped", str(error))
-    dispatcher = context.dispatcher
-    if not (dispatcher and (counts := dispatcher.counts())):
+    executor = context.executor
+    if not (executor and (counts := executor.counts())):
         return Check("nodes", "skipped", "The kernels saw no node of this model.")
     listed = ", ".join(f"{kind} {taken} and {declined}" for kind, (taken, declined) in counts.items())
     detail = f"Nodes of one pass that llamasrv's kernels took and declined: {listed}."
-    library = dispatcher.library
-    types = filter(library.has_matmul_for, model.bytes_by_type)
+    library = executor.library
+    types = library.load_types(model.bytes_by_type)
     speeds = [f"{raw.ggml_type_name(type_).decode()} {timing.speedup(library, type_):.1f}" for type_ in types]
     if speeds:
         detail += f" Times as fast as llama.cpp's matmul, as measured in {timing.folder()}: {', '.join(speeds)}."

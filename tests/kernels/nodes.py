@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import struct
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
@@ -12,8 +11,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 from llamasrv.native import raw
-from llamasrv.native.kernels import build
-from llamasrv.native.kernels.dispatcher import OP_NAMES, Dispatcher, NodeKind
+from llamasrv.native.kernels import build, codebooks
+from llamasrv.native.kernels.executor import OP_NAMES, Executor, NodeKind
+from llamasrv.native.kernels.graph import Graph
 
 Type = gguf.GGMLQuantizationType
 DTYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32}
@@ -59,35 +59,24 @@ def node(op, shape, sources):
     return result
 
 
-class CustomParams(ctypes.Structure):
-    """The `op_params` of a GGML_OP_CUSTOM node."""
-
-    _fields_ = (
-        ("function", ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)),
-        ("tasks", ctypes.c_int),
-        ("argument", ctypes.c_void_p),
-    )
-
-
-def dispatcher_for_all(library):
-    """Return a dispatcher with every kind of node enabled."""
-    kinds = [NodeKind(op, type_) for op in OP_NAMES for type_ in range(raw.GGML_TYPE_COUNT)]
-    return Dispatcher(library, kinds, MAX_THREADS)
+def executor_for_all(library):
+    """Return an executor with every kind of node enabled."""
+    return Executor(library, [NodeKind(op, type_) for op in OP_NAMES for type_ in range(raw.GGML_TYPE_COUNT)])
 
 
 class InProcess:
-    """Computes nodes as ggml would, with one dispatcher for all. A declined node gives None."""
+    """Computes nodes on a backend that one executor has adopted. A declined node gives None."""
 
     def __init__(self, name):
         self.build = name
-        self.dispatcher = dispatcher_for_all(build.load(name))
+        self.executor = executor_for_all(build.KernelLibrary(name))
 
     def __call__(self, node, threads=1):
-        if not self.dispatcher.try_take(ctypes.pointer(node)):
+        self.executor.library.load_types([node.sources[0].type])
+        if not self.executor.takes(ctypes.pointer(node)):
             return None
-        custom, address = CustomParams.from_buffer(node.op_params), ctypes.addressof(node)
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda index: custom.function(address, index, threads, custom.argument), range(threads)))
+        with Graph(threads, self.executor) as graph:
+            graph.run(graph.prepare(ctypes.pointer(node)))
         return node.array
 
 
@@ -96,16 +85,24 @@ class InSubprocess:
 
     def __init__(self, folder, name, compiler, emulator=()):
         includes = ["-I", build.SOURCES, "-I", raw.library.include_folder()]
-        source, program = Path(__file__).with_name("run_node.c"), folder / "run_node"
-        flags = ["-O2", "-pthread", *WARNINGS, *build.program(name).flags, *includes]
-        subprocess.run([*compiler, *flags, source, "-lm", "-o", program], check=True)
-        self.build = name
-        self.command = [*emulator, program]
+        self.compiler = [*compiler, "-O1", *WARNINGS, *build.program(name).flags, *includes]
+        self.build, self.folder, self.emulator = name, folder, emulator
+        subprocess.run([*self.compiler, "-c", Path(__file__).with_name("run_node.c"), "-o", folder / "main.o"], check=True)
+
+    def program(self, type_name):
+        """Return the program that has the matmul of this type."""
+        if not (program := self.folder / type_name).exists():
+            names = [f"-DTYPE={type_name}", f"-Dweight_type_{type_name}=code", f"-Dcodebook_{type_name}=codebook_of"]
+            files = [build.SOURCES / "gemm_panel.c", self.folder / "main.o"]
+            subprocess.run([*self.compiler, *names, *files, "-lm", "-o", program], check=True)
+        return program
 
     def __call__(self, node, threads=1):
-        parts = [struct.pack("q", threads)]
+        type_ = node.sources[0].type if node.sources[0].type in build.weight_types() else raw.GGML_TYPE_F32
+        codebook = codebooks.encoded(type_name := build.weight_types()[type_])
+        parts = [struct.pack("qqq", threads, type_, len(codebook)), codebook]
         for one in (node, *node.sources):
             parts += [bytes(one), struct.pack("q", one.array.nbytes), ctypes.string_at(one.data, one.array.nbytes)]
-        done = subprocess.run(self.command, input=b"".join(parts), capture_output=True)
+        done = subprocess.run([*self.emulator, self.program(type_name)], input=b"".join(parts), capture_output=True)
         assert done.returncode in (0, 3), done.stderr.decode()
         return None if done.returncode else np.frombuffer(done.stdout, np.float32).reshape(node.array.shape)

@@ -9,17 +9,24 @@ from llamasrv.native import raw
 from tests.kernels.nodes import Type, node, seeds, tensor, thread_counts
 
 SCALE = 0.125
+CACHE_TYPES = st.sampled_from([Type.F16, Type.F16, Type.Q8_0, Type.Q4_0])
+# A quantized cache is an array of bytes, whose dtype's metadata has its type.
+BYTES = {type_: np.dtype(np.uint8, metadata={"type": type_}) for type_ in (Type.Q8_0, Type.Q4_0)}
 
 
-def attention(queries, keys, values, mask, *, cells=None, sinks=None, softcap=0.0):
-    """Return a flash attention node. Each array's axes are slice, head, row and width. A uint8 cache is q8_0."""
+def quantized_type(cache):
+    return cache.dtype.metadata and cache.dtype.metadata["type"]
+
+
+def attention(queries, keys, values, mask, *, cells=None, sinks=None, softcap=0.0, max_bias=0.0):
+    """Return a flash attention node. Each array's axes are slice, head, row and width."""
     slices, heads, tokens, _ = queries.shape
     # In llama.cpp's cache a row holds all heads.
-    cache = [tensor(part, Type.Q8_0 if part.dtype == np.uint8 else None, swapped=True) for part in (keys, values)]
-    optional = [None if part is None else tensor(part) for part in (sinks, cells)]
+    cache = [tensor(part, quantized_type(part), swapped=True) for part in (keys, values)]
+    optional = [None if part is None else tensor(part) for part in (mask, sinks, cells)]
     shape = slices, tokens, heads, cache[1].ne[0]
-    result_node = node(raw.GGML_OP_FLASH_ATTN_EXT, shape, [tensor(queries), *cache, tensor(mask), *optional])
-    result_node.op_params[0], result_node.op_params[2] = np.float32([SCALE, softcap]).view(np.int32)
+    result_node = node(raw.GGML_OP_FLASH_ATTN_EXT, shape, [tensor(queries), *cache, *optional])
+    result_node.op_params[:3] = np.float32([SCALE, max_bias, softcap]).view(np.int32).tolist()
     return result_node
 
 
@@ -37,21 +44,25 @@ def random_mask(random, pattern, slices, tokens, columns):
     return np.where(visible, random.normal(size=shape), -np.inf).astype(np.float16)
 
 
-def operands(seed, slices=1, kv_heads=1, group=1, tokens=1, widths=(64, 64), columns=256, pattern="half", q8=(0, 0)):
+def operands(seed, slices=1, kv_heads=1, group=1, tokens=1, widths=(64, 64), columns=256, pattern="half", types=(Type.F16,) * 2):
     random = np.random.default_rng(seed)
     queries = random.normal(0, 10 ** random.uniform(-1, 1.5), (slices, kv_heads * group, tokens, widths[0]))
     cache = [random.normal(size=(1, kv_heads, columns, width)).astype(np.float32) for width in widths]
-    types = [Type.Q8_0 if is_q8 and width % 32 == 0 else Type.F16 for is_q8, width in zip(q8, widths, strict=True)]
+    types = [type_ if width % 32 == 0 else Type.F16 for type_, width in zip(types, widths, strict=True)]
+    cache = [gguf.quantize(part, type_).view(BYTES.get(type_, np.float16)) for part, type_ in zip(cache, types, strict=True)]
     mask = random_mask(random, pattern, slices, tokens, columns)
-    return queries.astype(np.float32), *map(gguf.quantize, cache, types), mask
+    return queries.astype(np.float32), *cache, mask
 
 
-def reference_attention(queries, keys, values, mask, cells, sinks, softcap):
+def reference_attention(queries, keys, values, mask, cells, sinks, softcap, max_bias=0):
     group = queries.shape[1] // keys.shape[1]
-    keys, values = (gguf.dequantize(part, Type.Q8_0) if part.dtype == np.uint8 else part for part in (keys, values))
+    keys, values = (gguf.dequantize(part, quantized_type(part) or Type.F16) for part in (keys, values))
     keys, values = (part[0][:, cells].swapaxes(0, 1).repeat(group, 1).astype(float) for part in (keys, values))
     scores = SCALE * np.einsum("shtw,shcw->shtc", queries, keys)
-    scores = (softcap * np.tanh(scores / softcap) if softcap else scores) + mask
+    # ALiBi's slopes, for a number of heads that need not be a power of two.
+    power = 2 ** int(np.log2(heads := queries.shape[1]))
+    exponents = np.r_[np.arange(1, power + 1) / power, np.arange(1, 2 * (heads - power), 2) / (2 * power)]
+    scores = (softcap * np.tanh(scores / softcap) if softcap else scores) + 2 ** (-max_bias * exponents[:, None, None]) * mask
     sinks = np.full(queries.shape[1], -1e9) if sinks is None else sinks
     scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))], axis=3)
     weights = np.exp(scores - scores.max(axis=3, keepdims=True))
@@ -72,9 +83,10 @@ def reference_attention(queries, keys, values, mask, cells, sinks, softcap):
     widths=st.sampled_from([(16, 16), (64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)]),
     columns=st.sampled_from([7, 48, 256, 300, 600]),
     pattern=st.sampled_from(["sparse", "half", "causal", "window", "three sequences", "shared prefix"]),
-    q8=st.tuples(st.booleans(), st.booleans()),
+    types=st.tuples(CACHE_TYPES, CACHE_TYPES),
+    max_bias=st.sampled_from([0, 8]),
 )
-def test_attention_matches_numpy(compute, seed, threads, has_cells, has_sinks, softcap, **shape):
+def test_attention_matches_numpy(compute, seed, threads, has_cells, has_sinks, softcap, max_bias, **shape):
     queries, keys, values, mask = operands(seed, **shape)
     random = np.random.default_rng(seed)
     cells = np.tile(np.arange(shape["columns"], dtype=np.int32), (shape["slices"], 1))
@@ -82,14 +94,21 @@ def test_attention_matches_numpy(compute, seed, threads, has_cells, has_sinks, s
         cells, shared = cells[:, random.permutation(shape["columns"])], random.integers(shape["columns"])
         cells[:, shared:] = random.permuted(cells[:, shared:], axis=1)
     sinks = random.normal(0, 3, queries.shape[1]).astype(np.float32) if has_sinks else None
-    expected = reference_attention(queries, keys, values, mask, cells, sinks, softcap)
+    expected = reference_attention(queries, keys, values, mask, cells, sinks, softcap, max_bias)
     # Cells that are masked for every token may hold anything, and ggml pads its lists with -1.
     is_seen = np.isfinite(mask).any(axis=(1, 2))
     for part in (keys, values):
         part.view(np.uint8)[:, :, np.setdiff1d(cells, cells[is_seen])] = 0xFF
     listed = np.where(is_seen, cells, -1) if has_cells else None
-    result = compute(attention(queries, keys, values, mask, cells=listed, sinks=sinks, softcap=softcap), threads)
+    features = {"cells": listed, "sinks": sinks, "softcap": softcap, "max_bias": max_bias}
+    result = compute(attention(queries, keys, values, mask, **features), threads)
     np.testing.assert_allclose(result, expected, atol=2e-4)
+
+
+def test_without_a_mask_every_token_sees_every_cell(compute):
+    queries, keys, values, mask = operands(0, kv_heads=3, tokens=70, columns=300)
+    expected = reference_attention(queries, keys, values, np.zeros_like(mask), np.arange(300)[None], None, 0)
+    np.testing.assert_allclose(compute(attention(queries, keys, values, None), 2), expected, atol=2e-4)
 
 
 def test_the_largest_heads_and_groups_fit(compute):
@@ -118,7 +137,7 @@ def test_unsupported_nodes_are_left_to_ggml(compute):
     extra_source.src[6] = extra_source.src[0]
     extra_source.sources.append(extra_source.sources[0])
     declined = [
-        *map(with_param, [1, 3, *range(5, 16)]),  # The first is ALiBi's.
+        *map(with_param, [3, *range(5, 16)]),
         extra_source,
         attention(*operands(0, widths=(72, 72))),
         attention(*operands(0, widths=(592, 64))),

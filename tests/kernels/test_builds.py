@@ -39,9 +39,10 @@ def test_a_processor_gets_the_builds_that_it_can_run(monkeypatch, flags, builds)
 def test_the_kernels_compile_without_a_warning(compiler, name, tmp_path):
     if not shutil.which(compiler):
         pytest.skip(f"needs {compiler}")
-    program = build.program(name)
-    flags = ["-O2", "-c", *WARNINGS, *program.flags, "-I", raw.library.include_folder(), "-o", tmp_path / "out.o"]
-    assert subprocess.run([compiler, *flags, program.source], capture_output=True, text=True).stderr == ""
+    # One type of each kind of unpacker stands for the others, whose code the compiler reads too.
+    for program in (build.program(name, type_name) for type_name in (None, "Q4_K", "Q5_1", "IQ2_XS", "F32")):
+        flags = ["-O2", "-c", *WARNINGS, *program.flags, "-I", raw.library.include_folder(), "-o", tmp_path / "out.o"]
+        assert subprocess.run([compiler, *flags, program.source], capture_output=True, text=True).stderr == ""
 
 
 @pytest.mark.usefixtures("our_kernels")
@@ -67,4 +68,4 @@ def test_a_build_that_does_not_compile_gives_way_to_the_next(monkeypatch):
 @pytest.mark.usefixtures("our_kernels")
 def test_the_kernels_need_no_writable_cache_folder(monkeypatch):
     monkeypatch.setenv("LLAMASRV_CACHE_DIR", "/proc/none")
-    assert build.load(build.runnable_builds()[0]).has_matmul_for(raw.GGML_TYPE_Q4_K)
+    assert build.KernelLibrary(build.runnable_builds()[0]).load_types([raw.GGML_TYPE_Q4_K]) == [raw.GGML_TYPE_Q4_K]

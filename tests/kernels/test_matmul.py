@@ -12,13 +12,15 @@ from tests.kernels.nodes import MIN_AMX_TOKENS, Type, node, seeds, tensor, threa
 # The quantized types, with the byte offsets of the float16 scales in a block. All other bytes may hold anything.
 SCALE_OFFSETS = {
     **{type_: [0] for type_ in (Type.Q8_0, Type.Q5_0, Type.Q4_0, Type.IQ4_NL, Type.IQ4_XS)},
-    Type.Q4_K: [0, 2],
-    Type.Q5_K: [0, 2],
+    **{type_: [0] for type_ in (Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S)},
+    **{type_: [0, 2] for type_ in (Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K)},
+    Type.Q2_K: [80, 82],
+    Type.Q3_K: [108],
     Type.Q6_K: [208],
     Type.MXFP4: [],
 }
 PREC_F32, PREC_BF16, PREC_Q8 = 10, 15, 30
-WEIGHT_TYPES = [*SCALE_OFFSETS, Type.F16, Type.BF16]
+WEIGHT_TYPES = [*SCALE_OFFSETS, Type.F32, Type.F16, Type.BF16]
 token_counts = st.integers(1, 20) | st.integers(32, 70) | st.just(300)
 each_type = pytest.mark.parametrize("type_", WEIGHT_TYPES, ids=lambda type_: type_.name)
 
@@ -154,8 +156,7 @@ def test_unsupported_nodes_are_left_to_ggml(compute):
         node(raw.GGML_OP_MUL_MAT, (2, 32), [tensor(weights, Type.Q8_0), tensor(inputs), None, tensor(inputs)]),
         matmul(Type.Q8_0, weights, inputs.astype(np.float16)),
         matmul(Type.Q8_0, weights.reshape(2, 16, -1), inputs),
-        matmul(Type.Q4_1, np.zeros((32, 40), np.uint8), inputs),
-        matmul(None, np.zeros((32, 64), np.float32), inputs),
+        matmul(Type.Q8_1, np.zeros((32, 2 * gguf.GGML_QUANT_SIZES[Type.Q8_1][1]), np.uint8), inputs),
         matmul(None, np.zeros((32, 24), np.float16), inputs[:, :24]),
     ]
     assert [index for index, case in enumerate(declined) if compute(case) is not None] == []

@@ -23,10 +23,10 @@ def model(model_path, our_kernels):
 
 
 def declined(context):
-    """Return the kinds of node that were left to ggml, other than float32 matmuls, for which there is no kernel."""
-    counts = context.dispatcher.counts()
+    """Return the kinds of node that were left to ggml, other than row operations, some of which are on narrow rows."""
+    counts = context.executor.counts()
     assert any(count.taken for count in counts.values())
-    return {str(kind) for kind, count in counts.items() if count.declined} - {"f32 matmul"}
+    return {str(kind) for kind, count in counts.items() if count.declined} - {"f32 row operation"}
 
 
 def logprobs(model, **options):
@@ -68,7 +68,7 @@ def test_each_architecture_gives_ggmls_logits(tiny, tmp_path, kind, quantization
     with native.Model(tmp_path / "model.gguf") as model:
         context = model.context(n_ctx=256, n_threads=2)
         ours, theirs = rows(context), rows(model.context(n_ctx=256, n_threads=1, own_kernels=False))
-        taken = {str(kind) for kind, count in context.dispatcher.counts().items() if count.taken}
+        taken = {str(kind) for kind, count in context.executor.counts().items() if count.taken}
         # Mamba's matrix for the time step is only four wide.
         assert declined(context) == ({"f16 matmul"} if kind == "recurrent" else set())
     assert f"{quantization.lower()} matmul" in taken
@@ -101,7 +101,7 @@ def test_a_q4_k_m_model_uses_the_kernels_by_default():
         context = llm._engine._stepper.runner.context
         assert context.has_own_matmul
         assert declined(context) == set()
-        assert {"q4_K matmul", "q6_K matmul", "q5_0 matmul"} < set(map(str, context.dispatcher.counts()))
+        assert {"q4_K matmul", "q6_K matmul", "q5_0 matmul"} < set(map(str, context.executor.counts()))
 
 
 def test_an_embedder_can_turn_the_kernels_off(model_path):

@@ -37,26 +37,26 @@ import sys
 from pathlib import Path
 
 from llamasrv.native.kernels import selection
-from llamasrv.native.kernels.dispatcher import Dispatcher
+from llamasrv.native.kernels.executor import Executor
 from llamasrv.profiling.gate.meter import Meter
 
 selection.MIN_SPEEDUP = 0
-dispatchers, install, read = [], Dispatcher.install, Meter.read
+executors, adopting, read = [], Executor.adopting, Meter.read
 
 
-def install_and_keep(dispatcher, params):
-    dispatchers.append(dispatcher)
-    install(dispatcher, params)
+def adopt_and_keep(executor):
+    executors.append(executor)
+    return adopting(executor)
 
 
 def read_and_log(meter, **keywords):
-    counts = [item for dispatcher in dispatchers for item in dispatcher.counts().items()]
+    counts = [item for executor in executors for item in executor.counts().items()]
     with Path(__file__).with_name(f"{sys.argv[1]}.log").open("a") as log:
         print(sum(count.taken for kind, count in counts if str(kind) == "q8_0 matmul"), file=log)
     return read(meter, **keywords)
 
 
-Dispatcher.install, Meter.read = install_and_keep, read_and_log
+Executor.adopting, Meter.read = adopt_and_keep, read_and_log
 """
 # Makes each step of an engine four times as long, and each forward pass on our kernels eight times.
 SLOW_DOWN = """
@@ -64,9 +64,9 @@ from time import perf_counter, sleep
 
 from llamasrv.engine.core import Engine
 from llamasrv.native import raw
-from llamasrv.native.kernels.dispatcher import Dispatcher
+from llamasrv.native.kernels.executor import Executor
 
-start_engine, install = Engine.__init__, Dispatcher.install
+start_engine, adopting = Engine.__init__, Executor.adopting
 
 
 def start_slow_engine(engine, *arguments):
@@ -75,8 +75,7 @@ def start_slow_engine(engine, *arguments):
         engine._observers = [*engine._observers, lambda step: sleep(3 * (step.end - step.start))]
 
 
-def install_slow_kernels(dispatcher, params):
-    install(dispatcher, params)
+def adopt_with_slow_kernels(executor):
     process = raw.llama_process
 
     def slow_process(*arguments):
@@ -86,9 +85,10 @@ def install_slow_kernels(dispatcher, params):
         return status
 
     raw.llama_process = slow_process
+    return adopting(executor)
 
 
-Engine.__init__, Dispatcher.install = start_slow_engine, install_slow_kernels
+Engine.__init__, Executor.adopting = start_slow_engine, adopt_with_slow_kernels
 """
 
 

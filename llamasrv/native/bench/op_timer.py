@@ -61,13 +61,14 @@ def _describe(tensor: Any, has_own_kernel: bool) -> Node:
         # Its result is the whole cache, of which it writes only these rows.
         type_source = tensor
         m, n = first.ne[0], first.ne[1] * first.ne[2] * first.ne[3]
+    is_on_cpu = not tensor.buffer or _buffer_function("is_host", ctypes.c_bool)(tensor.buffer)
     return Node(
         op=raw.ggml_op_desc(tensor).decode(),
         tensor=tensor.name.decode(errors="replace"),
         operand=first.name.decode(errors="replace"),
         buffer=_buffer_function("name", ctypes.c_char_p)(first.buffer).decode() if first.buffer else "",
-        is_on_cpu=not tensor.buffer or _buffer_function("is_host", ctypes.c_bool)(tensor.buffer),
-        has_own_kernel=has_own_kernel,
+        is_on_cpu=is_on_cpu,
+        has_own_kernel=has_own_kernel and is_on_cpu,
         m=m,
         n=n,
         k=k,
@@ -88,7 +89,6 @@ class ObservedContext(Context):
         self.nodes: list[Node] = []
         self.seconds: list[float] = []
         self._node_start = 0.0
-        self._original_node: Any = None
         self._callback = raw.ggml_backend_sched_eval_callback(self._observe)
         super().__init__(model, **options)
 
@@ -107,15 +107,12 @@ class ObservedContext(Context):
         """
         if not ask:
             self.seconds.append(perf_counter() - self._node_start)
-            # Undo the dispatcher's rewrite, as llama.cpp reuses the graph and the node must be recognized again.
-            tensor[0] = self._original_node
             return True
-        node = self._original_node = type(tensor.contents).from_buffer_copy(tensor.contents)
+        node = tensor.contents
         # A graph may hold branches of which only one is computed.
         if node.op in VIEW_OPS or not node.flags & FLAG_COMPUTE:
             return False
-        is_taken = self.dispatcher is not None and self.dispatcher.try_take(tensor)
         if self.describing:
-            self.nodes.append(_describe(node, has_own_kernel=is_taken))
+            self.nodes.append(_describe(node, has_own_kernel=bool(self.executor and self.executor.takes(tensor))))
         self._node_start = perf_counter()
         return True

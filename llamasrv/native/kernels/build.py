@@ -5,14 +5,20 @@ from __future__ import annotations
 import ctypes
 import logging
 import platform
+import re
 import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llamasrv.errors import LibraryError, LlamasrvError
+from llamasrv.native import raw
 from llamasrv.native.devices import machine
+from llamasrv.native.kernels import codebooks
 from llamasrv.native.runtime.compiler import Program
+from llamasrv.native.runtime.handles import Handle
 
 logger = logging.getLogger("llamasrv.native")
 
@@ -60,36 +66,80 @@ def platform_builds() -> list[str]:
     return [name for name, build in BUILDS.items() if build.machine == platform.machine()]
 
 
-def program(build: str) -> Program:
-    """Return the sources and compiler flags of a build."""
+@cache
+def weight_types() -> dict[int, str]:
+    """Return the names of the weight types in the table of `src/weight_types.h`, by ggml's number."""
+    names = re.findall(r"X\((\w+), unpack_", (SOURCES / "weight_types.h").read_text())
+    return {getattr(raw, f"GGML_TYPE_{name}"): name for name in names}
+
+
+def program(build: str, type_name: str | None = None) -> Program:
+    """Return the sources and compiler flags of a build's main library, or of its library for one weight type."""
     # If the compiler chose where to use fused multiply-adds, a token's result could depend on the width of its tile.
     flags = [*BUILDS[build].compiler_flags.split(), "-ffp-contract=off"]
-    return Program(SOURCES / "dispatch.c", sorted(SOURCES.rglob("*.h")), flags)
+    source, flag = ("gemm_panel.c", f"-DTYPE={type_name}") if type_name else ("ggml_backend.c", "-pthread")
+    return Program(SOURCES / source, sorted(SOURCES.rglob("*.h")), [*flags, flag])
+
+
+def programs(build: str) -> list[Program]:
+    """Return all the libraries of a build."""
+    return [program(build, name) for name in (None, *weight_types().values())]
+
+
+def _open(program: Program) -> ctypes.CDLL:
+    """Compile a library if it is not cached, and load it."""
+    with program.built() as path:
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            raise LibraryError(f"Cannot load llamasrv's kernels: {error}. Delete {path} to rebuild it.") from None
 
 
 class KernelLibrary:
-    """ctypes bindings for the functions of `src/dispatch.c`, in one build."""
+    """ctypes bindings for the functions of `src/ggml_backend.c`, in one build."""
 
-    def __init__(self, build: str, path: Path) -> None:
-        try:
-            library = ctypes.CDLL(str(path))
-        except OSError as error:
-            raise LibraryError(f"Cannot load llamasrv's kernels: {error}. Delete {path} to rebuild it.") from None
+    def __init__(self, build: str) -> None:
         self.build = build
-        self.file_name = path.name
+        library = _open(program(build))
+        self._loaded_types: set[int] = set()
         pointer, integer, boolean = ctypes.c_void_p, ctypes.c_int, ctypes.c_bool
-        self.dispatch = ctypes.CFUNCTYPE(boolean, pointer, boolean, pointer)(("dispatch", library))
-        self.new = ctypes.CFUNCTYPE(pointer, integer, pointer, pointer)(("dispatcher_new", library))
-        self.free = ctypes.CFUNCTYPE(None, pointer)(("dispatcher_free", library))
-        self.enable = ctypes.CFUNCTYPE(None, pointer, integer, integer)(("dispatcher_enable", library))
-        self.count = ctypes.CFUNCTYPE(ctypes.c_int64, pointer, integer, integer, boolean)(("dispatcher_count", library))
-        self.has_matmul_for = ctypes.CFUNCTYPE(boolean, integer)(("has_matmul_for", library))
 
+        def bind(name: str, *signature: Any) -> Any:
+            return ctypes.PYFUNCTYPE(*signature)((name, library))
 
-def load(build: str) -> KernelLibrary:
-    """Load a build, compiling it first if it is not cached."""
-    with program(build).built() as path:
-        return KernelLibrary(build, path)
+        self.adopt = bind("adopt_backends", None, pointer)
+        self.new = bind("executor_new", pointer)
+        self.free = bind("executor_free", None, pointer)
+        self.enable = bind("executor_enable", None, pointer, integer, integer)
+        self.takes = bind("executor_takes", boolean, pointer, pointer)
+        self.count = bind("executor_count", ctypes.c_int64, pointer, integer, integer, boolean)
+        self.waits = bind("executor_waits", ctypes.c_int64, pointer)
+        self.threads = bind("executor_threads", integer, pointer)
+        self._add_weight_type = bind("add_weight_type", None, integer, pointer)
+        device = raw.ggml_backend_dev_by_type(raw.GGML_BACKEND_DEVICE_TYPE_CPU)
+        sample = Handle(raw.ggml_backend_dev_init(device, None), raw.ggml_backend_free)
+        wrap_device = bind("wrap_device", boolean, pointer, pointer, pointer)
+        if not wrap_device(device, raw.ggml_backend_dev_backend_reg(device), sample):
+            raise LibraryError("The CPU backend of this llama.cpp lacks functions that the pinned one exports.")
+
+    def load_types(self, types: Iterable[int]) -> list[int]:
+        """Load the matmuls for those of the weight types that have one, compiling them if need be, and return those."""
+        known = [type_ for type_ in types if type_ in weight_types()]
+        with ThreadPoolExecutor(machine.usable_cores(), "llamasrv-compiler") as pool:
+            list(pool.map(self._load_type, set(known) - self._loaded_types))
+        return [type_ for type_ in known if type_ in self._loaded_types]
+
+    def _load_type(self, type_: int) -> None:
+        name = weight_types()[type_]
+        try:
+            library = _open(program(self.build, name))
+        except (LlamasrvError, OSError) as error:
+            logger.warning("Multiplying %s weights with llama.cpp's kernels. %s", name, error)
+            return
+        codebook = codebooks.encoded(name)
+        ctypes.memmove(ctypes.CFUNCTYPE(ctypes.c_void_p)((f"codebook_{name}", library))(), codebook, len(codebook))
+        self._add_weight_type(type_, ctypes.addressof(ctypes.c_char.in_dll(library, f"weight_type_{name}")))
+        self._loaded_types.add(type_)
 
 
 @cache
@@ -98,7 +148,7 @@ def default_library() -> KernelLibrary | None:
     failure = None
     for build in runnable_builds():
         try:
-            return load(build)
+            return KernelLibrary(build)
         except (LlamasrvError, OSError) as error:
             failure = error
     if failure:

@@ -1,9 +1,9 @@
-"""ggml graphs of one node outside a model: to compare the kernels with ggml's, or to run work on ggml's threads."""
+"""Small ggml graphs outside a model: to compare the kernels with ggml's, or to run other work on their threads."""
 
 from __future__ import annotations
 
 import ctypes
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from itertools import count, takewhile
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from llamasrv.errors import ModelError
 from llamasrv.native import raw
+from llamasrv.native.kernels.executor import Executor
 from llamasrv.native.runtime.handles import Closing
 from llamasrv.native.runtime.threadpool import cpu_function, new_pool
 
@@ -23,9 +24,10 @@ GRAPH_SIZE = 16
 def quantized(values: NDArray[np.float32], type_: int) -> NDArray[np.uint8]:
     """Quantize a matrix to one of ggml's types, and return the bytes of each row."""
     rows, width = values.shape
+    importance = (ctypes.c_float * width)(*[1] * width) if raw.ggml_quantize_requires_imatrix(type_) else None
     result = np.empty((rows, raw.ggml_row_size(type_, width)), np.uint8)
     source = np.ascontiguousarray(values).ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-    raw.ggml_quantize_chunk(type_, source, result.ctypes.data, 0, rows, width, None)
+    raw.ggml_quantize_chunk(type_, source, result.ctypes.data, 0, rows, width, importance)
     return result
 
 
@@ -39,12 +41,14 @@ def extra_buffer_types() -> tuple[Any, list[int]]:
 class Graph(Closing):
     """Builds and computes small graphs on a ggml CPU backend of its own. Closing frees all of its tensors."""
 
-    def __init__(self, n_threads: int = 1) -> None:
+    def __init__(self, n_threads: int = 1, executor: Executor | None = None) -> None:
+        self._executor = executor
         self._resources = ExitStack()
         self._device = raw.ggml_backend_dev_by_type(raw.GGML_BACKEND_DEVICE_TYPE_CPU)
-        self.backend = raw.ggml_backend_dev_init(self._device, None)
+        with executor.adopting() if executor else nullcontext():
+            self.backend = raw.ggml_backend_dev_init(self._device, None)
         self._resources.callback(raw.ggml_backend_free, self.backend)
-        self._pool = new_pool(n_threads)
+        self._pool = new_pool(1 if executor else n_threads)
         cpu_function(b"ggml_backend_set_n_threads", None, ctypes.c_void_p, ctypes.c_int)(self.backend, n_threads)
         set_pool = cpu_function(b"ggml_backend_cpu_set_threadpool", None, ctypes.c_void_p, ctypes.c_void_p)
         set_pool(self.backend, self._pool)

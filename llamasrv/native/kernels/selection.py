@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 
 from llamasrv.native import raw
 from llamasrv.native.kernels import build, self_check, timing
-from llamasrv.native.kernels.dispatcher import Dispatcher, NodeKind
+from llamasrv.native.kernels.executor import Executor, NodeKind
+from llamasrv.native.kernels.graph import extra_buffer_types
 
 MATMUL_OPS = raw.GGML_OP_MUL_MAT, raw.GGML_OP_MUL_MAT_ID
-CACHE_TYPES = raw.GGML_TYPE_F16, raw.GGML_TYPE_Q8_0
+CACHE_TYPES = raw.GGML_TYPE_F16, raw.GGML_TYPE_Q8_0, raw.GGML_TYPE_Q4_0
 # A tie goes to our kernels, which need no repacked copy and give the same result in a batch of any size.
 MIN_SPEEDUP = 0.9
 
@@ -20,9 +21,8 @@ def matmul_types(weight_types: Iterable[int]) -> list[int]:
         return []
     return [
         type_
-        for type_ in weight_types
-        if library.has_matmul_for(type_)
-        and all(self_check.agrees_with_ggml(library, NodeKind(op, type_)) for op in MATMUL_OPS)
+        for type_ in library.load_types(weight_types)
+        if all(self_check.agrees_with_ggml(library, NodeKind(op, type_)) for op in MATMUL_OPS)
         and timing.speedup(library, type_) >= MIN_SPEEDUP
     ]
 
@@ -33,15 +33,19 @@ def covers_most(bytes_by_type: Mapping[int, int]) -> bool:
     return 2 * covered_bytes > sum(bytes_by_type.values())
 
 
-def new_dispatcher(weight_types: Iterable[int], n_threads: int) -> Dispatcher | None:
-    """Return a dispatcher for a context of a model with these weights, or None if the kernels cannot run here."""
-    if not (library := build.default_library()):
+def new_executor(weight_types: Iterable[int], *, is_repacked: bool = False) -> Executor | None:
+    """Return an executor for a context of a model with these weights, or None if the kernels cannot run here."""
+    if not (library := build.default_library()) or (is_repacked and not _can_slice_repacked_weights()):
         return None
     kinds = [NodeKind(op, type_) for type_ in matmul_types(weight_types) for op in MATMUL_OPS]
     attention = [NodeKind(raw.GGML_OP_FLASH_ATTN_EXT, type_) for type_ in CACHE_TYPES]
     # Keys and values may differ in type, so one failure rules out both.
     if all(self_check.agrees_with_ggml(library, kind) for kind in attention):
         kinds += attention
-    if self_check.agrees_with_ggml(library, delta_net := NodeKind(raw.GGML_OP_GATED_DELTA_NET, raw.GGML_TYPE_F32)):
-        kinds.append(delta_net)
-    return Dispatcher(library, kinds, n_threads)
+    others = [NodeKind(op, raw.GGML_TYPE_F32) for op in (raw.GGML_OP_GATED_DELTA_NET, raw.GGML_OP_RMS_NORM)]
+    return Executor(library, kinds + [kind for kind in others if self_check.agrees_with_ggml(library, kind)])
+
+
+def _can_slice_repacked_weights() -> bool:
+    """Return whether repacked rows keep their size, so that a matrix can be cut into tasks. AMX's do not."""
+    return all(raw.ggml_backend_buft_name(kind) == b"CPU_REPACK" for kind in extra_buffer_types()[1])

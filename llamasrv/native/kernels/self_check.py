@@ -10,7 +10,7 @@ import numpy as np
 
 from llamasrv.native import raw
 from llamasrv.native.kernels.build import KernelLibrary
-from llamasrv.native.kernels.dispatcher import Dispatcher, NodeKind
+from llamasrv.native.kernels.executor import Executor, NodeKind
 from llamasrv.native.kernels.graph import Graph
 
 logger = logging.getLogger("llamasrv.native")
@@ -41,9 +41,9 @@ def _expert_matmul_node(graph: Graph, type_: int) -> Any:
 
 
 def _attention_node(graph: Graph, type_: int) -> Any:
-    """Return a node with every feature that the kernel supports: `kv_rows`, a causal mask, a soft cap and sinks."""
+    """Return a node with every feature that the kernel supports: `kv_rows`, a mask, ALiBi, a soft cap, sinks."""
     # The first token sees few cells, so that its sinks matter.
-    mask = np.where(np.arange(CELLS) <= np.linspace(1, CELLS, TOKENS)[:, None], 0, -np.inf).astype(np.float16)
+    mask = np.where(np.arange(CELLS) <= np.linspace(1, CELLS, TOKENS)[:, None], -np.arange(CELLS) / 30, -np.inf).astype(np.float16)
     node = graph.node(
         raw.ggml_flash_attn_ext_rows,
         graph.random(raw.GGML_TYPE_F32, (HEAD_SIZE, TOKENS, HEADS)),
@@ -52,7 +52,7 @@ def _attention_node(graph: Graph, type_: int) -> Any:
         graph.tensor(mask, raw.GGML_TYPE_F16, (CELLS, TOKENS)),
         graph.tensor(np.arange(CELLS, dtype=np.int32)[::-1], raw.GGML_TYPE_I32, (CELLS,)),
         HEAD_SIZE**-0.5,  # scale
-        0.0,  # max_bias: no ALiBi
+        8.0,  # max_bias
         2.0,  # logit_softcap
     )
     raw.ggml_flash_attn_ext_add_sinks(node, graph.random(raw.GGML_TYPE_F32, (HEADS,)))
@@ -73,23 +73,31 @@ def _delta_net_node(graph: Graph, type_: int) -> Any:
     return graph.node(raw.ggml_gated_delta_net, queries, keys, values, gates, betas, state, 3)
 
 
+def _row_node(graph: Graph, type_: int) -> Any:
+    """Return the end of a chain of every row operation."""
+    rows, weights, factors = (graph.random(type_, shape) for shape in ((WIDTH, TOKENS), (WIDTH,), (1, TOKENS)))
+    normed = graph.node(raw.ggml_mul, graph.node(raw.ggml_rms_norm, rows, 0.5), weights)
+    gated = graph.node(raw.ggml_swiglu_split, graph.node(raw.ggml_scale_bias, normed, 2.0, -1.0), rows)
+    return graph.node(raw.ggml_swiglu, graph.node(raw.ggml_add, graph.node(raw.ggml_mul, gated, factors), rows))
+
+
 TEST_NODE_BUILDERS = {
     raw.GGML_OP_MUL_MAT: _matmul_node,
     raw.GGML_OP_MUL_MAT_ID: _expert_matmul_node,
     raw.GGML_OP_FLASH_ATTN_EXT: _attention_node,
     raw.GGML_OP_GATED_DELTA_NET: _delta_net_node,
+    raw.GGML_OP_RMS_NORM: _row_node,
 }
 
 
 @cache
 def agrees_with_ggml(library: KernelLibrary, kind: NodeKind) -> bool:
     """Return whether the kernels take a test node of this kind and match ggml's result. Log a warning if not."""
-    dispatcher = Dispatcher(library, [kind], n_threads=1)
-    with Graph() as graph:
-        node = TEST_NODE_BUILDERS[kind.op](graph, kind.type)
-        expected = graph.compute(node)
-        is_taken = dispatcher.try_take(node)
-        error = np.sqrt(np.square(graph.compute(node) - expected).sum() / np.square(expected).sum())
+    executor = Executor(library, [kind])
+    with Graph() as theirs, Graph(executor=executor) as ours:
+        node = TEST_NODE_BUILDERS[kind.op](theirs, kind.type)
+        expected, is_taken = theirs.compute(node), executor.takes(node)
+        error = np.sqrt(np.square(ours.compute(node) - expected).sum() / np.square(expected).sum())
     if is_taken and error < TOLERANCE:
         return True
     problem = f"differs from llama.cpp's by {error:.0%}" if is_taken else "declines what this llama.cpp builds"

@@ -51,7 +51,7 @@ class Program:
 
         A copy beside the source is preferred. A platform wheel and the Docker image have one there.
         """
-        name = self._file_name()
+        name = self.file_name()
         preinstalled, cached = self.source.with_name(name), cache_dir() / "native" / name
         for path in (preinstalled, cached):
             if _is_intact(path):
@@ -70,7 +70,7 @@ class Program:
 
     def compile_into(self, folder: Path) -> Path:
         """Compile into `folder` instead of the cache, and return the library's path."""
-        target = folder / self._file_name()
+        target = folder / self.file_name()
         self._build(target, target)
         return target
 
@@ -79,7 +79,7 @@ class Program:
         self._compile_to(output)
         _checksum_file(target).write_bytes(_checksum(output))
 
-    def _file_name(self) -> str:
+    def file_name(self) -> str:
         """Return a name with a hash of the sources, the flags, the llama.cpp commit and the platform."""
         sources = [file.read_bytes() for file in (self.source, *self.included)]
         key = repr((sources, self.flags, raw.library.commit, platform.system(), platform.machine()))

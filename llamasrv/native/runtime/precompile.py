@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from llamasrv.native.bench import reference_loop
+from llamasrv.native.devices import machine
 from llamasrv.native.kernels import build
+from llamasrv.native.runtime.compiler import Program
 from llamasrv.native.sampling import parallel_sampler
 from llamasrv.native.speculative import recycling
 
@@ -15,5 +18,7 @@ PACKAGE = Path(__file__).parents[2]
 def precompile(package: Path = PACKAGE) -> list[Path]:
     """Put each library beside its source in `package`, which is the llamasrv folder or a copy. Returns their paths."""
     programs = [parallel_sampler.PROGRAM, recycling.PROGRAM, reference_loop.PROGRAM]
-    programs += map(build.program, build.platform_builds())
-    return [program.compile_into(package / program.source.parent.relative_to(PACKAGE)) for program in programs]
+    programs += [program for name in build.platform_builds() for program in build.programs(name)]
+    folders = [package / program.source.parent.relative_to(PACKAGE) for program in programs]
+    with ThreadPoolExecutor(machine.usable_cores()) as pool:
+        return list(pool.map(Program.compile_into, programs, folders))

@@ -1,4 +1,4 @@
-// Samples the rows of one forward pass together: each sequence with its own chain, the sequences on ggml's threads.
+// Samples the rows of one forward pass together: each sequence with its own chain, the sequences on several threads.
 //
 // One scan of a row finds its highest logits, and llama.cpp's chain then runs on those alone.
 

@@ -58,7 +58,7 @@ class ParallelSampler:
         self._min_threaded_rows = max(2, MIN_THREADED_LOGITS // context.model.vocab.size)
         # Giving up the GIL for a millisecond would let the server's event loop keep it for several.
         self._sample_batch = ctypes.PYFUNCTYPE(None, c_void_p, c_void_p, c_int32, c_bool)(("sample_batch", library))
-        graph = Graph(context.n_threads)
+        graph = Graph(context.n_threads, context.executor)
         self._graph = Handle(graph.backend, lambda _: graph.close())
         self._batch = batch = _Batch(*(ctypes.cast(getattr(raw, name), c_void_p) for name in FUNCTIONS))
         self._address = ctypes.addressof(batch)
@@ -89,7 +89,7 @@ class ParallelSampler:
         rows, self._rows = array("q", self._rows), []
         n_rows, context = len(rows) // _ROW_FIELDS, self._context
         _alive = context._handle
-        # Where other models have some of the cores, a full team of threads would stall them all.
+        # Where other models have some of the cores, a full team of ggml's threads would stall them all.
         use_threads = n_rows >= self._min_threaded_rows and context._threads_in_use == context.n_threads
         self._sample_batch(self._address, rows.buffer_info()[0], n_rows, use_threads)
         return rows[_TOKEN_FIELD::_ROW_FIELDS]

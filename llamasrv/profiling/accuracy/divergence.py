@@ -74,7 +74,7 @@ def measure(path: Path, settings: LLMOptions, count: int) -> tuple[list[Json], l
 
     with _load(path, settings) as model:
         with _context(model, settings) as context:
-            f16, has_kernels = list(logprobs(context, count)), context.dispatcher is not None
+            f16, has_kernels = list(logprobs(context, count)), context.executor is not None
         pairs = [*((name, name) for name in CACHE_TYPES), (settings["type_k"], settings["type_v"])]
         for keys, values in dict.fromkeys(pair for pair in pairs if pair != ("f16", "f16")):
             subject = f"{keys} KV cache" if keys == values else f"{keys} keys, {values} values"

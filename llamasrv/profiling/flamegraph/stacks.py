@@ -12,8 +12,8 @@ from llamasrv.profiling.schemas import Stack
 KINDS = ("llama.cpp", "Python", "waiting")
 ENGINE = "llamasrv-engine"
 ENGINE_FRAME = re.compile(r"\b_run \(.*engine[/\\]core\.py\)$")
-# Our own kernels, in `dispatch`, are part of llama.cpp's forward pass. Saved profiles may call them `takeover`.
-LLAMA_FRAME = re.compile(r"\((lib)?(llama|ggml|mtmd|dispatch|takeover)[\w.-]*\.(so[.\d]*|dll|dylib)\)$")
+# Our own kernels are part of the forward pass. Saved profiles may call their library `dispatch` or `takeover`.
+LLAMA_FRAME = re.compile(r"\((lib)?(llama|ggml|mtmd|gemm_panel|dispatch|takeover)[\w.-]*\.(so[.\d]*|dll|dylib)\)$")
 PYTHON_FRAME = re.compile(r"\.py\)$|\(<.*>\)$")
 WAIT_FRAME = re.compile(
     r"_*(PyThread_acquire_lock|lock_PyThread_acquire|PyMutex_Lock|PyParkingLot_Park|PySemaphore_Wait|take_gil"

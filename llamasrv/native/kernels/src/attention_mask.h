@@ -17,7 +17,7 @@ enum {
 
 // One segment of a node's mask. Tokens are numbered through all slices of the batch.
 struct mask_segment {
-    const struct ggml_tensor *mask;
+    const struct ggml_tensor *mask;     // If NULL, every token attends to every column.
     const struct ggml_tensor *kv_rows;  // For each slice, the cell of each column. If NULL, column i is cell i.
     int64_t tokens_per_slice, first_column, columns;
 };
@@ -35,6 +35,8 @@ struct token_span {
 
 // Returns a token's row of the mask, from the segment's first column.
 static inline const fp16_t *mask_of(const struct mask_segment *segment, int64_t token) {
+    static const fp16_t zeros[SEGMENT];
+    if (!segment->mask) return zeros;
     int64_t slice = token / segment->tokens_per_slice % segment->mask->ne[3];
     return (const fp16_t *)row_at(segment->mask, token % segment->tokens_per_slice, 0, slice) + segment->first_column;
 }

@@ -18,8 +18,13 @@ struct cache_view {
     const char *first_head;
     size_t cell_stride, head_stride;
     int64_t head_size;
-    bool is_quantized;
+    enum ggml_type type;
 };
+
+// Returns the bytes of BLOCK values in a cache of a supported type.
+static inline size_t cache_block_bytes(enum ggml_type type) {
+    return type == GGML_TYPE_Q8_0 ? Q8_0_BYTES : type == GGML_TYPE_Q4_0 ? Q4_0_BYTES : BLOCK * sizeof(fp16_t);
+}
 
 // The state of an online softmax: the maximum score, and the sum of exp(score - max_score).
 struct softmax_state {
@@ -55,7 +60,7 @@ static inline const char *cell_at(const struct segment *segment, const struct ca
 // The shares go by cell and not by head, as a cell's heads are contiguous in memory.
 static void plan_prefetch(struct segment *segment, const struct cache_view *cache, int64_t first, int64_t head) {
     struct prefetch_list *list = &segment->upcoming;
-    size_t head_bytes = cache->head_size * (cache->is_quantized ? Q8_0_BYTES : BLOCK * sizeof(fp16_t)) / BLOCK;
+    size_t head_bytes = cache->head_size * cache_block_bytes(cache->type) / BLOCK;
     list->next = list->count = 0;
     if (first >= segment->cell_count || cache->head_stride != head_bytes) return;
     const int64_t cell_lines = ceil_div(segment->kv_heads * head_bytes, CACHE_LINE);
@@ -100,13 +105,15 @@ static __attribute__((flatten)) void unpack_keys(struct segment *segment, int64_
     const char *rows[PANEL_ROWS];
     for (int i = 0; i < PANEL_ROWS; i++) rows[i] = cell_at(segment, keys, first + i);
     const int lines = prefetches_while_unpacking(segment) ? PREFETCHES_PER_32 : 0;
+    const size_t step = keys->type == GGML_TYPE_F16 ? FLOAT_BLOCK : BLOCK;
+    const size_t step_bytes = cache_block_bytes(keys->type) * step / BLOCK;
     for (int v = 0; v < PANEL_VECTORS; v++) {
         struct reader reader = {rows + v * LANES, head * keys->head_stride, NULL};
-        for (int64_t at = 0; at < keys->head_size; at += keys->is_quantized ? BLOCK : FLOAT_BLOCK) {
+        for (int64_t at = 0; at < keys->head_size; at += step, reader.offset += step_bytes) {
             prefetch_listed(&segment->upcoming, lines);
-            if (keys->is_quantized) dequantize_q8_0(reader, segment->unpacked + at, v);
-            else unpack_f16(reader, segment->unpacked + at, v);
-            reader.offset += keys->is_quantized ? Q8_0_BYTES : FLOAT_BLOCK * sizeof(fp16_t);
+            if (keys->type == GGML_TYPE_F16) unpack_f16(reader, segment->unpacked + at, v);
+            else if (keys->type == GGML_TYPE_Q8_0) dequantize_q8_0(reader, segment->unpacked + at, v);
+            else dequantize_q4_0(reader, segment->unpacked + at, v);
         }
     }
 }
@@ -129,14 +136,15 @@ static void qk_dot(struct segment *segment) {
 }
 
 // Scales, soft-caps and masks a query's scores, and turns them into probabilities that are not yet normalized.
-// `biases` is the query's mask, padded to whole vectors with -inf.
-static void softmax_scores(struct segment *segment, int64_t query, const float *biases, float scale, float softcap) {
+// `biases` is the query's mask, padded to whole vectors with -inf, and `slope` is ALiBi's factor for it.
+static void softmax_scores(struct segment *segment, int64_t query, const float *biases, float slope, float scale,
+                           float softcap) {
     float *scores = segment->scores[query];
     // Not -inf, as the query may see none of these cells, and the difference of two infinities is NaN.
     vfloat max_score = splat(-FLT_MAX), sum = splat(0);
     for (int64_t i = 0; i < segment->cell_count; i += LANES) {
         vfloat score = softcap ? vtanh(load(scores + i) * (scale / softcap)) : load(scores + i);
-        score = fmadd(score, splat(softcap ? softcap : scale), load(biases + i));
+        score = fmadd(score, splat(softcap ? softcap : scale), load(biases + i) * slope);
         store(scores + i, score);
         max_score = vmax(max_score, score);
     }
@@ -150,6 +158,14 @@ static void softmax_scores(struct segment *segment, int64_t query, const float *
     segment->probabilities[query] = scores;
 }
 
+// Writes the 32 nibbles of a Q4_0 block to `levels` as signed bytes, and returns that.
+static inline const void *expand_q4_0(const void *nibbles, int8_t *levels) {
+    uint8_t __attribute__((vector_size(16))) packed, halves[2];
+    memcpy(&packed, nibbles, sizeof packed);
+    halves[0] = (packed & 15) - 8, halves[1] = (packed >> 4) - 8;
+    return memcpy(levels, halves, BLOCK);
+}
+
 // Converts one head's values for a block of cells. Each PANEL_ROWS of the head make a panel whose columns are cells.
 static void unpack_values(struct segment *segment, int64_t head, int64_t first, int64_t count) {
     const struct cache_view values = segment->values;
@@ -158,12 +174,15 @@ static void unpack_values(struct segment *segment, int64_t head, int64_t first, 
         if (lines) prefetch_listed(&segment->upcoming, lines * (i + 1) / CELL_BLOCK - segment->upcoming.next);
         const char *row = cell_at(segment, &values, first + i) + head * values.head_stride;
         struct float_column *column = segment->unpacked + i;
-        if (values.is_quantized) {
-            for (int64_t at = 0; at < values.head_size; at += BLOCK, row += Q8_0_BYTES) {
-                vfloat scale = splat(load_f16(row)[0]);
+        if (values.type != GGML_TYPE_F16) {
+            for (int64_t at = 0; at < values.head_size; at += BLOCK, row += cache_block_bytes(values.type)) {
+                // `load_f16` reads a whole vector, which is more than a block of Q4_0.
+                const vfloat scale = low_f16((vuint){0} + *(const fp16_t *)row);
+                int8_t expanded[BLOCK];
+                const void *levels = values.type == GGML_TYPE_Q8_0 ? row + 2 : expand_q4_0(row + 2, expanded);
                 UNROLLED for (int part = 0; part < BLOCK; part += PANEL_ROWS, column += CELL_BLOCK)
                     UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-                        column->rows[v] = scale * load_i8(row + 2 + part + v * LANES);
+                        column->rows[v] = scale * load_i8((const int8_t *)levels + part + v * LANES);
             }
         } else {
             // A short last panel repeats the head's last vector.

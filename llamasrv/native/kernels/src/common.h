@@ -38,6 +38,8 @@ static inline int64_t row_count(const struct ggml_tensor *tensor) {
     return tensor->ne[1] * tensor->ne[2] * tensor->ne[3];
 }
 
+static inline int64_t element_count(const struct ggml_tensor *tensor) { return tensor->ne[0] * row_count(tensor); }
+
 static inline void *row_at(const struct ggml_tensor *tensor, int64_t i1, int64_t i2, int64_t i3) {
     return (char *)tensor->data + i1 * tensor->nb[1] + i2 * tensor->nb[2] + i3 * tensor->nb[3];
 }

@@ -6,12 +6,12 @@
 
 #pragma once
 
-#include "parallel.h"
+#include "pass.h"
 
 enum { DELTA_ROWS = 16, MAX_DELTA_SIZE = 256 };
 
-// The node's saved `op_params`.
-struct __attribute__((packed, may_alias)) delta_params {
+struct delta_net {
+    const struct ggml_tensor *node;
     int32_t n_snapshots;
     const struct ggml_tensor *snapshots;  // Where to write them in place of the result, or NULL.
 };
@@ -26,13 +26,12 @@ static bool can_run_delta_net(const struct ggml_tensor *node) {
            is_contiguous(node->src[5]) && is_contiguous(node);
 }
 
-static size_t delta_net_shared_bytes(const struct ggml_tensor *node) { return 0; }
-
 // Returns the floats in the result that come before the snapshots.
 static int64_t delta_output_count(const struct ggml_tensor *node) { return node->src[2]->ne[0] * row_count(node->src[2]); }
 
 // Returns whether `copy` moves exactly the snapshots of `node` elsewhere, so that the kernel can write them there.
 static bool copies_snapshots(const struct ggml_tensor *copy, const struct ggml_tensor *node, int32_t n_snapshots) {
+    if (!copy || copy->op != GGML_OP_CPY) return false;
     const struct ggml_tensor *from = copy->src[0], *to = copy->src[1], *values = node->src[2];
     int64_t shape[] = {values->ne[0] * values->ne[0] * values->ne[1], values->ne[3], min(values->ne[2], n_snapshots), 1};
     return from->view_src == node && from->view_offs == delta_output_count(node) * sizeof(float) &&
@@ -60,9 +59,9 @@ ALWAYS_INLINE float update_row(float *row, const float *decay, const float *key,
 }
 
 // Runs `DELTA_ROWS` rows of one head's state, from `first_row` on, through one sequence's tokens.
-ALWAYS_INLINE void run_rows(const struct ggml_tensor *node, const struct delta_params *params, int64_t sequence,
-                            int64_t head, int64_t first_row, int64_t size) {
-    const struct ggml_tensor *queries = node->src[0], *keys = node->src[1], *values = node->src[2];
+ALWAYS_INLINE void run_rows(const struct delta_net *net, int64_t sequence, int64_t head, int64_t first_row,
+                            int64_t size) {
+    const struct ggml_tensor *node = net->node, *queries = node->src[0], *keys = node->src[1], *values = node->src[2];
     const struct ggml_tensor *gates = node->src[3], *betas = node->src[4];
     int64_t n_heads = values->ne[1], n_tokens = values->ne[2], n_sequences = values->ne[3];
     int64_t state_size = n_heads * size * size, offset = (head * size + first_row) * size;
@@ -81,22 +80,30 @@ ALWAYS_INLINE void run_rows(const struct ggml_tensor *node, const struct delta_p
         for (int row = 0; row < DELTA_ROWS; row++)
             output[row] = scale * update_row(rows + row * size, decay, key, query, value[first_row + row], beta, size);
         int64_t age = n_tokens - 1 - token;
-        if (age >= params->n_snapshots) continue;
+        if (age >= net->n_snapshots) continue;
         float *in_result = (float *)node->data + delta_output_count(node) + (age * n_sequences + sequence) * state_size;
-        float *snapshot = params->snapshots ? row_at(params->snapshots, sequence, age, 0) : in_result;
+        float *snapshot = net->snapshots ? row_at(net->snapshots, sequence, age, 0) : in_result;
         memcpy(snapshot + offset, rows, row_bytes);
     }
 }
 
-static void compute_delta_net(const struct ggml_tensor *node, const int32_t *saved, const struct thread *thread) {
-    const struct delta_params *params = (const struct delta_params *)saved;
-    const int64_t *shape = node->src[2]->ne;
-    int64_t size = shape[0], blocks = size / DELTA_ROWS;
-    struct task_queue queue = {.thread = thread, .size = shape[3] * shape[1] * blocks};
-    while (next_task(&queue)) {
-        int64_t sequence = queue.task / blocks / shape[1], head = queue.task / blocks % shape[1];
+static void run_delta_tasks(const void *work, struct task_queue *queue) {
+    const struct delta_net *net = work;
+    const int64_t *shape = net->node->src[2]->ne, size = shape[0], blocks = size / DELTA_ROWS;
+    do {
+        int64_t sequence = queue->task / blocks / shape[1], head = queue->task / blocks % shape[1];
         // The usual size is compiled apart, so that its loops are unrolled.
-        if (size == 128) run_rows(node, params, sequence, head, queue.task % blocks * DELTA_ROWS, 128);
-        else run_rows(node, params, sequence, head, queue.task % blocks * DELTA_ROWS, size);
-    }
+        if (size == 128) run_rows(net, sequence, head, queue->task % blocks * DELTA_ROWS, 128);
+        else run_rows(net, sequence, head, queue->task % blocks * DELTA_ROWS, size);
+    } while (next_task(queue));
+}
+
+static void compute_delta_net(struct pass *pass, const struct ggml_tensor *node) {
+    struct delta_net net = {node, node->op_params[0], NULL};
+    // The kernel takes over the node that copies its snapshots into the cache. A single state is left to that node, as
+    // others may read it from the result.
+    if (net.n_snapshots > 1 && copies_snapshots(peek_node(pass), node, net.n_snapshots))
+        net.snapshots = pass->nodes[pass->next++]->src[1];
+    const int64_t *shape = node->src[2]->ne;
+    run_stage(pass->pool, run_delta_tasks, &net, shape[3] * shape[1] * (shape[0] / DELTA_ROWS), false);
 }

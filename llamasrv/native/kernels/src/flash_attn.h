@@ -1,14 +1,14 @@
-// The flash attention driver, for GGML_OP_FLASH_ATTN_EXT over an f16 or q8_0 KV cache.
+// The flash attention driver, for GGML_OP_FLASH_ATTN_EXT over an f16, q8_0 or q4_0 KV cache.
 //
 // The mask's columns are cut into segments. In each, neighbouring tokens that see nearly the same cells are computed
 // together over just those cells, so other sequences' cells cost nearly nothing. A query's segments are then merged by
-// the online softmax. With few queries each segment is a task of its own (split-KV), and the merge is a second phase.
+// the online softmax. With few queries each segment is a task of its own (split-KV), and the merge is a second stage.
 // The order of merging is the same either way, so a result does not depend on the batch size or the thread count.
 
 #pragma once
 
 #include "attention_segment.h"
-#include "parallel.h"
+#include "pass.h"
 
 enum {
     MAX_SPLIT_QUERIES = 256,     // Split-KV is used up to this many queries,
@@ -19,13 +19,14 @@ enum {
 };
 
 // Indices into the node's `op_params`.
-enum { SCALE_PARAM = 0, SOFTCAP_PARAM = 2, PRECISION_PARAM = 3, MAX_VISIBLE_PARAM = 4 };
+enum { SCALE_PARAM = 0, MAX_BIAS_PARAM = 1, SOFTCAP_PARAM = 2, PRECISION_PARAM = 3, MAX_VISIBLE_PARAM = 4 };
 
 // The operands and sizes of a node. `group_size` is the number of query heads for each KV head (GQA).
 struct attention {
     const struct ggml_tensor *node, *q, *k, *v, *mask, *sinks, *kv_rows;
-    float scale, softcap;
+    float scale, softcap, max_bias;
     int64_t tokens, heads, group_size, columns, segments, head_size;
+    int64_t tile_tokens, token_tiles, head_tiles;
     bool is_split;
     char *partials;  // When split: a `struct partial` for each query and segment.
     size_t partial_bytes;
@@ -50,24 +51,39 @@ struct attention_scratch {
 
 static bool is_supported_cache(const struct ggml_tensor *cache) {
     return cache->ne[0] <= MAX_HEAD_SIZE && cache->ne[0] % FLOAT_BLOCK == 0 && cache->ne[3] == 1 &&
-           (has_rows_of(cache, GGML_TYPE_F16, sizeof(fp16_t)) || has_rows_of(cache, GGML_TYPE_Q8_0, Q8_0_BYTES));
+           (has_rows_of(cache, GGML_TYPE_F16, sizeof(fp16_t)) || has_rows_of(cache, GGML_TYPE_Q8_0, Q8_0_BYTES) ||
+            has_rows_of(cache, GGML_TYPE_Q4_0, Q4_0_BYTES));
 }
 
 // Returns whether the node is on the allow-list of types, shapes and parameters.
 static bool can_attend(const struct ggml_tensor *node) {
     const struct ggml_tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
     const struct ggml_tensor *sinks = node->src[4], *kv_rows = node->src[5];
-    // The bound on visible cells is only a hint. ALiBi's parameter is left out, so such nodes are declined.
-    unsigned params = 1 << SCALE_PARAM | 1 << SOFTCAP_PARAM | 1 << PRECISION_PARAM | 1 << MAX_VISIBLE_PARAM;
+    // The bound on visible cells is only a hint.
+    unsigned params = (2 << MAX_VISIBLE_PARAM) - 1;
     return uses_only(node, params, 6) && allows_float32(node->op_params[PRECISION_PARAM]) && has_float_rows(node) &&
            has_float_rows(q) && is_supported_cache(k) && is_supported_cache(v) && k->ne[2] == v->ne[2] &&
            is_contiguous(node) && q->ne[2] <= MAX_QUERIES * k->ne[2] &&
-           has_rows_of(mask, GGML_TYPE_F16, sizeof(fp16_t)) && mask->ne[2] == 1 && (!sinks || has_float_rows(sinks)) &&
-           (!kv_rows || has_rows_of(kv_rows, GGML_TYPE_I32, sizeof(int32_t)));
+           (!mask || (has_rows_of(mask, GGML_TYPE_F16, sizeof(fp16_t)) && mask->ne[2] == 1)) &&
+           (!sinks || has_float_rows(sinks)) && (!kv_rows || has_rows_of(kv_rows, GGML_TYPE_I32, sizeof(int32_t)));
 }
 
-// Fills in all of `attention` but the parameters, and returns the bytes of shared memory that it needs.
-static size_t plan_attention(const struct ggml_tensor *node, void *shared, struct attention *attention) {
+// Cuts the queries into tiles. A tile takes as many tokens as fit, and then as many heads, while that leaves enough
+// tasks for the threads.
+static void plan_tiles(struct attention *attention, int n_threads) {
+    const int64_t kv_heads = attention->k->ne[2], group_size = attention->group_size;
+    const int64_t min_tiles = ceil_div(TASKS_PER_THREAD * n_threads, attention->is_split ? attention->segments : 1);
+    int64_t tokens = min(min(attention->tokens, MAX_QUERIES / group_size), MAX_TILE_SLICES * attention->q->ne[1]);
+    while (tokens > 1 && tokens * group_size > 4 * FLOAT_TILE && kv_heads * ceil_div(attention->tokens, tokens) < min_tiles)
+        tokens = ceil_div(tokens, 2);
+    const int64_t max_heads = min(MAX_QUERIES / (tokens * group_size), kv_heads);
+    attention->tile_tokens = tokens;
+    attention->token_tiles = ceil_div(attention->tokens, tokens);
+    attention->head_tiles = max(ceil_div(kv_heads, max_heads), min(kv_heads, ceil_div(min_tiles, attention->token_tiles)));
+}
+
+// Fills in `attention`, and returns whether there is memory for it.
+static bool plan_attention(struct pass *pass, const struct ggml_tensor *node, struct attention *attention) {
     const struct ggml_tensor *q = node->src[0], *k = node->src[1], *kv_rows = node->src[5];
     int64_t columns = kv_rows ? kv_rows->ne[0] : k->ne[1];
     *attention = (struct attention){
@@ -76,17 +92,17 @@ static size_t plan_attention(const struct ggml_tensor *node, void *shared, struc
         .tokens = q->ne[1] * q->ne[3], .heads = q->ne[2], .group_size = q->ne[2] / k->ne[2], .head_size = node->ne[0],
         .columns = columns,
         .segments = ceil_div(columns, SEGMENT),
-        .partials = shared,
         .partial_bytes = sizeof(struct partial) + node->ne[0] * sizeof(float),
     };
+    memcpy(&attention->scale, node->op_params + SCALE_PARAM, sizeof(float));
+    memcpy(&attention->softcap, node->op_params + SOFTCAP_PARAM, sizeof(float));
+    memcpy(&attention->max_bias, node->op_params + MAX_BIAS_PARAM, sizeof(float));
     size_t bytes = row_count(q) * attention->segments * attention->partial_bytes;
     attention->is_split = attention->segments > 1 && row_count(q) <= MAX_SPLIT_QUERIES && bytes <= MAX_SPLIT_BYTES;
-    return attention->is_split ? bytes : 0;
-}
-
-static size_t attention_shared_bytes(const struct ggml_tensor *node) {
-    struct attention attention;
-    return plan_attention(node, NULL, &attention);
+    plan_tiles(attention, pass->max_threads);
+    if (attention->is_split && !reserve(pass, bytes)) return false;
+    attention->partials = pass->workspace->memory;
+    return true;
 }
 
 // Queries are numbered as the rows of the result are: by token, then head.
@@ -146,6 +162,14 @@ static void accumulate(const struct attention *attention, const struct query_til
     }
 }
 
+// Returns the factor for a head's mask. With ALiBi the mask holds distances, and the factors are a geometric series over
+// the largest power of two of the heads. The remaining heads' lie in between.
+static inline float slope_of(const struct attention *attention, int64_t head) {
+    if (attention->max_bias <= 0) return 1;
+    const int64_t power = 1ll << (63 - __builtin_clzll(attention->heads));
+    return exp2f(-attention->max_bias / power * (head < power ? head + 1 : head - power + 0.5f));
+}
+
 // Computes the tile's heads for one span of tokens.
 static void attend_span(const struct attention *attention, const struct query_tile *tile,
                         const struct mask_segment *mask, const struct token_span *span,
@@ -170,6 +194,7 @@ static void attend_span(const struct attention *attention, const struct query_ti
         for (int64_t kv_head = 0; kv_head < segment->kv_heads; kv_head++)
             for (int64_t group_head = 0; group_head < group_size; group_head++)
                 softmax_scores(segment, (kv_head * span->tokens + t) * group_size + group_head, biases,
+                               slope_of(attention, tile->first_head + kv_head * group_size + group_head),
                                attention->scale, attention->softcap);
     }
     pv_dot(segment);
@@ -192,8 +217,7 @@ static void attend_segment(const struct attention *attention, const struct query
 }
 
 static struct cache_view view_cache(const struct ggml_tensor *cache, int64_t first_head) {
-    return (struct cache_view){row_at(cache, 0, first_head, 0), cache->nb[1], cache->nb[2], cache->ne[0],
-                               cache->type == GGML_TYPE_Q8_0};
+    return (struct cache_view){row_at(cache, 0, first_head, 0), cache->nb[1], cache->nb[2], cache->ne[0], cache->type};
 }
 
 // Computes a tile over one segment if the node is split, and otherwise over all of them.
@@ -215,47 +239,39 @@ static void attend_tile(const struct attention *attention, const struct query_ti
     for (int64_t i = 0; i < queries; i++) finish_query(attention, tile_query(attention, tile, i), scratch->merged[i]);
 }
 
-// The second phase of split-KV: merges a query's partial results, in the order of their segments.
-static void merge_partials(const struct attention *attention, int64_t query) {
-    struct softmax_state merged = start_query(attention, query);
-    float *result = result_of(attention, query);
-    for (int64_t segment = 0; segment < attention->segments; segment++) {
-        const struct partial *partial = partial_of(attention, query, segment);
-        if (partial->softmax.sum)
-            online_softmax(&merged, result, partial->softmax, partial->output, attention->head_size);
-    }
-    finish_query(attention, query, merged);
+static void attend_tiles(const void *work, struct task_queue *queue) {
+    const struct attention *attention = work;
+    const int64_t kv_heads = attention->k->ne[2], token_tiles = attention->token_tiles, head_tiles = attention->head_tiles;
+    do {
+        int64_t token_tile = queue->task % token_tiles, head_tile = queue->task / token_tiles % head_tiles;
+        struct query_tile tile = {.first_token = token_tile * attention->tile_tokens};
+        tile.tokens = min(attention->tile_tokens, attention->tokens - tile.first_token);
+        tile.first_head = kv_heads * head_tile / head_tiles * attention->group_size;
+        tile.heads = kv_heads * (head_tile + 1) / head_tiles * attention->group_size - tile.first_head;
+        attend_tile(attention, &tile, queue->task / (token_tiles * head_tiles), queue->scratch);
+    } while (next_task(queue));
 }
 
-static void compute_attention(const struct ggml_tensor *node, const int32_t *params, const struct thread *thread) {
+// The second stage of split-KV. A task merges one query's partial results, in the order of their segments.
+static void merge_partials(const void *work, struct task_queue *queue) {
+    const struct attention *attention = work;
+    do {
+        struct softmax_state merged = start_query(attention, queue->task);
+        float *result = result_of(attention, queue->task);
+        for (int64_t segment = 0; segment < attention->segments; segment++) {
+            const struct partial *partial = partial_of(attention, queue->task, segment);
+            if (partial->softmax.sum)
+                online_softmax(&merged, result, partial->softmax, partial->output, attention->head_size);
+        }
+        finish_query(attention, queue->task, merged);
+    } while (next_task(queue));
+}
+
+static void compute_attention(struct pass *pass, const struct ggml_tensor *node) {
     struct attention attention;
-    plan_attention(node, thread->shared, &attention);
-    memcpy(&attention.scale, params + SCALE_PARAM, sizeof(float));
-    memcpy(&attention.softcap, params + SOFTCAP_PARAM, sizeof(float));
-
-    const int64_t kv_heads = attention.k->ne[2], splits = attention.is_split ? attention.segments : 1;
-    const int64_t min_tiles = ceil_div(TASKS_PER_THREAD * thread->nth, splits);
-    // A tile takes as many tokens as fit, and then as many heads, while that leaves enough tasks for the threads.
-    int64_t tile_tokens = min(attention.tokens, MAX_QUERIES / attention.group_size);
-    tile_tokens = min(tile_tokens, MAX_TILE_SLICES * attention.q->ne[1]);
-    while (tile_tokens > 1 && tile_tokens * attention.group_size > 4 * FLOAT_TILE &&
-           kv_heads * ceil_div(attention.tokens, tile_tokens) < min_tiles)
-        tile_tokens = ceil_div(tile_tokens, 2);
-    int64_t token_tiles = ceil_div(attention.tokens, tile_tokens);
-    int64_t max_tile_heads = min(MAX_QUERIES / (tile_tokens * attention.group_size), kv_heads);
-    int64_t head_tiles = max(ceil_div(kv_heads, max_tile_heads), min(kv_heads, ceil_div(min_tiles, token_tiles)));
-
-    struct task_queue tiles = {.thread = thread, .phase = 0, .size = splits * head_tiles * token_tiles};
-    while (next_task(&tiles)) {
-        int64_t token_tile = tiles.task % token_tiles, head_tile = tiles.task / token_tiles % head_tiles;
-        struct query_tile tile = {.first_token = token_tile * tile_tokens};
-        tile.tokens = min(tile_tokens, attention.tokens - tile.first_token);
-        tile.first_head = kv_heads * head_tile / head_tiles * attention.group_size;
-        tile.heads = kv_heads * (head_tile + 1) / head_tiles * attention.group_size - tile.first_head;
-        attend_tile(&attention, &tile, tiles.task / (token_tiles * head_tiles), thread->scratch);
-    }
-    if (!attention.is_split) return;
-    wait_for_tasks(&tiles);
-    struct task_queue merges = {.thread = thread, .phase = 1, .size = row_count(node)};
-    while (next_task(&merges)) merge_partials(&attention, merges.task);
+    if (!plan_attention(pass, node, &attention)) return;
+    const int64_t splits = attention.is_split ? attention.segments : 1;
+    run_stage(pass->pool, attend_tiles, &attention, splits * attention.head_tiles * attention.token_tiles, false);
+    if (attention.is_split)
+        run_stage(pass->pool, merge_partials, &attention, row_count(node), element_count(node) * splits <= SMALL_WORK);
 }

@@ -23,16 +23,18 @@ static void convert_inputs(const float *values, int64_t width, char *converted) 
         store_bf16(converted, load(values + at), load(values + at + LANES));
 }
 
-ALWAYS_INLINE void dequantize_block(struct quant_format format, const struct quant_block *block,
+ALWAYS_INLINE void dequantize_block(struct quant_format format, const struct quant_block *blocks,
                                     struct bf16_block *to) {
     UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
         UNROLLED for (int q = 0; q < QUADS; q++) {
-            vfloat scale = block->scales[format.has_scale_per_16 && q >= QUADS / 2][v];
+            const struct quant_block *block = blocks + v;
+            const int part = format.has_scale_per_16 && q >= QUADS / 2;
+            vfloat scale = block->scales[part];
             // Rounding this moves a weight by at most 1/500 of the step between two levels.
             vfloat offset = fmadd(scale, splat(-(BYTE_BIAS + format.zero_point)),
-                                  format.has_minimums ? -block->minimums[v] : splat(0));
+                                  format.has_minimums ? -block->minimums[part] : splat(0));
             vfloat weights[4];
-            UNROLLED for (int i = 0; i < 4; i++) weights[i] = fmadd(biased_byte(block->quads[q][v], i), scale, offset);
+            UNROLLED for (int i = 0; i < 4; i++) weights[i] = fmadd(biased_byte(block->quads[q], i), scale, offset);
             to->pairs[v][2 * q] = pair_bf16(weights[0], weights[1]);
             to->pairs[v][2 * q + 1] = pair_bf16(weights[2], weights[3]);
         }

@@ -1,37 +1,50 @@
 // The matmul driver, for GGML_OP_MUL_MAT and GGML_OP_MUL_MAT_ID: weights of any supported type times float32 inputs.
 //
-// The first phase quantizes the inputs and groups the result's rows by expert. A dense matrix is one expert that every
-// token uses. The second phase multiplies each panel of an expert's weights by each group of its tokens.
+// Matrices that multiply the same inputs, such as those of Q, K and V, are computed together. The inputs are quantized
+// once, and the result's rows are grouped by expert. A dense matrix is one expert that every token uses. Then each task
+// multiplies one panel of an expert's weights by one group of its tokens.
 // It is batch-invariant: a result is the same sum in the same order, whatever the batch size and the thread count.
 // The exception is the AMX build, which has one such sum below MIN_AMX_TOKENS and another from there on.
 
 #pragma once
 
-#include "parallel.h"
-#include "weight_types.h"
+#include "panel_task.h"
+#include "pass.h"
 
 enum {
     MAX_GROUP_BYTES = 512 * 1024,  // A group's inputs are read again for each panel, so they should stay in L2.
     MIN_GROUP_LIMIT = 48,          // A lower limit on a group's tokens would cost more in unpacking than in misses.
     GROUP_MULTIPLE = 8,            // Groups of these sizes need no small tiles.
+    MAX_MATRICES = 4,
 };
+
+// The types whose code is loaded.
+static const struct weight_type *_Atomic weight_types[GGML_TYPE_COUNT];
 
 // Rows of the result that use the same expert, as a range of `sorted_rows`.
 struct expert_group {
     int32_t expert, first, count;
 };
 
-// The sizes of a node, and the parts of its shared memory.
-struct matmul {
-    const struct ggml_tensor *node, *weights, *inputs, *ids;
+struct matrix {
+    const struct ggml_tensor *node, *weights;
     const struct weight_type *type;
-    bool uses_amx;
     void (*gemm_panel)(struct panel_task *task);
-    int64_t experts, panels, input_rows, result_rows, max_group_size, group_multiple;
-    size_t converted_bytes;
+    int64_t first_panel;  // Among the panels of all the matrices.
     void *converted;  // The inputs: `struct quant_inputs` by super-block and then by row, or for AMX `bf16_inputs_of`.
+    bool converts;    // If not, it reads what is converted for another matrix.
+};
+
+// Matrices with the same inputs, and the parts of their shared memory.
+struct matmul {
+    struct matrix matrices[MAX_MATRICES];
+    int n_matrices;
+    const struct ggml_tensor *inputs, *ids;
+    bool is_quantized, uses_amx;
+    int64_t experts, panels, input_rows, result_rows, max_group_size, group_multiple, group_count;
+    size_t converted_bytes;  // For each matrix that converts.
     struct expert_group *groups;
-    int32_t *group_count, *sorted_rows, *expert_ends;
+    int32_t *sorted_rows, *expert_ends;
 };
 
 struct matmul_scratch {
@@ -43,17 +56,40 @@ struct matmul_scratch {
 static bool can_multiply(const struct ggml_tensor *node) {
     enum { ACCUMULATOR_PRECISION = 0, INPUT_PRECISION = 3 };
     const struct ggml_tensor *weights = node->src[0], *inputs = node->src[1], *ids = node->src[2];
-    const struct weight_type *type = &WEIGHT_TYPES[weights->type];
+    const struct weight_type *type = weight_types[weights->type];
     bool has_experts = node->op == GGML_OP_MUL_MAT_ID;
     int32_t precision = node->op_params[INPUT_PRECISION];
     bool may_quantize = precision == GGML_PREC_UNDEFINED || precision == GGML_PREC_Q8 || precision == GGML_PREC_Q4;
-    if (!type->gemm_panel || !uses_only(node, 1 << ACCUMULATOR_PRECISION | 1 << INPUT_PRECISION, 2 + has_experts))
+    if (!type || !uses_only(node, 1 << ACCUMULATOR_PRECISION | 1 << INPUT_PRECISION, 2 + has_experts))
         return false;
     if (!allows_float32(node->op_params[ACCUMULATOR_PRECISION])) return false;
     if (!may_quantize && (type->is_quantized || !allows_float32(precision))) return false;
     if (has_experts ? !has_rows_of(ids, GGML_TYPE_I32, sizeof(int32_t)) : weights->ne[2] != 1) return false;
     return has_rows_of(weights, weights->type, type->format.block_bytes) && weights->ne[3] == 1 && weights->ne[0] &&
            weights->ne[0] % type->format.block_size == 0 && has_float_rows(inputs) && has_float_rows(node);
+}
+
+// Returns whether `node` is a matmul that can be computed as soon as `first` can.
+static bool shares_inputs(const struct ggml_tensor *first, const struct ggml_tensor *node) {
+    return node->op == first->op && node->src[1] == first->src[1] && node->src[2] == first->src[2] &&
+           node->src[0]->op == GGML_OP_NONE && !node->src[0]->view_src;
+}
+
+// Adds a node that `can_multiply` allows, if it can be computed with the others. Returns whether it can.
+static bool add_matrix(struct matmul *matmul, const struct ggml_tensor *node) {
+    const struct ggml_tensor *weights = node->src[0];
+    const struct weight_type *type = weight_types[weights->type];
+    if (matmul->n_matrices == MAX_MATRICES) return false;
+    if (matmul->n_matrices && !(shares_inputs(matmul->matrices[0].node, node) && weights->ne[2] == matmul->experts &&
+                                type->is_quantized == matmul->is_quantized))
+        return false;
+    matmul->matrices[matmul->n_matrices++] =
+        (struct matrix){.node = node, .weights = weights, .type = type, .gemm_panel = type->gemm_panel,
+                        .first_panel = matmul->panels};
+    matmul->panels += ceil_div(weights->ne[1], PANEL_ROWS);
+    matmul->inputs = node->src[1], matmul->ids = node->src[2];
+    matmul->experts = weights->ne[2], matmul->is_quantized = type->is_quantized;
+    return true;
 }
 
 #ifdef __AMX_BF16__
@@ -68,51 +104,62 @@ __attribute__((constructor)) static void ask_for_tiles(void) { may_use_tiles = r
 
 // Moves a dense, quantized matmul of enough tokens to AMX. An expert's tokens do not lie together, as a tile's must.
 static void plan_for_amx(struct matmul *matmul) {
-    if (!may_use_tiles || matmul->ids || !matmul->type->is_quantized || matmul->input_rows < MIN_AMX_TOKENS) return;
-    size_t token_bytes = matmul->weights->ne[0] * sizeof(uint16_t);
+    if (!may_use_tiles || matmul->ids || !matmul->is_quantized || matmul->input_rows < MIN_AMX_TOKENS) return;
+    size_t token_bytes = matmul->inputs->ne[0] * sizeof(uint16_t);
     int64_t multiple = 2 * TILE_ROWS, cached_tokens = MAX_AMX_GROUP_BYTES / token_bytes / multiple * multiple;
     matmul->uses_amx = true;
-    matmul->gemm_panel = AMX_GEMMS[matmul->weights->type];
+    for (int i = 0; i < matmul->n_matrices; i++)
+        matmul->matrices[i].gemm_panel = matmul->matrices[i].type->gemm_amx_panel;
     matmul->max_group_size = min(MAX_GROUP_TOKENS, max(2 * multiple, cached_tokens));
     matmul->group_multiple = multiple;
     matmul->converted_bytes = round_up(matmul->input_rows, TILE_ROWS) * token_bytes;
 }
 #endif
 
-// Fills in `matmul`, and returns the bytes of shared memory that it needs.
-static size_t plan_matmul(const struct ggml_tensor *node, void *shared, struct matmul *matmul) {
-    const struct ggml_tensor *weights = node->src[0];
-    const struct weight_type *type = &WEIGHT_TYPES[weights->type];
-    size_t quantized_bytes = type->is_quantized * ceil_div(weights->ne[0], SUPER_BLOCK) * sizeof(struct quant_inputs);
-    size_t token_bytes = type->is_quantized ? quantized_bytes : weights->ne[0] * sizeof(float);
+// Returns the index of the matrix whose converted inputs matrix `index` reads. A type that needs no offsets can read any
+// other's of its block size, so those that need some are preferred.
+static int converter_for(const struct matmul *matmul, int index) {
+    if (matmul->uses_amx) return 0;
+    const struct quant_format *ours = &matmul->matrices[index].type->format;
+    int found = -1;
+    for (int i = 0; i < matmul->n_matrices; i++) {
+        const struct quant_format *theirs = &matmul->matrices[i].type->format;
+        if (theirs->block_size != ours->block_size) continue;
+        if (offsets_kind(ours) && offsets_kind(ours) != offsets_kind(theirs)) continue;
+        if (offsets_kind(theirs)) return i;
+        if (found < 0) found = i;
+    }
+    return found;
+}
+
+// Completes a `matmul` that has all its matrices, and returns whether there is memory for it.
+static bool plan_matmul(struct pass *pass, struct matmul *matmul) {
+    const int64_t width = matmul->inputs->ne[0];
+    size_t quantized_bytes = matmul->is_quantized * ceil_div(width, SUPER_BLOCK) * sizeof(struct quant_inputs);
+    size_t token_bytes = matmul->is_quantized ? quantized_bytes : width * sizeof(float);
     int64_t cached_tokens = MAX_GROUP_BYTES / token_bytes / GROUP_MULTIPLE * GROUP_MULTIPLE;
-    *matmul = (struct matmul){
-        .node = node, .weights = weights, .inputs = node->src[1], .ids = node->src[2], .type = type,
-        .experts = weights->ne[2],
-        .panels = ceil_div(weights->ne[1], PANEL_ROWS),
-        .input_rows = row_count(node->src[1]),
-        .result_rows = row_count(node),
-        .max_group_size = min(MAX_GROUP_TOKENS, max(MIN_GROUP_LIMIT, cached_tokens)),
-        .group_multiple = GROUP_MULTIPLE,
-        .gemm_panel = type->gemm_panel,
-        .converted_bytes = row_count(node->src[1]) * quantized_bytes,
-    };
+    matmul->input_rows = row_count(matmul->inputs);
+    matmul->result_rows = row_count(matmul->matrices[0].node);
+    matmul->max_group_size = min(MAX_GROUP_TOKENS, max(MIN_GROUP_LIMIT, cached_tokens));
+    matmul->group_multiple = GROUP_MULTIPLE;
+    matmul->converted_bytes = matmul->input_rows * quantized_bytes;
 #ifdef __AMX_BF16__
     plan_for_amx(matmul);
 #endif
-    uintptr_t groups = (uintptr_t)shared + matmul->converted_bytes;
-    int64_t max_groups = matmul->experts + matmul->result_rows / matmul->max_group_size;
-    matmul->converted = shared;
-    matmul->groups = (struct expert_group *)groups;
-    matmul->group_count = (int32_t *)(groups + max_groups * sizeof(struct expert_group));
-    matmul->expert_ends = matmul->group_count + 1;
+    size_t offsets[MAX_MATRICES], inputs_end = 0;
+    for (int i = 0; i < matmul->n_matrices; i++) {
+        offsets[i] = inputs_end;
+        if ((matmul->matrices[i].converts = converter_for(matmul, i) == i)) inputs_end += matmul->converted_bytes;
+    }
+    const int64_t max_groups = matmul->experts + matmul->result_rows / matmul->max_group_size;
+    const size_t index_bytes = (matmul->experts + matmul->result_rows) * sizeof(int32_t);
+    if (!reserve(pass, inputs_end + max_groups * sizeof(struct expert_group) + index_bytes)) return false;
+    char *memory = pass->workspace->memory;
+    for (int i = 0; i < matmul->n_matrices; i++) matmul->matrices[i].converted = memory + offsets[converter_for(matmul, i)];
+    matmul->groups = (struct expert_group *)(memory + inputs_end);
+    matmul->expert_ends = (int32_t *)(matmul->groups + max_groups);
     matmul->sorted_rows = matmul->expert_ends + matmul->experts;
-    return (uintptr_t)(matmul->sorted_rows + matmul->result_rows) - (uintptr_t)shared;
-}
-
-static size_t matmul_shared_bytes(const struct ggml_tensor *node) {
-    struct matmul matmul;
-    return plan_matmul(node, NULL, &matmul);
+    return true;
 }
 
 // Returns the expert for a row of the result, or -1 for a row that ggml defines as 0.
@@ -131,13 +178,15 @@ static inline int64_t input_row_of(const struct matmul *matmul, int64_t row) {
 }
 
 // Sorts the result's rows by expert with a counting sort, and cuts each expert's rows into groups of even size.
-static void group_by_expert(const struct matmul *matmul) {
+static void group_by_expert(struct matmul *matmul) {
     int32_t *ends = matmul->expert_ends, start = 0, groups = 0;
     memset(ends, 0, matmul->experts * sizeof *ends);
     for (int64_t row = 0; row < matmul->result_rows; row++) {
         int32_t expert = expert_of(matmul, row);
         if (expert >= 0) ends[expert]++;
-        else memset(flat_row(matmul->node, row), 0, matmul->node->ne[0] * sizeof(float));
+        else
+            for (const struct matrix *matrix = matmul->matrices; matrix < matmul->matrices + matmul->n_matrices; matrix++)
+                memset(flat_row(matrix->node, row), 0, matrix->node->ne[0] * sizeof(float));
     }
     for (int32_t expert = 0; expert < matmul->experts; expert++) {
         int32_t count = ends[expert];
@@ -148,49 +197,60 @@ static void group_by_expert(const struct matmul *matmul) {
             matmul->groups[groups++] = (struct expert_group){expert, start + first, min(size, count - first)};
         start += count;
     }
-    *matmul->group_count = groups;
+    matmul->group_count = groups;
     for (int64_t row = 0; row < matmul->result_rows; row++) {
         int32_t expert = expert_of(matmul, row);
         if (expert >= 0) matmul->sorted_rows[ends[expert]++] = row;
     }
 }
 
-static inline void *converted_row(const struct matmul *matmul, int64_t row) {
+static inline void *converted_row(const struct matmul *matmul, const struct matrix *matrix, int64_t row) {
 #ifdef __AMX_BF16__
-    if (matmul->uses_amx) return bf16_inputs_of(matmul->converted, matmul->inputs->ne[0], row);
+    if (matmul->uses_amx) return bf16_inputs_of(matrix->converted, matmul->inputs->ne[0], row);
 #endif
-    return (struct quant_inputs *)matmul->converted + row;
+    return (struct quant_inputs *)matrix->converted + row;
 }
 
 static void quantize_row(const struct matmul *matmul, int64_t row) {
     const float *values = flat_row(matmul->inputs, row);
     const int64_t width = matmul->inputs->ne[0];
 #ifdef __AMX_BF16__
-    if (matmul->uses_amx) {
-        convert_inputs(values, width, converted_row(matmul, row));
-        return;
-    }
+    if (matmul->uses_amx) return convert_inputs(values, width, converted_row(matmul, matmul->matrices, row));
 #endif
-    struct quant_inputs *quantized = converted_row(matmul, row);
-    for (int64_t at = 0; at < width; at += SUPER_BLOCK, quantized += matmul->input_rows)
-        quantize_inputs(&matmul->type->format, values + at, min(SUPER_BLOCK, width - at) / BLOCK, quantized);
-}
-
-// Points the thread's scratch at the inputs and the results of a group's tokens.
-static void select_group(const struct matmul *matmul, const struct expert_group *group,
-                         struct matmul_scratch *scratch) {
-    scratch->task.tokens = group->count;
-    for (int32_t t = 0; t < group->count; t++) {
-        int64_t row = matmul->sorted_rows[group->first + t], input = input_row_of(matmul, row);
-        if (matmul->type->is_quantized) scratch->task.inputs[t] = converted_row(matmul, input);
-        else scratch->task.inputs[t] = flat_row(matmul->inputs, input);
-        scratch->results[t] = flat_row(matmul->node, row);
+    for (const struct matrix *matrix = matmul->matrices; matrix < matmul->matrices + matmul->n_matrices; matrix++) {
+        struct quant_inputs *quantized = converted_row(matmul, matrix, row);
+        for (int64_t at = 0; matrix->converts && at < width; at += SUPER_BLOCK, quantized += matmul->input_rows)
+            quantize_inputs(&matrix->type->format, values + at, min(SUPER_BLOCK, width - at) / BLOCK, quantized);
     }
 }
 
-// Returns the first row of weights for a task of the second phase. Tasks are numbered by group, then by panel.
-static inline const char *panel_of_task(const struct matmul *matmul, int64_t task) {
-    return row_at(matmul->weights, task % matmul->panels * PANEL_ROWS, matmul->groups[task / matmul->panels].expert, 0);
+// What one task multiplies.
+struct panel {
+    const struct matrix *matrix;
+    const struct expert_group *group;
+    int64_t first_row;
+    const char *weights;
+};
+
+// Tasks are numbered by group, then by matrix, then by panel.
+static inline struct panel panel_of_task(const struct matmul *matmul, int64_t task) {
+    const struct expert_group *group = matmul->groups + task / matmul->panels;
+    const struct matrix *matrix = matmul->matrices + matmul->n_matrices - 1;
+    while (matrix->first_panel > task % matmul->panels) matrix--;
+    const int64_t first_row = (task % matmul->panels - matrix->first_panel) * PANEL_ROWS;
+    return (struct panel){matrix, group, first_row, row_at(matrix->weights, first_row, group->expert, 0)};
+}
+
+// Points the thread's scratch at the inputs and the results of a panel's tokens.
+static void select_tokens(const struct matmul *matmul, struct panel panel, struct matmul_scratch *scratch) {
+    scratch->task.tokens = panel.group->count;
+    scratch->task.panel_bytes = PANEL_ROWS * panel.matrix->weights->nb[1];
+    for (int32_t t = 0; t < panel.group->count; t++) {
+        int64_t row = matmul->sorted_rows[panel.group->first + t], input = input_row_of(matmul, row);
+        if (matmul->is_quantized) scratch->task.inputs[t] = converted_row(matmul, panel.matrix, input);
+        else scratch->task.inputs[t] = flat_row(matmul->inputs, input);
+        scratch->results[t] = flat_row(panel.matrix->node, row);
+    }
 }
 
 // Predicts this thread's first panel in the next matmul, from its first panel in this one. Prefetching that during the
@@ -204,53 +264,50 @@ static const char *predict_next_panel(const char *first_panel) {
     return *latest ? *latest : first_panel;
 }
 
-// Runs one task of the second phase: multiplies its panel by the selected group, and stores the results.
-static void matmul_panel(const struct matmul *matmul, int64_t index, struct matmul_scratch *scratch) {
+// Multiplies a panel by the selected tokens, and stores the results.
+static void multiply_panel(struct panel panel, struct matmul_scratch *scratch) {
     struct panel_task *task = &scratch->task;
-    const char *panel = panel_of_task(matmul, index);
-    int64_t first_row = index % matmul->panels * PANEL_ROWS, rows = min(PANEL_ROWS, matmul->weights->ne[1] - first_row);
+    const struct ggml_tensor *weights = panel.matrix->weights;
+    const int64_t first_row = panel.first_row, rows = min(PANEL_ROWS, weights->ne[1] - first_row);
     // A short last panel repeats its last row.
-    for (int row = 0; row < PANEL_ROWS; row++) task->rows[row] = panel + min(row, rows - 1) * matmul->weights->nb[1];
+    for (int row = 0; row < PANEL_ROWS; row++) task->rows[row] = panel.weights + min(row, rows - 1) * weights->nb[1];
     memset(task->sums, 0, task->tokens * sizeof task->sums[0]);
     for (int64_t t = 0; t < task->tokens; t++)
         for (size_t at = 0; at < PANEL_ROWS; at += CACHE_LINE / sizeof(float))
             __builtin_prefetch(scratch->results[t] + first_row + at, 1, 2);
-    matmul->gemm_panel(task);
+    panel.matrix->gemm_panel(task);
     for (int64_t t = 0; t < task->tokens; t++)
         if (rows == PANEL_ROWS) memcpy(scratch->results[t] + first_row, task->sums[t], sizeof task->sums[t]);
         else memcpy(scratch->results[t] + first_row, task->sums[t], rows * sizeof(float));
 }
 
-static void compute_matmul(const struct ggml_tensor *node, const int32_t *params, const struct thread *thread) {
-    struct matmul matmul;
-    plan_matmul(node, thread->shared, &matmul);
-    int64_t rows_to_quantize = matmul.type->is_quantized ? matmul.input_rows : 0;
-    struct task_queue preparation = {.thread = thread, .phase = 0, .size = rows_to_quantize + 1};
-    while (next_task(&preparation))
-        if (preparation.task == 0) group_by_expert(&matmul);
-        else quantize_row(&matmul, preparation.task - 1);
-    wait_for_tasks(&preparation);
-
-    struct matmul_scratch *scratch = thread->scratch;
-    scratch->task.width = matmul.weights->ne[0];
-    scratch->task.panel_bytes = PANEL_ROWS * matmul.weights->nb[1];
-    scratch->task.input_stride = matmul.input_rows * sizeof(struct quant_inputs);
-    struct task_queue panels = {.thread = thread, .phase = 1, .size = *matmul.group_count * matmul.panels};
-    const struct expert_group *selected = NULL;
-    const char *next_node_panel = NULL;
+static void multiply_panels(const void *work, struct task_queue *queue) {
+    const struct matmul *matmul = work;
+    struct matmul_scratch *scratch = queue->scratch;
+    scratch->task.width = matmul->inputs->ne[0];
+    scratch->task.input_stride = matmul->input_rows * sizeof(struct quant_inputs);
+    const char *first_panel = panel_of_task(matmul, queue->task).weights;
+    const char *next_stage_panel = queue->is_own ? predict_next_panel(first_panel) : first_panel;
+    struct panel selected = {0};
 #ifdef __AMX_BF16__
     struct tile_config saved_tiles;
-    if (matmul.uses_amx) configure_tiles(&saved_tiles);
+    if (matmul->uses_amx) configure_tiles(&saved_tiles);
 #endif
-    while (next_task(&panels)) {
-        if (!next_node_panel) next_node_panel = predict_next_panel(panel_of_task(&matmul, panels.task));
-        const struct expert_group *group = matmul.groups + panels.task / matmul.panels;
-        if (group != selected) select_group(&matmul, selected = group, scratch);
+    do {
+        const struct panel panel = panel_of_task(matmul, queue->task);
+        if (panel.group != selected.group || panel.matrix != selected.matrix)
+            select_tokens(matmul, selected = panel, scratch);
         scratch->task.next_panel =
-            panels.likely_next < 0 ? next_node_panel : panel_of_task(&matmul, panels.likely_next);
-        matmul_panel(&matmul, panels.task, scratch);
-    }
+            queue->likely_next < 0 ? next_stage_panel : panel_of_task(matmul, queue->likely_next).weights;
+        multiply_panel(panel, scratch);
+    } while (next_task(queue));
 #ifdef __AMX_BF16__
-    if (matmul.uses_amx) restore_tiles(&saved_tiles);
+    if (matmul->uses_amx) restore_tiles(&saved_tiles);
 #endif
+}
+
+// Computes a planned matmul, whose inputs have been through `quantize_row` if it is quantized.
+static void compute_matmul(struct pass *pass, struct matmul *matmul) {
+    group_by_expert(matmul);
+    run_stage(pass->pool, multiply_panels, matmul, matmul->group_count * matmul->panels, false);
 }

@@ -55,6 +55,13 @@ ALWAYS_INLINE vuint read_first_word(struct reader reader) {
     return quads[0];
 }
 
+// Returns the last four bytes of each row's block, which has `block_bytes`.
+ALWAYS_INLINE vuint read_last_word(struct reader reader, size_t block_bytes) {
+    vuint quads[4];
+    transpose_16(reader.rows, reader.offset + block_bytes - 16, quads);
+    return quads[3];
+}
+
 // Returns the float16 in the low 16 bits of each lane, as a float.
 static inline vfloat low_f16(vuint pairs) {
     vfloat low, high;
@@ -65,20 +72,19 @@ static inline vfloat low_f16(vuint pairs) {
 static inline vuint low_nibbles(vuint bytes) { return bytes & 0x0F0F0F0F; }
 static inline vuint high_nibbles(vuint bytes) { return bytes >> 4 & 0x0F0F0F0F; }
 
-// BLOCK columns of an unpacked quantized panel. A weight is scale × (level - zero point) - minimum. Its level is its
+// Moves bit i of the nibble at `shift` to bit `bit` of byte i. `bit` is at most 4.
+ALWAYS_INLINE vuint spread_nibble(vuint words, int shift, int bit) {
+    return (words >> shift & 15) * (0x00204081u << bit) & 0x01010101u << bit;
+}
+
+// BLOCK columns of LANES rows of quantized weights. A weight is scale × (level - zero point) - minimum. Its level is its
 // quantized value (ggml's "quant"), as one byte of `quads`. The zero point is a constant of the type.
 struct quant_block {
-    vuint quads[QUADS][PANEL_VECTORS];
-    vfloat scales[2][PANEL_VECTORS];  // The second is for the last 16 columns, in types with `has_scale_per_16`.
-    vfloat minimums[PANEL_VECTORS];
+    vuint quads[QUADS];
+    vfloat scales[2], minimums[2];  // The second of each is for the last 16 columns, in types with `has_scale_per_16`.
 };
 
 // One column of a floating-point panel.
 struct float_column {
     vfloat rows[PANEL_VECTORS];
 };
-
-// An unpacker reads one of ggml's blocks from each of LANES rows, and writes vector `v` of the panel. A super-block
-// fills SUB_BLOCKS consecutive `blocks`.
-typedef void quant_unpacker(struct reader reader, struct quant_block *blocks, int v);
-typedef void float_unpacker(struct reader reader, struct float_column *columns, int v);

@@ -4,6 +4,7 @@
 //
 //   LANES                       floats in a vector
 //   QUANT_TILE, FLOAT_TILE      tile width of each GEMM micro-kernel: the tokens whose sums fit in registers
+//   DIRECT_TILE                 up to this many tokens multiply quantized weights as those are unpacked
 //   SIGNED_ZERO_POINT           what `dot_quads` needs added to weights that are signed bytes
 //   vfloat, vint, vuint         vectors of float, int32_t and uint32_t
 //   fmadd, vmax, round_to_ints  a × b + c, the maximum, and the nearest integer, in each lane
@@ -13,6 +14,7 @@
 //   pack_block, sum_16_bytes    for quantizing inputs
 //   unmasked_bits               a bit for each of 16 float16 values that is not -inf
 //   lookup_bytes                replaces each byte, which is below 16, with that entry of a table
+//   lookup_pairs                replaces each 16 bits with that entry of a table
 //   transpose_16, transpose_32  that many bytes from each of LANES rows: lane r of vector q is quad q of row r
 //   initial_dots                an offset, or 0, in every lane
 //   dot_quads                   integer dot products of a panel of weights with a tile of tokens
@@ -46,9 +48,10 @@ static inline vfloat load(const float *from) {
 
 static inline void store(float *to, vfloat values) { memcpy(to, &values, sizeof values); }
 
-// Return byte `index` of each lane, as a float.
+// Return byte or nibble `index` of each lane, as a float.
 static inline vfloat unsigned_byte(vuint values, int index) { return to_floats((vint)(values >> 8 * index & 0xFF)); }
 static inline vfloat signed_byte(vuint values, int index) { return to_floats((vint)(values << 8 * (3 - index)) >> 24); }
+static inline vfloat unsigned_nibble(vuint values, int index) { return to_floats((vint)(values >> 4 * index & 15)); }
 
 // Returns exp(x) for x ≤ 0, to about 2e-7: a power of two, times a Taylor series for the remainder.
 static inline vfloat vexp(vfloat x) {

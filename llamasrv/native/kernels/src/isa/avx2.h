@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-enum { LANES = 8, QUANT_TILE = 4, FLOAT_TILE = 6, SIGNED_ZERO_POINT = 0 };
+enum { LANES = 8, QUANT_TILE = 4, DIRECT_TILE = 2, FLOAT_TILE = 6, SIGNED_ZERO_POINT = 0 };
 
 typedef float vfloat __attribute__((vector_size(32)));
 typedef int32_t vint __attribute__((vector_size(32)));
@@ -74,18 +74,17 @@ ALWAYS_INLINE __m256i multiply_pairs(vuint weights, __m256i inputs, int max_leve
     return _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), _mm256_sign_epi8(inputs, (__m256i)weights));
 }
 
-ALWAYS_INLINE void dot_quads(const vuint (*weights)[PANEL_VECTORS], const int32_t *const *inputs, int quads, int tokens,
-                             int max_level, vint (*dots)[PANEL_VECTORS]) {
+ALWAYS_INLINE void dot_quads(const vuint *const *weights, int vectors, const int32_t *const *inputs, int tokens,
+                             int quads, int max_level, vint (*dots)[PANEL_VECTORS]) {
     // The smaller the weights, the more quads can be summed in 16 bits before the sum has to be widened.
-    // `per_sum` must not exceed `quads`, so a type with `has_scale_per_16` has to declare a `max_level` of 16 or more.
-    const int per_sum = max_level < 16 ? 8 : max_level < 32 ? 4 : max_level < 64 ? 2 : 1;
+    const int per_sum = max_level < 16 ? quads : max_level < 32 ? 4 : max_level < 64 ? 2 : 1;
     UNROLLED for (int first = 0; first < quads; first += per_sum) {
         __m256i sums[QUANT_TILE][PANEL_VECTORS];
         UNROLLED for (int q = 0; q < per_sum; q++)
             UNROLLED for (int t = 0; t < tokens; t++) {
                 __m256i input = _mm256_set1_epi32(inputs[t][first + q]);
-                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-                    __m256i pairs = multiply_pairs(weights[first + q][v], input, max_level);
+                UNROLLED for (int v = 0; v < vectors; v++) {
+                    __m256i pairs = multiply_pairs(weights[v][first + q], input, max_level);
                     sums[t][v] = q ? _mm256_add_epi16(sums[t][v], pairs) : pairs;
                     // Without the empty asm statements the compiler defers the additions, and spills their operands.
                     __asm__("" : "+x"(sums[t][v]));
@@ -95,6 +94,13 @@ ALWAYS_INLINE void dot_quads(const vuint (*weights)[PANEL_VECTORS], const int32_
                 }
             }
     }
+}
+
+// Each gather reads two bytes past its entries.
+ALWAYS_INLINE vuint lookup_pairs(const uint16_t *table, int entries, vuint indices) {
+    __m256i low = _mm256_i32gather_epi32((const int *)table, (__m256i)(indices & 0xFFFF), 2);
+    __m256i high = _mm256_i32gather_epi32((const int *)table, (__m256i)(indices >> 16), 2);
+    return (vuint)_mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xAA);
 }
 
 #include "x86.h"

@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-enum { LANES = 16, QUANT_TILE = 6, FLOAT_TILE = 8, SIGNED_ZERO_POINT = 128 };
+enum { LANES = 16, QUANT_TILE = 6, DIRECT_TILE = 6, FLOAT_TILE = 8, SIGNED_ZERO_POINT = 128 };
 
 typedef float vfloat __attribute__((vector_size(64)));
 typedef int32_t vint __attribute__((vector_size(64)));
@@ -82,15 +82,33 @@ ALWAYS_INLINE vint initial_dots(bool has_offset, const int32_t *offset) {
     return dots;
 }
 
-ALWAYS_INLINE void dot_quads(const vuint (*weights)[PANEL_VECTORS], const int32_t *const *inputs, int quads, int tokens,
-                             int max_level, vint (*dots)[PANEL_VECTORS]) {
+ALWAYS_INLINE void dot_quads(const vuint *const *weights, int vectors, const int32_t *const *inputs, int tokens,
+                             int quads, int max_level, vint (*dots)[PANEL_VECTORS]) {
     UNROLLED for (int q = 0; q < quads; q++)
         UNROLLED for (int t = 0; t < tokens; t++) {
-            __m512i input = _mm512_set1_epi32(inputs[t][q]);
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-                // With the intrinsic, GCC 12 copies the sum to another register and back.
-                __asm__("vpdpbusd %2, %1, %0" : "+v"(dots[t][v]) : "v"(weights[q][v]), "v"(input));
+            // With the intrinsic, GCC 12 copies the sum to another register and back.
+            if (vectors == 1)
+                __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dots[t][0]) : "v"(weights[0][q]), "m"(inputs[t][q]));
+            else
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    __asm__("vpdpbusd %2, %1, %0"
+                            : "+v"(dots[t][v])
+                            : "v"(weights[v][q]), "v"(_mm512_set1_epi32(inputs[t][q])));
         }
+}
+
+// Each permutation looks in 64 entries, and the index's higher bits choose among their results.
+ALWAYS_INLINE vuint lookup_pairs(const uint16_t *table, int entries, vuint indices) {
+    __m512i found[16];
+    UNROLLED for (int i = 0; i < entries / 64; i++)
+        found[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 64 * i), (__m512i)indices,
+                                             _mm512_loadu_si512(table + 64 * i + 32));
+    UNROLLED for (int bit = 0; bit < 4; bit++) {
+        const __mmask32 is_set = _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(64 << bit));
+        UNROLLED for (int i = 0; i < entries / 128 >> bit; i++)
+            found[i] = _mm512_mask_blend_epi16(is_set, found[2 * i], found[2 * i + 1]);
+    }
+    return (vuint)found[0];
 }
 
 #include "x86.h"

@@ -2,7 +2,7 @@
 
 #include <arm_neon.h>
 
-enum { LANES = 4, QUANT_TILE = 4, FLOAT_TILE = 8, SIGNED_ZERO_POINT = 0 };
+enum { LANES = 4, QUANT_TILE = 4, DIRECT_TILE = 0, FLOAT_TILE = 8, SIGNED_ZERO_POINT = 0 };
 
 typedef float vfloat __attribute__((vector_size(16)));
 typedef int32_t vint __attribute__((vector_size(16)));
@@ -47,6 +47,12 @@ static inline vuint lookup_bytes(const uint8_t *table, vuint indices) {
     return (vuint)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
 }
 
+ALWAYS_INLINE vuint lookup_pairs(const uint16_t *table, int entries, vuint indices) {
+    uint16x8_t halves = vreinterpretq_u16_u32(indices);
+    UNROLLED for (int i = 0; i < 8; i++) halves[i] = table[halves[i]];
+    return vreinterpretq_u32_u16(halves);
+}
+
 ALWAYS_INLINE void transpose_16(const char *const *rows, size_t offset, vuint *quads) {
     uint32x4_t loaded[4];
     UNROLLED for (int i = 0; i < 4; i++) loaded[i] = (uint32x4_t)vld1q_u8((const uint8_t *)rows[i] + offset);
@@ -67,16 +73,16 @@ ALWAYS_INLINE vint initial_dots(bool has_offset, const int32_t *offset) {
 }
 
 // `sdot` takes signed bytes on both sides. Weights of fewer than eight bits are the same either way.
-ALWAYS_INLINE void dot_quads(const vuint (*weights)[PANEL_VECTORS], const int32_t *const *inputs, int quads, int tokens,
-                             int max_level, vint (*dots)[PANEL_VECTORS]) {
+ALWAYS_INLINE void dot_quads(const vuint *const *weights, int vectors, const int32_t *const *inputs, int tokens,
+                             int quads, int max_level, vint (*dots)[PANEL_VECTORS]) {
     UNROLLED for (int q = 0; q < quads; q += 4)
         UNROLLED for (int t = 0; t < tokens; t++) {
             int8x16_t input = vld1q_s8((const int8_t *)(inputs[t] + q));
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-                dots[t][v] = vdotq_laneq_s32(dots[t][v], (int8x16_t)weights[q][v], input, 0);
-                dots[t][v] = vdotq_laneq_s32(dots[t][v], (int8x16_t)weights[q + 1][v], input, 1);
-                dots[t][v] = vdotq_laneq_s32(dots[t][v], (int8x16_t)weights[q + 2][v], input, 2);
-                dots[t][v] = vdotq_laneq_s32(dots[t][v], (int8x16_t)weights[q + 3][v], input, 3);
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                dots[t][v] = vdotq_laneq_s32(dots[t][v], (int8x16_t)weights[v][q], input, 0);
+                dots[t][v] = vdotq_laneq_s32(dots[t][v], (int8x16_t)weights[v][q + 1], input, 1);
+                dots[t][v] = vdotq_laneq_s32(dots[t][v], (int8x16_t)weights[v][q + 2], input, 2);
+                dots[t][v] = vdotq_laneq_s32(dots[t][v], (int8x16_t)weights[v][q + 3], input, 3);
             }
         }
 }
