@@ -10,9 +10,7 @@ from llamasrv.loading.files import find
 from llamasrv.loading.memory import GPU_MARGIN, Machine, MemorySize
 from llamasrv.loading.options import LoadOptions
 from llamasrv.loading.plan import LoadPlan, plan
-from llamasrv.models import resolve
 from llamasrv.native.devices import machine
-from llamasrv.native.header import ModelKind, read_header
 from llamasrv.server.registry.specs import ModelSpec
 
 
@@ -52,12 +50,9 @@ class Budget:
 
         It downloads or converts the model if need be.
         """
-        name = model.settings["model"]
-        header = read_header(resolve(name), model.settings["override_kv"])
-        embeds = header.kind is ModelKind.EMBEDDER or bool(model.settings["pooling"])
-        given = model.embedder_options(header.n_ctx_train) if embeds else model.llm_options()
+        embeds, given = model.keywords()
         options = checked(LoadOptions, only(LoadOptions, given))
-        files, now = find(name, options, embeds=embeds), Machine.detect(options)
+        files, now = find(model.settings["model"], options, embeds=embeds), Machine.detect(options)
         self.free()
         free = tuple(self._most_by_device.get(gpu.device, gpu.free_bytes) for gpu in now.placement.devices)
         return plan(files, options, replace(now, ram=self._total.ram, free=free), 1 / self._n_models)

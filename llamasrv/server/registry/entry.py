@@ -20,8 +20,6 @@ from llamasrv.engine.core import Engine
 from llamasrv.errors import LlamasrvError
 from llamasrv.loading.memory import MemorySize
 from llamasrv.loading.plan import LoadPlan
-from llamasrv.models import resolve
-from llamasrv.native.header import ModelKind, read_header
 from llamasrv.native.runtime.heap import trim_heap
 from llamasrv.server.registry.specs import ModelSpec
 
@@ -174,16 +172,15 @@ class ModelEntry:
 
     def _open(self, plan: LoadPlan | None) -> LLM | Embedder:
         """Load the model as an `LLM`, or as an `Embedder` if that is what it is."""
-        settings, name = self.spec.settings, self.spec.settings["model"]
-        header = read_header(resolve(name), settings["override_kv"])
-        if header.kind is ModelKind.EMBEDDER or settings["pooling"]:
-            return Embedder(name, **self.spec.embedder_options(header.n_ctx_train))
-        options = self.spec.llm_options()
+        name = self.spec.settings["model"]
+        embeds, options = self.spec.keywords()
+        if embeds:
+            return Embedder(name, **options)
         if plan:
             # The model's share decides its sizes. Layers are fitted again, since other programs may have taken memory.
             options |= {size: plan.options.get(size) for size in _SHARED_SIZES}
             if not plan.files.projector and "image_hosts" not in self.spec.own:
-                options["image_hosts"] = []  # They were given for the vision models.
+                options["image_hosts"] = []  # Shared hosts are meant for the models that take images.
         return LLM(name, **options)
 
     def _detach(self) -> list[LLM | Embedder]:

@@ -14,7 +14,7 @@ from fastapi import Request
 from llamasrv.api.embedder import Embedder
 from llamasrv.api.llm import LLM
 from llamasrv.errors import ClosedError, DecodeError, LlamasrvError, RequestError
-from llamasrv.native.header import ModelKind, read_header
+from llamasrv.native.header import read_header
 from llamasrv.server.registry.entry import ModelEntry, Observer
 from llamasrv.server.registry.loader import Loader
 from llamasrv.server.registry.specs import check_sources, model_specs
@@ -132,7 +132,7 @@ class ModelRegistry:
 def _check(model: ModelEntry) -> None:
     """Raise now for a model that is sure to fail on first use, and record whether it embeds."""
     if path := check_sources(model.spec):
-        model.embeds = model.embeds or read_header(path, model.spec.settings["override_kv"]).kind is ModelKind.EMBEDDER
+        model.embeds = model.spec.embeds(read_header(path, model.spec.settings["override_kv"]))
     if model.embeds:
         model.spec.check_as_embedder()
 

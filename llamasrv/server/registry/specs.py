@@ -1,4 +1,4 @@
-"""Turns the server's options into a spec for each model: its name and settings. Nothing is loaded or downloaded."""
+"""Turns the server's options into a spec for each model: its name and settings. Nothing is loaded."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from llamasrv.api.input.templates import read_template
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.loading.options import split_scale
-from llamasrv.models import DEFAULT_MODEL, files
+from llamasrv.models import DEFAULT_MODEL, files, resolve
 from llamasrv.models.names import is_repository, local_path, split_choice
 from llamasrv.native.devices.placement import Placement
+from llamasrv.native.header import Header, ModelKind, read_header
 from llamasrv.native.weights import ModelOptions
 from llamasrv.server.settings import ModelConfig, ServerOptions, checked_subset
 
@@ -47,18 +48,21 @@ class ModelSpec:
     def adapter_files(self) -> list[str]:
         return [split_scale(given)[0] for given in self.adapters.values()]
 
-    def llm_options(self) -> dict[str, Any]:
-        """Return the keywords of its `LLM`."""
-        return {**only(LLMOptions, self.settings), "lora": self.adapters}
+    def embeds(self, header: Header) -> bool:
+        """Return whether the model with this header is served as an `Embedder`."""
+        return header.kind is ModelKind.EMBEDDER or bool(self.settings["pooling"])
 
-    def embedder_options(self, n_ctx_train: int) -> dict[str, Any]:
-        """Return the keywords of its `Embedder`."""
+    def keywords(self) -> tuple[bool, dict[str, Any]]:
+        """Return whether it embeds, and the keywords of its `Embedder` or `LLM`. This may download the model."""
+        header = read_header(resolve(self.settings["model"]), self.settings["override_kv"])
+        if not self.embeds(header):
+            return False, {**only(LLMOptions, self.settings), "lora": self.adapters}
         self.check_as_embedder()
         # A batch size and a context length that are given for every model are meant for those that generate.
         options = {name: self.settings.get(name) for name in (*EMBEDDER_OPTIONS, *self.own & {"n_batch"})}
-        n_ctx = self.settings["n_ctx"]
-        is_capped = self.is_one_of_several and "n_ctx" not in self.own
-        return options | {"n_ctx": min(n_ctx, n_ctx_train)} if n_ctx and is_capped else options
+        if (n_ctx := self.settings["n_ctx"]) and self.is_one_of_several and "n_ctx" not in self.own:
+            options["n_ctx"] = min(n_ctx, header.n_ctx_train)
+        return True, options
 
     def check_as_embedder(self) -> None:
         """Raise if the model has a setting that an embedder cannot use. Shared ones may be meant for other models."""
