@@ -47,7 +47,7 @@ class Fitter:
         self._devices = machine.placement.devices
         self._trained = rope.scaled_context(files.header.n_ctx_train, options, files.header.metadata)
 
-    def generator(self) -> tuple[Layout, int]:
+    def causal_layout(self) -> tuple[Layout, int]:
         """Return the layout of a causal model, and the most tokens in one request."""
         options = self._options
         n_ctx, n_batch = options["n_ctx"] or options["max_model_len"], options["n_batch"] or DEFAULT_BATCH
@@ -56,7 +56,7 @@ class Fitter:
         large = layout._replace(n_batch=options["n_batch"] or LARGE_GPU_BATCH)
         if not self._header.has_fixed_state:
             large = large._replace(n_parallel=options["n_parallel"] or LARGE_GPU_SEQUENCES)
-        if is_large := self._is_on_large_gpus(layout) and self.fits_devices(large):
+        if is_large := self._is_on_large_gpus(layout) and self._fits_devices(large):
             layout = large
             self.reasons |= dict.fromkeys(("n_batch", "n_parallel"), "the default for a large GPU")
         layout = self._sequences(layout, self._state_budget(layout))
@@ -70,7 +70,7 @@ class Fitter:
         layout = layout._replace(n_cpu_moe=options["n_cpu_moe"] or 0)
         if layers is not None:
             layout = layout._replace(n_gpu_layers=layers)
-            return layout._replace(drafts_on_gpu=self.fits_devices(layout))
+            return layout._replace(drafts_on_gpu=self._fits_devices(layout))
         self._check_weights()
         if not self._devices:
             self.reasons["n_gpu_layers"] = "there is no GPU to use"
@@ -79,14 +79,14 @@ class Fitter:
         if (
             has_experts
             and options["n_cpu_moe"] is None
-            and not (options["override_tensor"] or self.fits_devices(layout))
+            and not (options["override_tensor"] or self._fits_devices(layout))
         ):
             roomy, counts = layout._replace(n_ctx=mixture_context), range(1, self._header.n_layer + 1)
-            index = bisect_left(counts, True, key=lambda count: self.fits_devices(roomy._replace(n_cpu_moe=count)))
+            index = bisect_left(counts, True, key=lambda count: self._fits_devices(roomy._replace(n_cpu_moe=count)))
             layout = layout._replace(n_cpu_moe=counts[index] if index < len(counts) else -1)
             self.reasons["n_cpu_moe"] = f"the fewest that leave room for {mixture_context} tokens"
         most_first = (-1, *range(self._header.n_layer, 0, -1))
-        layers = next((count for count in most_first if self.fits_devices(layout._replace(n_gpu_layers=count))), 0)
+        layers = next((count for count in most_first if self._fits_devices(layout._replace(n_gpu_layers=count))), 0)
         self.reasons["n_gpu_layers"] = (
             "all fit" if layers < 0 else f"the most that leave room for {layout.n_ctx} tokens"
         )
@@ -99,12 +99,12 @@ class Fitter:
         # With no layer on a GPU, a rule for experts has nothing to move.
         return layout._replace(n_gpu_layers=layers, n_cpu_moe=layout.n_cpu_moe if layers else options["n_cpu_moe"] or 0)
 
-    def fits_devices(self, layout: Layout) -> bool:
+    def _fits_devices(self, layout: Layout) -> bool:
         """Return whether every device keeps its margin."""
         sizes = totals(self.estimator.allocations(layout))
         return all(size <= max(0, free - GPU_MARGIN) for size, free in zip(sizes, self._machine.free, strict=False))
 
-    def usage(self, layout: Layout) -> tuple[list[float], list[float]]:
+    def _usage(self, layout: Layout) -> tuple[list[float], list[float]]:
         """Return the fixed bytes in each place, and those that follow the context. RAM includes GPUs that share it."""
         allocations = self.estimator.allocations(layout)
         fixed = totals(allocations, fixed_only=True)
@@ -124,15 +124,16 @@ class Fitter:
             )
 
     def _is_on_large_gpus(self, layout: Layout) -> bool:
-        if not self._machine.placement.with_cpu_experts(layout.n_cpu_moe).is_wholly_on_gpus(self._header.n_layer):
+        n_layer = self._header.n_layer
+        # The placement knows of RPC workers and of override_tensor, which the layout does not.
+        if not (layout.is_wholly_offloaded(n_layer) and self._machine.placement.is_wholly_on_gpus(n_layer)):
             return False
-        is_whole = not 0 <= layout.n_gpu_layers <= self._header.n_layer
-        left = (free - size for free, size in zip(self._machine.free, self.usage(layout)[0], strict=False))
-        return is_whole and min(left) >= LARGE_GPU_BYTES and not any(gpu.shares_ram for gpu in self._devices)
+        left = (free - size for free, size in zip(self._machine.free, self._usage(layout)[0], strict=False))
+        return min(left) >= LARGE_GPU_BYTES and not any(gpu.shares_ram for gpu in self._devices)
 
     def _state_budget(self, layout: Layout) -> float:
         """Return the bytes that the sequences' own states and windows may take."""
-        fixed, machine, n_layer = self.usage(layout)[0], self._machine, self._header.n_layer
+        fixed, machine, n_layer = self._usage(layout)[0], self._machine, self._header.n_layer
         on_gpus = min(1, layout.n_gpu_layers / (n_layer or 1)) if layout.n_gpu_layers >= 0 else 1
         on_gpus *= bool(self._devices)
         pairs = zip(machine.free, fixed, strict=False)
@@ -164,7 +165,7 @@ class Fitter:
         """Return `n_ctx`, and the most tokens in one request."""
         n_ctx, limit = self._options["n_ctx"], self._options["max_model_len"]
         if n_ctx:
-            self.check_context(layout._replace(n_ctx=n_ctx))
+            self._check_context(layout._replace(n_ctx=n_ctx))
             return n_ctx, limit or n_ctx
         n_ctx = _longest(self._trained, self._context_test(layout, 1))
         if self._share < 1:
@@ -179,12 +180,12 @@ class Fitter:
                 n_ctx, self.reasons["n_ctx"] = pool, "a whole context for each sequence, as far as a large GPU has room"
         if not limit <= n_ctx <= layout.n_parallel * limit:
             n_ctx, self.reasons["n_ctx"] = min(max(limit, n_ctx), layout.n_parallel * limit), "it follows max_model_len"
-            self.check_context(layout._replace(n_ctx=n_ctx))
+            self._check_context(layout._replace(n_ctx=n_ctx))
         return n_ctx, limit
 
     def _context_test(self, layout: Layout, share: float) -> Callable[[int], bool]:
         """Return a test of whether a context length fits a share of the machine. A useful length always does."""
-        fixed, least = self.usage(layout._replace(n_ctx=MIN_USEFUL_CONTEXT))
+        fixed, least = self._usage(layout._replace(n_ctx=MIN_USEFUL_CONTEXT))
         # A KV cache is written, and so resident, from the start. So half of any RAM is left to other programs.
         is_ram = [*(gpu.backend == "RPC" and gpu.free_bytes == gpu.total_bytes for gpu in self._devices), True]
         left = (share * free - size for free, size in zip((*self._machine.free, self._machine.ram), fixed, strict=True))
@@ -192,23 +193,24 @@ class Fitter:
         return self._within(layout, list(map(max, limits, least)))
 
     def _pool_test(self, layout: Layout) -> Callable[[int], bool]:
-        pairs = zip(self._machine.free, self.usage(layout)[0], strict=False)
+        pairs = zip(self._machine.free, self._usage(layout)[0], strict=False)
         limits = [MAX_POOL_SHARE * (free - size) - GPU_MARGIN for free, size in pairs]
         return self._within(layout, [*limits, self._machine.ram / 4])
 
     def _within(self, layout: Layout, limits: list[float]) -> Callable[[int], bool]:
         def fits(n_ctx: int) -> bool:
-            sizes = self.usage(layout._replace(n_ctx=n_ctx))[1]
+            sizes = self._usage(layout._replace(n_ctx=n_ctx))[1]
             return all(math.floor(size) <= limit for size, limit in zip(sizes, limits, strict=True))
 
         return fits
 
-    def check_context(self, layout: Layout) -> None:
+    def _check_context(self, layout: Layout) -> None:
         """Raise if a context exceeds RAM, here or on an RPC worker, where the process would only be killed later.
 
         A local GPU fails the allocation itself.
         """
-        allocations, (fixed, _) = self.estimator.allocations(layout), self.usage(layout)
+        allocations = self.estimator.allocations(layout)
+        fixed = totals(allocations, fixed_only=True)
         caches = totals([one for one in allocations if not one.is_fixed and one.what != "compute buffers"])
         shared = sum(size for gpu, size in zip(self._devices, caches, strict=False) if gpu.shares_ram)
         places = [(caches[-1] + shared, self._machine.ram, "")]

@@ -68,6 +68,10 @@ class Layout(NamedTuple):
     max_rollback: int = 0
     drafts_on_gpu: bool = True
 
+    def is_wholly_offloaded(self, n_layer: int) -> bool:
+        """Return whether it leaves none of a model's `n_layer` layers, and none of their experts, on the CPU."""
+        return not (0 <= self.n_gpu_layers <= n_layer or self.n_cpu_moe)
+
 
 class Allocation(NamedTuple):
     """One use of memory."""

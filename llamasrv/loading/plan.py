@@ -69,7 +69,7 @@ def plan(files: ModelFiles, options: LoadOptions, machine: Machine, share: float
     if pairable.header.n_bytes > MAX_PAIRED_RAM_SHARE * (machine.ram - alone.need.ram):
         return alone
     paired = _plan(replace(files, drafters=(*files.drafters, pairable)), options, machine, share)
-    # On the CPU it would hold up a target that is on a GPU.
+    # A draft model on the CPU would hold up a target that is on a GPU.
     is_free = paired.layout[:2] == alone.layout[:2] and paired.layout.drafts_on_gpu and paired.fits != "no"
     return paired if is_free and paired.max_model_len >= MIN_PAIRED_CONTEXT_SHARE * alone.max_model_len else alone
 
@@ -93,11 +93,12 @@ def _plan(files: ModelFiles, options: LoadOptions, machine: Machine, share: floa
     prefix_cache = chosen["cache_ram"] * MIB
     uses += [Use("prefix cache, at most", "RAM", prefix_cache), Use("working memory", "RAM", WORKING_BYTES)]
     uses.append(Use("weights that are read as needed", "disk", fitter.estimator.lazy_bytes))
-    ram = sum(sizes[-1] for sizes in fitter.usage(layout)) + WORKING_BYTES
-    on_devices = list(zip(devices, totals(allocations), strict=False))
+    *by_device, in_ram = totals(allocations)
+    on_devices = list(zip(devices, by_device, strict=True))
+    ram = in_ram + sum(size for device, size in on_devices if device.shares_ram) + WORKING_BYTES
     gpu = sum(size for device, size in on_devices if device.backend != "RPC" and not device.shares_ram)
-    is_whole = not (0 <= layout.n_gpu_layers <= files.header.n_layer or layout.n_cpu_moe)
-    fits = "RAM" if not any(size for _, size in on_devices) else "GPU" if is_whole else "GPU and RAM"
+    is_whole = layout.is_wholly_offloaded(files.header.n_layer)
+    fits = "RAM" if not any(by_device) else "GPU" if is_whole else "GPU and RAM"
     return LoadPlan(
         files,
         filled,
@@ -116,11 +117,11 @@ def _generator(
     n_ctx, limit, cache_ram = options["n_ctx"], options["max_model_len"], options["cache_ram"]
     if n_ctx and limit and limit > n_ctx:
         raise RequestError(f"max_model_len exceeds n_ctx, {n_ctx}. Raise that, or leave it out.", "max_model_len")
-    layout, most = fitter.generator()
+    layout, most = fitter.causal_layout()
     fitter.reasons["cache_ram"] = f"an eighth of the RAM, up to {MAX_DEFAULT_CACHE_MIB} MiB"
     fitter.reasons["draft"] = "all that this model and the downloaded ones offer"
     return layout, {
-        # It is otherwise left unset, so that a copy of these options with another n_ctx means what it says.
+        # A limit that equals n_ctx is left unset, so that it follows n_ctx if a caller copies and changes these.
         "max_model_len": most if most < layout.n_ctx else limit,
         "cache_ram": int(default_cache_ram) if cache_ram is None else cache_ram,
         "draft": ",".join(drafter.name for drafter in files.drafters) or "none",
@@ -140,6 +141,6 @@ def _embedder(files: ModelFiles, options: LoadOptions) -> tuple[Layout, dict[str
 
 def _diffusion(files: ModelFiles, options: LoadOptions) -> tuple[Layout, dict[str, Any]]:
     n_ctx, chosen = diffusion.sizes(options, files.header.n_ctx_train)
-    # Its sequences take turns in a context of one.
+    # A diffusion model's sequences take turns, so its context has room for one.
     chosen |= {"n_parallel": options["n_parallel"] or MIN_SEQUENCES, "cache_ram": 0, "draft": "none"}
     return Layout(-1, 0, n_ctx, n_ctx, 1), chosen | {"max_model_len": None}
