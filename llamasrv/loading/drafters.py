@@ -39,7 +39,7 @@ def load_speculation(plan: LoadPlan, target: native.Context) -> SpeculationContr
     for drafter in plan.files.drafters:
         try:
             with naming_drafter(drafter.name):
-                loaded.append(_load(drafter, target, on_gpu=plan.layout.drafts_on_gpu))
+                loaded.append(_load(drafter, plan, target))
         except LlamasrvError as error:
             if not drafter.is_automatic:
                 raise
@@ -47,23 +47,25 @@ def load_speculation(plan: LoadPlan, target: native.Context) -> SpeculationContr
     return SpeculationController(loaded) if plan.files.drafters else None
 
 
-def _load(drafter: Drafter, target: native.Context, *, on_gpu: bool) -> Proposer:
+def _load(drafter: Drafter, plan: LoadPlan, target: native.Context) -> Proposer:
     if drafter.name == "ngram":
         return NgramProposer(target.model.vocab.eog)
     if drafter.name == "recycle":
         return RecyclingProposer(target)
     if not drafter.header:
         return _head(drafter.name, target.model, HeadKind.MTP, target)
-    local = [gpu.device for gpu in target.model.gpus if gpu.backend != "RPC" and on_gpu]
+    local = [gpu.device for gpu in target.model.gpus if gpu.backend != "RPC" and plan.layout.drafts_on_gpu]
     settings = {"own_kernels": target.options["own_kernels"], "n_gpu_layers": -1 if local else 0}
-    kind = native.Model if drafter.header.kind is ModelKind.GENERATOR else ModelWithMtp
+    is_head, contents = drafter.header.kind is ModelKind.HEAD, drafter.header.contents
+    kind = ModelWithMtp if is_head and contents.has_mtp_weights else native.Model
     model = kind(drafter.header.path, **model_options({**settings, "device": local or ["none"]}))
     target.model.close_with(model)
     try:
-        if head := head_kind(model):
-            return _head(drafter.name, model, head, target)
+        if is_head:
+            return _head(drafter.name, model, head_kind(model), target)
         context = _context(model, target, drafter_context(drafter, target.n_ctx), is_mtp=False)
-        return DraftModelProposer(drafter.name, context, SequenceMemory(target))
+        shares_vocabulary = plan.files.header.contents.has_tokens_of(contents)
+        return DraftModelProposer(drafter.name, context, SequenceMemory(target), shares_vocabulary)
     except BaseException:
         model.close()
         raise
@@ -82,7 +84,7 @@ def _head(name: str, model: Weights, kind: HeadKind, target: native.Context) -> 
     if model.vocab.size != target.model.vocab.size:
         raise ModelError(f"this {kind.value} head is for another model: its vocabulary differs.")
     states = HiddenStates(target, model, kind)
-    # llama.cpp asserts that the two fit together, so they first run where that is caught.
+    # llama.cpp aborts if the head does not fit the target, so their first pass runs where an abort is caught.
     start = partial(_start_head, name, model, kind, target, states)
     return abort_guard.run(model.path, start, ("head of", target.model.path), Future())
 

@@ -88,10 +88,7 @@ class Weights(Owner):
 
     on_worker_loss: Callable[[LlamasrvError], None] | None = None
     """Fails the callers that wait on this model if an RPC worker is lost. Without it, a loss in a call is fatal."""
-    _wants_mtp = False
-    _has_mtp_weights = False
-    _lacks_trunk = False
-    """Whether its file has MTP layers alone. This and `_has_mtp_weights` are found only if `_wants_mtp`."""
+    _loads_mtp = False
 
     def __init__(
         self, path: str | os.PathLike[str], *, vocab_only: bool = False, **options: Unpack[ModelOptions]
@@ -106,6 +103,7 @@ class Weights(Owner):
             Weights(path, vocab_only=True).close()  # Refuses a damaged file, which reading its tensors would abort on.
             placement.check_rules(read_contents(self.path).sizes)
         params = _params(self.path, options, placement, vocab_only)
+        params.load_mtp = self._loads_mtp
         self.bytes_by_type: dict[int, int] = {}
         """Empty where the kernels cannot run."""
         files = file_versions(self.path)
@@ -162,10 +160,6 @@ class Weights(Owner):
             # With any other device, the kernels could not tell which nodes the CPU is going to compute.
             if not (params.vocab_only or self.placement.devices):
                 self.bytes_by_type = read_contents(self.path).bytes_by_type
-            if self._wants_mtp:
-                contents = read_contents(self.path)
-                params.load_mtp = self._has_mtp_weights = contents.has_mtp_weights
-                self._lacks_trunk = contents.lacks_trunk
         if repack is None:  # Our kernels cannot read weights that are repacked.
             repack = not (self.bytes_by_type and selection.covers_most(self.bytes_by_type))
         if repack and not params.vocab_only:

@@ -67,7 +67,7 @@ def test_mtp_layers_are_used_by_default_and_else_not_loaded(tmp_path):
     path = tiny_heads.write_mtp(tmp_path / "mtp.gguf")
     with LLM(path, n_threads=1) as default, LLM(path, n_threads=1, draft="ngram") as without:
         assert default.options["draft"] == "ngram,recycle,mtp"
-        assert (default.model._has_mtp_weights, without.model._has_mtp_weights) == (True, False)
+        assert (default.model._loads_mtp, without.model._loads_mtp) == (True, False)
     with LLM(tiny_heads.write_mtp(tmp_path / "stripped.gguf", head=False), n_threads=1) as llm:
         assert llm.options["draft"] == "ngram,recycle"
 

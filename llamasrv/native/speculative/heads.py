@@ -30,27 +30,22 @@ class HeadKind(Enum):
 
 
 class ModelWithMtp(Model):
-    """A model whose multi-token prediction (MTP) layers are loaded too, if it has any."""
+    """A model whose multi-token prediction (MTP) layers are loaded too. Its file must have them."""
 
-    _wants_mtp = True
-
-
-def has_mtp(model: Weights) -> bool:
-    """Return whether the model has loaded MTP layers that llama.cpp can run."""
-    return model._has_mtp_weights and model.architecture in MTP_ARCHITECTURES
+    _loads_mtp = True
 
 
-def head_kind(drafter: Weights) -> HeadKind | None:
-    """Return the kind of head in a drafter's own file, or None if it is a whole model."""
-    if drafter.architecture == "eagle3":
+def head_kind(head: Weights) -> HeadKind:
+    """Return the kind of a head that has a file of its own. Raises for one that cannot run."""
+    if head.architecture == "eagle3":
         return HeadKind.EAGLE3
-    if drafter.architecture == "dflash":
-        if raw.llama_model_dflash_variant(drafter._handle) != raw.LLAMA_DFLASH_VARIANT_DFLASH:
+    if head.architecture == "dflash":
+        if raw.llama_model_dflash_variant(head._handle) != raw.LLAMA_DFLASH_VARIANT_DFLASH:
             raise ModelError("it is a DSpark, DFlash2 or LiliCorr drafter, and llamasrv runs only plain DFlash.")
         return HeadKind.DFLASH
-    if drafter._lacks_trunk and not has_mtp(drafter):
-        raise ModelError(f"llama.cpp cannot run the MTP layers of {drafter.architecture}.")
-    return HeadKind.MTP if drafter._lacks_trunk or drafter.architecture == "gemma4-assistant" else None
+    if head.architecture not in (*MTP_ARCHITECTURES, *HEAD_ARCHITECTURES):
+        raise ModelError(f"llama.cpp cannot run the MTP layers of {head.architecture}.")
+    return HeadKind.MTP
 
 
 def mask_token(model: Weights) -> int:

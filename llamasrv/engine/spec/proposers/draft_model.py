@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from array import array
-from dataclasses import dataclass
 
 from llamasrv.engine.kv.prefix_index import common_prefix
 from llamasrv.engine.kv.slot import CacheSlot
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.proposers.base import Chunk
 from llamasrv.engine.spec.proposers.model import MAX_DRAFT_TOKENS, Draft, ModelProposer
-from llamasrv.engine.spec.proposers.vocab_mapping import VocabMapping, same_tokens
+from llamasrv.engine.spec.proposers.vocab_mapping import VocabMapping
 from llamasrv.native.memory import SequenceMemory
 from llamasrv.native.speculative.contexts import DraftContext, DraftInput
 
@@ -18,23 +17,14 @@ from llamasrv.native.speculative.contexts import DraftContext, DraftInput
 MIN_STEPS_TO_COME = 32
 
 
-@dataclass
-class _Mapped:
-    """A sequence in the draft model's tokens."""
-
-    mapping: VocabMapping
-    valid: int = 0
-    """How many leading tokens of its slot are known to equal the mapping's."""
-
-
 class DraftModelProposer(ModelProposer["array[int]"]):
     """Computes a sequence's tokens only once it is asked to draft, so a prompt costs nothing unless drafts pay."""
 
-    def __init__(self, name: str, context: DraftContext, target: SequenceMemory) -> None:
+    def __init__(self, name: str, context: DraftContext, target: SequenceMemory, shares_vocabulary: bool) -> None:
         super().__init__(name, context, target)
         self._target_vocab = target.model.vocab
-        self._shares_vocabulary = same_tokens(self._target_vocab, context.model.vocab)
-        self._mapped: dict[Sequence, _Mapped] = {}
+        self._shares_vocabulary = shares_vocabulary
+        self._mappings: dict[Sequence, VocabMapping] = {}
 
     def catch_up_cost(self, chunk: Chunk) -> float:
         sequence = chunk.sequence
@@ -43,12 +33,12 @@ class DraftModelProposer(ModelProposer["array[int]"]):
         return self._pass_cost * self._token_cost * behind / min(left, max(MIN_STEPS_TO_COME, generated))
 
     def forget(self, sequence: Sequence) -> None:
-        self._mapped.pop(sequence, None)
+        self._mappings.pop(sequence, None)
 
     def trim(self, slot: CacheSlot, length: int) -> None:
         if not length:
             self._drop(slot.seq)
-        elif self._shares_vocabulary:  # Otherwise its lengths are not the target's, and the next draft cuts it.
+        elif self._shares_vocabulary:  # With another vocabulary the lengths differ, so the next draft cuts instead.
             self._cut(slot.seq, length)
 
     def _can_draft(self, chunk: Chunk) -> bool:
@@ -60,7 +50,8 @@ class DraftModelProposer(ModelProposer["array[int]"]):
             part = self._uncomputed(draft.chunk)
             if part.size > room:
                 # The drafter catches up by one batch a step, so that a long prompt does not stall the streams.
-                self._run_and_hold(part._replace(tokens=part.tokens[:room], n_outputs=0))
+                self._run([part._replace(tokens=part.tokens[:room], n_outputs=0)])
+                self._held[part.seq].extend(part.tokens[:room])
                 break
             if part.size:
                 self._held[part.seq].extend(part.tokens)
@@ -72,10 +63,6 @@ class DraftModelProposer(ModelProposer["array[int]"]):
             if draft.tokens and not self._shares_vocabulary:
                 self._translate(draft)
 
-    def _run_and_hold(self, part: DraftInput) -> None:
-        self._run([part])
-        self._held[part.seq].extend(part.tokens)
-
     def _next_input(self, last: DraftInput, _: int, token: int) -> DraftInput:
         self._held[last.seq].append(token)
         return DraftInput(last.seq, last.position + last.size, [token], n_outputs=1)
@@ -83,15 +70,16 @@ class DraftModelProposer(ModelProposer["array[int]"]):
     def _uncomputed(self, chunk: Chunk) -> DraftInput:
         """Cut the chunk's slot to where it agrees with the sequence, and return the rest of that."""
         sequence, seq = chunk.sequence, chunk.slot.seq
-        if sequence not in self._mapped:
-            mapping = VocabMapping(self._target_vocab, self._context.model.vocab, by_text=not self._shares_vocabulary)
-            self._mapped[sequence] = _Mapped(mapping)
-        mapped, held = self._mapped[sequence], self._held.setdefault(seq, array("i"))
-        valid = min(mapped.valid, mapped.mapping.sync(sequence.tokens), len(held))
-        tokens = mapped.mapping.tokens
+        held = self._held.setdefault(seq, array("i"))
+        # At a sequence's first draft the slot holds another's tokens, so all of them have to be compared.
+        known = len(held) if sequence in self._mappings else 0
+        if sequence not in self._mappings:
+            vocab = self._context.model.vocab
+            self._mappings[sequence] = VocabMapping(self._target_vocab, vocab, by_text=not self._shares_vocabulary)
+        mapping = self._mappings[sequence]
+        valid, tokens = min(known, mapping.sync(sequence.tokens)), mapping.tokens
         valid += common_prefix(held[valid:], tokens[valid:], len(held) - valid)
         self._cut(seq, max(0, min(valid, len(tokens) - 1)))
-        mapped.valid = len(tokens)
         return DraftInput(seq, len(held), tokens[len(held) :], n_outputs=1)
 
     def _cut(self, seq: int, length: int) -> None:
@@ -99,7 +87,7 @@ class DraftModelProposer(ModelProposer["array[int]"]):
             del held[self._context.truncate(seq, length) :]
 
     def _translate(self, draft: Draft) -> None:
-        """Put a draft into the target's vocabulary. Each token gets the odds of the one at its place before."""
-        tokens = self._mapped[draft.chunk.sequence].mapping.to_target(draft.tokens)[: len(draft.tokens)]
+        """Put a draft into the target's vocabulary. Each new token takes the odds of the old one at its index."""
+        tokens = self._mappings[draft.chunk.sequence].to_target(draft.tokens)[: len(draft.tokens)]
         draft.tokens = tokens
         del draft.accept_probs[len(tokens) :], draft.kinds[len(tokens) :]

@@ -7,19 +7,9 @@ from collections.abc import Sequence
 
 from llamasrv.engine.output.detokenizer import Detokenizer
 from llamasrv.native import Vocab
-from llamasrv.native.runtime.gguf_header import MAX_PADDING_TOKENS
 
 # New text can merge with the tokens before it, so this many are tokenized again with it.
 OVERLAP = 4
-
-
-def same_tokens(target: Vocab, draft: Vocab) -> bool:
-    """Return whether two vocabularies agree, on a sample. Their sizes may differ by unused padding tokens."""
-    shared = min(target.size, draft.size)
-    sample = range(0, shared, max(1, shared // 2000))
-    return max(target.size, draft.size) - shared <= MAX_PADDING_TOKENS and all(
-        target.piece(t) == draft.piece(t) for t in sample
-    )
 
 
 def _encode_fragment(vocab: Vocab, text: str) -> list[int]:
@@ -39,7 +29,7 @@ class VocabMapping:
 
     def __init__(self, target: Vocab, draft: Vocab, *, by_text: bool) -> None:
         self.tokens = array("i", [draft.bos] if by_text and draft.adds_bos and draft.bos is not None else [])
-        self.n_consumed = 0
+        self._n_mapped = 0
         """How many of the target's tokens have been mapped."""
         self._target = target
         self._draft = draft
@@ -48,7 +38,7 @@ class VocabMapping:
 
     def sync(self, tokens: array[int]) -> int:
         """Map the new ones among the target's `tokens`. Returns how many of `self.tokens` are unchanged."""
-        new, self.n_consumed, kept = tokens[self.n_consumed :], len(tokens), len(self.tokens)
+        new, self._n_mapped, kept = tokens[self._n_mapped :], len(tokens), len(self.tokens)
         if not self._by_text:
             self.tokens.extend(token if token < self._draft.size else 0 for token in new)
             return kept
