@@ -13,12 +13,13 @@ from queue import SimpleQueue
 from time import perf_counter
 from weakref import WeakSet
 
+from llamasrv.engine.diffusion import DiffusionStepper
 from llamasrv.engine.output.queue import OutputQueue
 from llamasrv.engine.request import Request
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.controller import SpeculationController
 from llamasrv.engine.stats import EngineLimits, EngineStats, SequenceUsage, Step
-from llamasrv.engine.steppable import Steppable
+from llamasrv.engine.step import Stepper
 from llamasrv.errors import ClosedError, DecodeError, LlamasrvError
 from llamasrv.native.runtime import threadpool
 from llamasrv.native.runtime.handles import process
@@ -48,7 +49,7 @@ class RequestHandle:
 class Engine:
     """Runs steps on a thread of its own. Any thread may call its methods."""
 
-    def __init__(self, stepper: Steppable, max_model_len: int) -> None:
+    def __init__(self, stepper: Stepper | DiffusionStepper, max_model_len: int) -> None:
         context = stepper.context
         self.limits = EngineLimits(context.n_ctx, max_model_len, context.n_batch, stepper.n_seq)
         self.context_options = context.options

@@ -45,7 +45,7 @@ class _Block:
 
 
 class DiffusionStepper:
-    """A `Steppable` for Dream, LLaDA, LLaDA-MoE and RND1."""
+    """Takes the place of `Stepper`, with the same public methods, for Dream, LLaDA, LLaDA-MoE and RND1."""
 
     speculation: SpeculationController | None = None
 

@@ -11,7 +11,7 @@ from llamasrv.engine.kv.cache import KVCache
 from llamasrv.engine.kv.slot import CacheSlot
 from llamasrv.engine.model_runner import ForwardPass, ModelRunner
 from llamasrv.engine.output.sender import Output, Sender
-from llamasrv.engine.progress import PrefillProgress
+from llamasrv.engine.progress import report_progress
 from llamasrv.engine.sched.batch_planner import BatchPlanner
 from llamasrv.engine.sched.prefill_split import PrefillSplit
 from llamasrv.engine.sched.schedulable import ScheduledChunk
@@ -33,7 +33,9 @@ ENCODER_POLL_SECONDS = 0.02
 
 
 class Stepper:
-    """Joins the scheduler, speculative decoding, the model runner and the sender. Only the engine's thread may call it.
+    """Joins the scheduler, speculative decoding, the model runner and the sender.
+
+    Only the engine's thread may call it, except for `stats`.
 
     A forward pass leaves the CPU's caches cold, so each Python call in a step costs several times its usual time.
     """
@@ -55,7 +57,7 @@ class Stepper:
         self.runner = ModelRunner(context)
         self.speculation = speculation
         self._sender = Sender(self.remove, interval)
-        self._progress = PrefillProgress()
+        self._next_progress_report = 0.0
 
     def step(self, start: float) -> Step | None:
         """Run one batch. Returns None if no forward pass succeeded. An error in a sequence's own work ends it alone."""
@@ -106,6 +108,7 @@ class Stepper:
         )
 
     def after_last_step(self) -> None:
+        """Do the brief work that can wait until the engine is idle."""
         with suppress(MemoryError):
             self.scheduler.kv_cache.offload_ahead()
 
@@ -245,8 +248,8 @@ class Stepper:
         self._sender.post(outputs)
         for sequence, too_slow in self.planner.review(chunks, now):
             self._sender.fail(sequence, too_slow)
-        if now >= self._progress.due:
-            self._progress.report(self.scheduler.running, now)
+        if now >= self._next_progress_report:
+            self._next_progress_report = report_progress(self.scheduler.running, now)
         return work
 
     def _record_cost(self, forward: ForwardPass, work: tuple[Work, ...], seconds: float) -> None:

@@ -12,7 +12,6 @@ from llamasrv import native
 from llamasrv._options import only
 from llamasrv.engine.diffusion import DiffusionStepper, Schedule
 from llamasrv.engine.step import Stepper
-from llamasrv.engine.steppable import Steppable
 from llamasrv.errors import ModelError
 from llamasrv.loading.drafters import load_speculation
 from llamasrv.loading.files import ModelFiles, find
@@ -89,7 +88,7 @@ def load_projector(chosen: LoadPlan, model: native.Model) -> Projector | None:
     return None
 
 
-def create_stepper(chosen: LoadPlan, model: native.Model, stream_interval: float) -> Steppable:
+def create_stepper(chosen: LoadPlan, model: native.Model, stream_interval: float) -> Stepper | DiffusionStepper:
     """Create the context, the drafters and what runs their steps. `stream_interval` is in seconds."""
     options, layout = chosen.options, chosen.layout
     compute = only(ComputeOptions, options)

@@ -9,16 +9,15 @@ import itertools
 from array import array
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from llamasrv.engine.kv.checkpoints import CheckpointBudget, thinned, total_bytes
-from llamasrv.engine.kv.follower import Follower
-from llamasrv.engine.kv.host_cache import MIN_OFFLOAD_TOKENS, HostPrefix, HostPrefixCache, State, latest_checkpoint
+from llamasrv.engine.kv.host_cache import MIN_OFFLOAD_TOKENS, HostPrefix, HostPrefixCache, latest_checkpoint
 from llamasrv.engine.kv.media_spans import MediaSpans
 from llamasrv.engine.kv.owners import of_largest_owner, owner_of
 from llamasrv.engine.kv.prefix_index import PrefixIndex, common_prefix
-from llamasrv.engine.kv.slot import CacheSlot
-from llamasrv.native.memory import MemoryKind
+from llamasrv.engine.kv.slot import CacheSlot, Follower
+from llamasrv.native.memory import SequenceMemory
 
 # A cache hit takes over an idle slot, instead of sharing its cells, if that discards at most this many tokens. A
 # chat's next prompt often tokenizes the end of the last answer differently.
@@ -27,27 +26,6 @@ MAX_DISCARDED_TAIL = 8
 COMPUTE_TO_COPY_RATIO = 6
 # One prefix's checkpoints take at most this share of the host cache, so that they leave room for other prefixes.
 MAX_HOST_CHECKPOINT_SHARE = 0.25
-
-
-class Memory(Protocol):
-    """The part of `SequenceMemory` that the cache drives. Its lengths are in positions, not cells.
-
-    Tests replace it with one that needs no weights.
-    """
-
-    kind: MemoryKind
-    n_ctx: int
-    n_seq: int
-    max_rollback: int
-
-    def can_truncate(self, seq: int, length: int) -> bool: ...
-    def truncate(self, seq: int, length: int) -> int: ...
-    def roll_back(self, seq: int, length: int) -> bool: ...
-    def copy(self, source: int, target: int) -> None: ...
-    def clear(self) -> None: ...
-    def state_size(self, seq: int, *, partial: bool = False) -> int: ...
-    def read_state(self, seq: int, *, partial: bool = False, size: int = 0) -> State: ...
-    def write_state(self, seq: int, data: State, *, rewind_to: int | None = None) -> bool: ...
 
 
 class Match(NamedTuple):
@@ -65,7 +43,7 @@ class Match(NamedTuple):
 class KVCache:
     """The slots of a context. Busy ones are pinned; idle ones keep their prefix until evicted, the oldest first."""
 
-    def __init__(self, memory: Memory, cache_bytes: int, followers: Sequence[Follower] = ()) -> None:
+    def __init__(self, memory: SequenceMemory, cache_bytes: int, followers: Sequence[Follower] = ()) -> None:
         """Memory that cannot always roll back, recurrent or windowed, spends half of `cache_bytes` on checkpoints."""
         self.capacity = memory.n_ctx
         self.used = 0

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Protocol
 
 from llamasrv.engine.kv.host_cache import Checkpoints
 from llamasrv.engine.kv.media_spans import TEXT
@@ -36,3 +37,19 @@ class CacheSlot:
     def unshared_cells(self) -> int:
         """How many cells evicting it would free."""
         return self.length - max(self.shared.values(), default=0)
+
+
+class Follower(Protocol):
+    """A second cache that keeps the same prefixes, as a drafter's does. `KVCache` tells it of each change to a slot."""
+
+    def copy(self, source: CacheSlot, target: CacheSlot) -> None:
+        """Make the empty slot `target` hold what `source` does."""
+
+    def trim(self, slot: CacheSlot, length: int) -> None:
+        """Keep no more than belongs to the first `length` tokens."""
+
+    def saved_size(self, slot: CacheSlot) -> int:
+        """Return the bytes that `save` would take."""
+
+    def save(self, slot: CacheSlot) -> Callable[[CacheSlot], None]:
+        """Copy a slot out, and return the function that loads that copy into an empty slot."""

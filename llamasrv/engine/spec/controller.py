@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections import abc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from time import thread_time
 
 from llamasrv.engine.kv.cache import KVCache
@@ -40,8 +38,10 @@ class SpeculationController:
         An error in one sequence's own proposals is left in that sequence.
         """
         for proposer in self.models:
-            with self._dropped_on_error(proposer):
+            try:
                 proposer.keep_up()
+            except Exception:
+                self._drop(proposer)
         kv_cache, decoding, size, total, n_logits = scheduler.kv_cache, [], 0, 0, 0
         for chunk in chunks:
             total += chunk.count
@@ -111,8 +111,10 @@ class SpeculationController:
             return False
         plan.spent += offer.cost
         wanted, proposals = [(candidate.chunk, candidate.max_tokens) for candidate in offer.candidates], []
-        with self._dropped_on_error(proposer):
+        try:
             proposals = proposer.draft(wanted, offer.length, offer.min_prob, unit_seconds)
+        except Exception:
+            self._drop(proposer)
         for candidate, proposal in zip(offer.candidates, proposals, strict=False):
             sequence = candidate.chunk.sequence
             try:
@@ -120,13 +122,6 @@ class SpeculationController:
             except Exception as error:
                 sequence.error = error
         return True
-
-    @contextmanager
-    def _dropped_on_error(self, proposer: Proposer) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            self._drop(proposer)
 
     def _drop(self, proposer: Proposer) -> None:
         """Go on without a proposer that failed in its work for a whole batch. No reply depends on it."""

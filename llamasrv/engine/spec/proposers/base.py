@@ -23,7 +23,7 @@ class Proposal(NamedTuple):
 
 
 class Proposer:
-    """A source of draft tokens. `api/speculation.py` builds them from the `draft` option.
+    """A source of draft tokens. `loading/drafters.py` builds them from the `draft` option.
 
     One whose tokens take forward passes derives from `ModelProposer`, and drafts for a whole batch at once.
     """
