@@ -68,7 +68,7 @@ class ModelRunner:
         """
         launched, self._launched = self._launched, []
         sampler = self._sampler
-        together: list[ScheduledChunk[Sequence]] = []
+        together = []
         for chunk, rows in launched:
             sequence = chunk.sequence
             if sequence.error or not rows:
@@ -76,7 +76,7 @@ class ModelRunner:
             try:
                 if sampler and sequence.is_plain:
                     sampler.add(sequence.sampler().address, rows.start, chunk.draft)
-                    together.append(chunk)
+                    together.append((chunk, rows))
                 else:
                     start = thread_time()
                     chunk.accepted = sequence.advance(chunk, rows, self.context)
@@ -84,13 +84,13 @@ class ModelRunner:
             except Exception as error:
                 sequence.error = error
         if sampler and together:
-            sampled, first = sampler.sample(), 0
-            for chunk in together:
+            drawn, end = sampler.sample(), 0
+            for chunk, rows in together:
+                first, end = end, end + 1 + len(chunk.draft)
                 try:
-                    chunk.accepted = chunk.sequence.advance_with(sampled, first, chunk.draft)
+                    chunk.accepted = chunk.sequence.advance(chunk, rows, self.context, drawn[first:end])
                 except Exception as error:
                     chunk.sequence.error = error
-                first += 1 + len(chunk.draft)
 
     def _add(self, chunk: ScheduledChunk[Sequence]) -> range:
         sequence = chunk.sequence

@@ -125,11 +125,14 @@ class Sequence(Schedulable):
     def release_tile(self) -> None:
         self._tile = None
 
-    def advance(self, chunk: ScheduledChunk[Sequence], rows: range, context: Context) -> int:
+    def advance(
+        self, chunk: ScheduledChunk[Sequence], rows: range, context: Context, drawn: abc.Sequence[int] = ()
+    ) -> int:
         """Sample from a chunk's logits and verify its draft. Returns how many draft tokens were accepted.
 
         `rows` are the batch indices of the logits. Every token is sampled by the request's own sampler, and a draft
-        token is accepted if it equals that one. So a draft only decides how many of the rows are valid.
+        token is accepted if it equals that one. So a draft only decides how many of the rows are valid. `drawn`
+        has a token for each row, if a `ParallelSampler` has already run the sampler on them.
         """
         tokens, known_end = self.tokens, chunk.position + chunk.count
         accepted = 0
@@ -142,11 +145,17 @@ class Sequence(Schedulable):
                 if position == len(tokens) or tokens[position] != chunk.draft[accepted]:
                     break
                 accepted += 1
-            if position + 1 == len(tokens):
-                if not self.finish_reason:
-                    self._draw(context, row)
-            elif self.next_logprob == position + 1:
-                self._add_logprob(context.logits(row, copy=False), tokens[position + 1])
+            if position + 1 < len(tokens):
+                if self.next_logprob == position + 1:
+                    self._add_logprob(context.logits(row, copy=False), tokens[position + 1])
+            elif self.finish_reason:
+                break
+            elif not drawn:
+                self._draw(context, row)
+            elif drawn[accepted] == NO_CHOICE:
+                raise DecodeError(NO_CHOICE_MESSAGE)
+            else:
+                self.append(drawn[accepted])
         return accepted
 
     def next_branch(self) -> None:
@@ -173,19 +182,6 @@ class Sequence(Schedulable):
             self._sampler = self.request.sampler.fresh(self.request.seed)
             self._sampler.accept_prompt(self.tokens)
         return self._sampler
-
-    def advance_with(self, sampled: abc.Sequence[int], first: int, draft: abc.Sequence[int]) -> int:
-        """As `advance`, with the tokens that a `ParallelSampler` drew for its rows, from `sampled[first]` on."""
-        accepted = 0
-        while True:
-            if (token := sampled[first + accepted]) == NO_CHOICE:
-                raise DecodeError(NO_CHOICE_MESSAGE)
-            self.append(token)
-            if accepted == len(draft) or token != draft[accepted]:
-                return accepted
-            accepted += 1
-            if self.finish_reason:
-                return accepted
 
     def append(self, token: int) -> None:
         """Add a sampled token, with any that the grammar forces after it, and check for the end."""
@@ -291,7 +287,6 @@ class Sequence(Schedulable):
     def _add_logprob(self, logits: NDArray[np.float32], token: int) -> None:
         assert self.next_logprob is not None
         entry = token_logprob(logits, token, self.request.logprobs or 0, self._vocab)
-        (self._deltas.prompt_logprobs if self.next_logprob < self.prompt_length else self._deltas.logprobs).append(
-            entry
-        )
+        pending = self._deltas.prompt_logprobs if self.next_logprob < self.prompt_length else self._deltas.logprobs
+        pending.append(entry)
         self.next_logprob += 1

@@ -205,28 +205,22 @@ class Stepper:
         return launched - start, perf_counter() - launched
 
     def _sample(self, chunks: Chunks) -> None:
+        """Sample the chunks, count them, and remove their rejected draft tokens from the KV cache."""
         self.runner.collect()
         if self.speculation:
             self.speculation.observe(chunks)
         for chunk in chunks:
-            self._update(chunk)
-
-    def _update(self, chunk: ScheduledChunk[Sequence]) -> None:
-        """Count a sampled chunk, and remove its rejected draft tokens from the KV cache."""
-        sequence, stats = chunk.sequence, chunk.sequence.stats
-        stats.passes += 1
-        if chunk.draft:
-            self.scheduler.kv_cache.drop_draft(chunk.slot, chunk.position + chunk.count + chunk.accepted)
-            stats.drafted += len(chunk.draft)
-            stats.accepted += chunk.accepted
-        if (
-            sequence.lookahead
-            and chunk.position + chunk.count + chunk.accepted == len(sequence.tokens)
-            and not sequence.error
-        ):
-            self._look_ahead(sequence, chunk.slot, sequence.lookahead.start)
-        if sequence.error and sequence.slot:
-            self._sender.fail(sequence, sequence.error)
+            sequence, stats = chunk.sequence, chunk.sequence.stats
+            valid_end = chunk.position + chunk.count + chunk.accepted
+            stats.passes += 1
+            if chunk.draft:
+                self.scheduler.kv_cache.drop_draft(chunk.slot, valid_end)
+                stats.drafted += len(chunk.draft)
+                stats.accepted += chunk.accepted
+            if sequence.lookahead and valid_end == len(sequence.tokens) and not sequence.error:
+                self._look_ahead(sequence, chunk.slot, sequence.lookahead.start)
+            if sequence.error and sequence.slot:
+                self._sender.fail(sequence, sequence.error)
 
     def _look_ahead(self, sequence: Sequence, slot: CacheSlot, start: int) -> None:
         """Take the branch that a sequence has scored back out of the KV cache, and give it its next tokens."""

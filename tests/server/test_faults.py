@@ -40,7 +40,7 @@ def failing(error):
     return fail
 
 
-@pytest.mark.parametrize("place", ["launch", "advance_with", "detokenize", "plan"])
+@pytest.mark.parametrize("place", ["launch", "advance", "detokenize", "plan"])
 def test_a_failed_step_ends_its_requests_with_an_error_event_and_the_engine_survives(url, llm, monkeypatch, place):
     expected, stepper = post(url, SHORT).json()["choices"], llm._engine._stepper
     owner = {"launch": stepper.runner, "plan": stepper.scheduler}.get(place, Sequence)
@@ -57,9 +57,9 @@ def test_a_failed_step_ends_its_requests_with_an_error_event_and_the_engine_surv
 
 
 def test_an_exception_in_one_sequence_does_not_fail_its_batch(url, monkeypatch):
-    advance = Sequence.advance_with
+    advance = Sequence.advance
     monkeypatch.setattr(
-        Sequence, "advance_with", lambda sequence, *rest: 1 / 0 if sequence.request.stop else advance(sequence, *rest)
+        Sequence, "advance", lambda sequence, *rest: 1 / 0 if sequence.request.stop else advance(sequence, *rest)
     )
     with stream(url, ENDLESS) as bystander:
         lines = bystander.iter_lines()
