@@ -42,14 +42,14 @@ class Sequence(Schedulable):
     """The state of one choice. It is built on the caller's thread, and from then on only the engine's uses it."""
 
     def __init__(self, request: Request, vocab: Vocab, output_queue: OutputQueue, choice: int) -> None:
-        prompt, is_seeded = request.prompt, request.seed is not None
+        prompt = request.prompt
         super().__init__(
             prompt.tokens,
             output_queue,
             spans=prompt.spans,
             adapter=request.adapter,
             scope=request.scope,
-            deterministic=is_seeded,
+            is_seeded=request.seed is not None,
         )
         self.has_causal_tiles = prompt.has_causal_tiles
         self.reuse_prefix = request.reuse_prefix

@@ -163,7 +163,7 @@ class Stepper:
     def _draft(self, chunks: Chunks) -> None:
         if self.speculation and chunks:
             costs, depth = self.runner.costs, chunks[len(chunks) // 2].position
-            batch_costs = costs.pessimistic if self.scheduler.deterministic else costs.at(depth)
+            batch_costs = costs.pessimistic if self.scheduler.are_all_seeded else costs.at(depth)
             self.speculation.draft(chunks, self.scheduler, batch_costs, costs.unit_seconds)
         self.planner.order(chunks)
 

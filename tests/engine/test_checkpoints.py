@@ -105,18 +105,18 @@ def test_abandoned_replies_do_not_send_the_whole_history_to_the_host_cache():
 @given(
     n_checkpoints=st.sampled_from([1, 2, 5, 100]),
     n_seq=st.sampled_from([1, 3, 16]),
-    deterministic=st.booleans(),
+    is_seeded=st.booleans(),
     seed=st.integers(0, 1000),
 )
-def test_any_session_keeps_to_the_budget_and_reuses_its_last_prompt(n_checkpoints, n_seq, deterministic, seed):
+def test_any_session_keeps_to_the_budget_and_reuses_its_last_prompt(n_checkpoints, n_seq, is_seeded, seed):
     sim, draw, messages = simulation(n_checkpoints, n_seq=n_seq, n_batch=256), random.Random(seed), []
     for _ in range(12):
         before = sum(map(len, messages))
         if is_edit := messages and draw.random() < 0.25:
             del messages[draw.randrange(len(messages)) :]
         messages += [message(draw.random(), draw.choice([3, 20, 150, 300])) for _ in range(draw.randint(1, 2))]
-        cached = run(sim, [token for one in messages for token in one], deterministic=deterministic)
-        if not (is_edit or deterministic):
+        cached = run(sim, [token for one in messages for token in one], is_seeded=is_seeded)
+        if not (is_edit or is_seeded):
             assert cached >= before - 64
         assert all(len(slot.checkpoints) <= MAX_CHECKPOINTS_PER_SLOT for slot in sim.kv_cache.slots)
 

@@ -18,7 +18,7 @@ arrivals = st.tuples(
     st.lists(st.tuples(st.integers(0, 4), st.sampled_from([1, 5, 20, 60])), min_size=1, max_size=3),
     st.integers(1, 80),
     st.fixed_dictionaries(
-        {"scored": st.booleans(), "deterministic": st.booleans(), "scope": st.sampled_from("aab")},
+        {"scored": st.booleans(), "is_seeded": st.booleans(), "scope": st.sampled_from("aab")},
         optional={"adapter": st.sampled_from("xy"), "seconds": st.just(0.2)},
     ),
 )
@@ -66,11 +66,11 @@ def test_scopes_share_nothing():
     assert [sequence.cached for sequence in sequences] == [0, 0, 199, 199]
 
 
-@given(rolls_back=st.booleans(), deterministic=st.booleans())
-def test_a_sequence_that_reuses_no_prefix_still_leaves_its_own(rolls_back, deterministic):
+@given(rolls_back=st.booleans(), is_seeded=st.booleans())
+def test_a_sequence_that_reuses_no_prefix_still_leaves_its_own(rolls_back, is_seeded):
     sim, cached = Simulation(n_ctx=1000, cache_bytes=10_000, rolls_back=rolls_back), []
     for reuse_prefix in (False, False, True):
-        sequence = sim.add(text(0, 200), deterministic=deterministic)
+        sequence = sim.add(text(0, 200), is_seeded=is_seeded)
         sequence.reuse_prefix = reuse_prefix
         sim.finish()
         cached.append(sequence.cached)
@@ -110,15 +110,15 @@ def test_cached_prompts_go_first_but_starve_nobody():
     assert sim.started.index(cold) <= 1 + LOOKAHEAD
 
 
-def test_a_deterministic_sequence_reuses_only_the_chunks_that_a_cold_run_would_compute():
+def test_a_seeded_sequence_reuses_only_the_chunks_that_a_cold_run_would_compute():
     cold = Simulation(n_ctx=1000)
-    cold.add(text(0, 200), deterministic=True)
+    cold.add(text(0, 200), is_seeded=True)
     warm = Simulation(n_ctx=1000, cache_bytes=10_000)
-    for prompt, deterministic in [(text(0, 150), True), (text(0, 190), False), (text(5, 80), False)]:
-        warm.add(prompt, deterministic=deterministic)
+    for prompt, is_seeded in [(text(0, 150), True), (text(0, 190), False), (text(5, 80), False)]:
+        warm.add(prompt, is_seeded=is_seeded)
         warm.finish()
     warm.batches.clear()
-    sequence = warm.add(text(0, 200), deterministic=True)
+    sequence = warm.add(text(0, 200), is_seeded=True)
     warm.step()
     assert warm.kv_cache.used == sequence.computed, "other cells would change the order of its own"
     assert sequence.cached == 128
@@ -158,9 +158,9 @@ def test_beside_a_stream_a_prompt_is_cut_into_chunks_of_a_quarter_second(seconds
     assert sim.batches[-1] == [(10, 1), (0, chunk)]
 
 
-@pytest.mark.parametrize(("deterministic", "n_together"), [(False, 3), (True, 20)])
-def test_a_slow_request_sits_out_steps_unless_all_are_seeded(deterministic, n_together):
+@pytest.mark.parametrize(("is_seeded", "n_together"), [(False, 3), (True, 20)])
+def test_a_slow_request_sits_out_steps_unless_all_are_seeded(is_seeded, n_together):
     sim = Simulation()
-    sim.add(text(1, 5), max_tokens=20, deterministic=deterministic)
-    sim.add(text(2, 5), max_tokens=20, deterministic=deterministic, seconds=0.19)
+    sim.add(text(1, 5), max_tokens=20, is_seeded=is_seeded)
+    sim.add(text(2, 5), max_tokens=20, is_seeded=is_seeded, seconds=0.19)
     assert sum(len(batch) == 2 for batch in sim.finish().batches) == n_together

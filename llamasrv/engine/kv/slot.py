@@ -19,7 +19,7 @@ class CacheSlot:
         self.spans = TEXT
         self.length = 0
         self.exact = 0
-        """How many leading cells are bit for bit what a deterministic sequence would compute in an empty cache."""
+        """How many leading cells are bit for bit what a seeded sequence would compute in an empty cache."""
         self.scope: Hashable = None
         self.busy = False
         self.last_used = 0

@@ -25,7 +25,7 @@ class CheckpointPlanner:
     def plan(self, sequence: Schedulable, slot: CacheSlot, common: int, *, is_alone: bool) -> None:
         """Plan checkpoints where a later prompt is likely to part from this one, which parted from others at `common`.
 
-        `is_alone` is for a deterministic sequence that has the KV cache to itself.
+        `is_alone` is for a seeded sequence that has the KV cache to itself.
         """
         if not self._kv_cache.checkpoints.capacity:
             return

@@ -31,7 +31,7 @@ class Schedulable:
         spans: MediaSpans = TEXT,
         adapter: Hashable = None,
         scope: Hashable = None,
-        deterministic: bool = False,
+        is_seeded: bool = False,
     ) -> None:
         self.id = next(_ids)
         self.tokens = array("i", prompt)
@@ -50,13 +50,13 @@ class Schedulable:
         """Sequences share cached prefixes and n-gram history only within a scope."""
         self.reuse_prefix = True
         """Whether it may start from a cached prefix."""
-        self.deterministic = deterministic
-        """Set by a seed. On an idle engine, its batches must depend neither on timing nor on earlier traffic.
+        self.is_seeded = is_seeded
+        """On an idle engine, a seeded sequence's batches must depend on neither timing nor earlier traffic.
 
         Logprobs can move by up to 0.3 with the shape of the batch, so the same seed alone does not give the same text.
         """
-        self.is_repeatable = deterministic
-        """Whether it is deterministic and arrived while nothing ran, so that its output is promised to repeat."""
+        self.is_repeatable = is_seeded
+        """Whether it is seeded and arrived while nothing ran, so that its output is promised to repeat."""
         self.next_logprob: int | None = None
         """If it reports logprobs, the index of the first token that has none yet."""
         self.slot: CacheSlot | None = None

@@ -21,8 +21,8 @@ from llamasrv.engine.sched.schedulable import S, ScheduledChunk
 LOOKAHEAD = 8
 # Cells left free for each running sequence, so that an admission is not undone by a preemption at the next step.
 HEADROOM = 16
-# A deterministic sequence computes its prompt in chunks of this size, and reuses whole chunks only.
-DETERMINISTIC_CHUNK = 256
+# A seeded sequence computes its prompt in chunks of this size, and reuses whole chunks only.
+SEEDED_CHUNK = 256
 
 
 class Scheduler(Generic[S]):
@@ -36,12 +36,12 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # The oldest comes first.
         self.preemptions = 0
-        self.deterministic = True
-        """Whether this step must be decided without looking at clocks or at earlier traffic."""
-        self._chunk_size = min(DETERMINISTIC_CHUNK, n_batch)
+        self.are_all_seeded = True
+        """Whether every running sequence is seeded, so that neither clocks nor earlier traffic may decide this step."""
+        self._chunk_size = min(SEEDED_CHUNK, n_batch)
         self._planner = None if kv_cache.kind.can_roll_back_anywhere else CheckpointPlanner(kv_cache, control_tokens)
         self._alone: S | None = None
-        """A deterministic sequence that has had the KV cache to itself since its admission."""
+        """A seeded sequence that has had the KV cache to itself since its admission."""
         self._may_admit = False
         """False while nothing has happened that could let a waiting sequence in."""
         self._groups: BatchGroups | None = None
@@ -53,7 +53,7 @@ class Scheduler(Generic[S]):
         return self._groups is not None
 
     def add(self, sequence: S) -> None:
-        sequence.is_repeatable = sequence.deterministic and not self.running
+        sequence.is_repeatable = sequence.is_seeded and not self.running
         self.waiting.append(sequence)
         self._may_admit = True
 
@@ -63,7 +63,7 @@ class Scheduler(Generic[S]):
             self.running.remove(sequence)
             self.kv_cache.release(sequence.slot)
             sequence.slot = None
-            self.deterministic = all(other.deterministic for other in self.running)
+            self.are_all_seeded = all(other.is_seeded for other in self.running)
             if not any(other.adapter or other.spans for other in self.running):
                 self._groups = None
         elif sequence in self.waiting:
@@ -114,7 +114,7 @@ class Scheduler(Generic[S]):
             if self._groups and sequences[0].is_at_image:
                 chunks, size = self._image_chunk(sequences[0], budget)
             else:
-                n_tokens = self._chunk_size if self.deterministic else min(budget, self.n_batch)
+                n_tokens = self._chunk_size if self.are_all_seeded else min(budget, self.n_batch)
                 chunks, size = self._split_budget(sequences, n_tokens)
             if self.kv_cache.reserve(size):
                 return chunks
@@ -149,9 +149,9 @@ class Scheduler(Generic[S]):
 
     def _admission_order(self) -> list[S]:
         sequences = list(islice(self.waiting, LOOKAHEAD))
-        if sequences[0].deterministic and not self.running:
+        if sequences[0].is_seeded and not self.running:
             return sequences[:1]
-        if len(sequences) > 1 and not sequences[0].deterministic and sequences[0].times_overtaken < LOOKAHEAD:
+        if len(sequences) > 1 and not sequences[0].is_seeded and sequences[0].times_overtaken < LOOKAHEAD:
             sequences.sort(key=self._cached_length, reverse=True)
         return sequences
 
@@ -164,7 +164,7 @@ class Scheduler(Generic[S]):
 
     def _runs_alone(self, sequence: S) -> bool:
         """Return whether a sequence gets an empty KV cache, which a seeded one needs in order to repeat exactly."""
-        return sequence.deterministic and not self.running and self.kv_cache.can_empty_for(sequence.scope)
+        return sequence.is_seeded and not self.running and self.kv_cache.can_empty_for(sequence.scope)
 
     def _match(self, sequence: S) -> Match:
         """Look up the sequence's prompt in the prefix cache."""
@@ -173,7 +173,7 @@ class Scheduler(Generic[S]):
             limit = min(sequence.max_cached_length, self._exact_limit(sequence)) if len(self.waiting) == 1 else 0
             return self.kv_cache.match_exact(sequence.tokens, limit, sequence.scope, self._chunk_size)
         # Sequences that arrived together repeat together, whatever earlier traffic left in the host cache.
-        use_host_cache = not (sequence.is_repeatable and self.deterministic)
+        use_host_cache = not (sequence.is_repeatable and self.are_all_seeded)
         return self.kv_cache.match(
             sequence.tokens,
             sequence.spans,
@@ -183,7 +183,7 @@ class Scheduler(Generic[S]):
         )
 
     def _exact_limit(self, sequence: S) -> int:
-        """Return how far an uncached run of a lone deterministic sequence can go in whole chunks."""
+        """Return how far an uncached run of a lone seeded sequence can go in whole chunks."""
         if self.kv_cache.kind.can_roll_back_anywhere:
             return len(sequence.tokens)
         return sequence.prompt_length - GENERATION_PROMPT_TOKENS
@@ -210,7 +210,7 @@ class Scheduler(Generic[S]):
             ahead.times_overtaken += 1
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        self.deterministic = self.deterministic and sequence.deterministic
+        self.are_all_seeded = self.are_all_seeded and sequence.is_seeded
         if sequence.adapter or sequence.spans:
             self._groups = self._groups or BatchGroups()
 
@@ -220,7 +220,7 @@ class Scheduler(Generic[S]):
         assert span
         assert sequence.slot
         count = min(span.end - sequence.computed, self.n_batch)
-        if sequence.has_causal_tiles and not self.deterministic:
+        if sequence.has_causal_tiles and not self.are_all_seeded:
             count = min(count, budget)
         return [ScheduledChunk(sequence, sequence.slot, sequence.computed, count, 0, is_image=True)], count
 

@@ -40,7 +40,7 @@ class KernelCosts(NamedTuple):
 
     prior: Curve
     worst: Curve
-    """For deterministic sequences, which must not depend on timings and should lose nowhere by drafting."""
+    """For seeded sequences, which must not depend on timings and should lose nowhere by drafting."""
 
 
 GPU = KernelCosts(1 + 0.04 * (SIZES - 1), 1 + 0.08 * (SIZES - 1))

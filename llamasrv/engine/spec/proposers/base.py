@@ -39,7 +39,7 @@ class Proposer:
     def propose(self, sequence: Sequence, max_tokens: int, min_prob: float) -> Proposal | None:
         """Propose up to `max_tokens` at next to no cost. A first probability below `min_prob` is of no use.
 
-        For a deterministic sequence, the proposal must depend on that sequence alone.
+        For a seeded sequence, the proposal must depend on that sequence alone.
         """
         return None
 

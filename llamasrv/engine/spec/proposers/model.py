@@ -79,7 +79,7 @@ class ModelProposer(Proposer, ABC, Generic[Held]):
     def accept_prob(self, chunk: Chunk) -> float:
         """Return the probability that each of its tokens for `chunk` is accepted; 0 if it cannot draft for that."""
         # What its cache holds changes its logits, and so its drafts and the target's batches.
-        if chunk.sequence.deterministic or not self._can_draft(chunk):
+        if chunk.sequence.is_seeded or not self._can_draft(chunk):
             return 0
         return self._acceptance.estimate(chunk.sequence.is_greedy, PRIOR_ACCEPTANCE_RATE)
 

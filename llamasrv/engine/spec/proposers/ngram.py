@@ -48,7 +48,7 @@ class NgramProposer(LookupProposer):
         state.index.extend(sequence.tokens[state.known :])
         self._record_acceptance(sequence, state)
         matches = find_matches(state.index, sequence, is_own=True)
-        if not sequence.deterministic and (history := self._histories.get(sequence.scope)):
+        if not sequence.is_seeded and (history := self._histories.get(sequence.scope)):
             matches += find_matches(history, sequence, is_own=False)
         proposal = self._proposal(sequence, state, matches, max_tokens, min_prob)
         if proposal is None and sequence.constraint is None:

@@ -39,7 +39,7 @@ class RecyclingProposer(Proposer):
         self._is_crowded = False
 
     def propose(self, sequence: Sequence, max_tokens: int, min_prob: float) -> Proposal | None:
-        if sequence.deterministic or self._is_crowded or not (table := self._tables.get(sequence.scope)):
+        if sequence.is_seeded or self._is_crowded or not (table := self._tables.get(sequence.scope)):
             return None
         proposal, prob, draft, mode = Proposal([], []), 1.0, [], sampling_mode(sequence)
         for token, confidence in self._predictor.predict(table, sequence.tokens, max_tokens, min_prob):
