@@ -14,7 +14,7 @@ from llamasrv.cli.show import default_plan
 from llamasrv.errors import LlamasrvError
 from llamasrv.models import DEFAULT_MODEL
 from llamasrv.models.downloaded import converted_folders, downloaded_models
-from llamasrv.models.names import models_dir
+from llamasrv.models.paths import models_dir
 from llamasrv.models.removal import checkpoint_files, total_bytes
 from llamasrv.native.runtime.gguf_header import file_bytes
 from llamasrv.profiling.documents import print_table

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,8 @@ from typing import NamedTuple
 from llamasrv._options import did_you_mean
 from llamasrv.errors import ModelError
 from llamasrv.models import files
-from llamasrv.models.names import is_repository, models_dir, repository_dir, split_choice
+from llamasrv.models.names import is_repository, split_choice
+from llamasrv.models.paths import hub_cache, models_dir, read_pointer, repository_dir, repository_of
 from llamasrv.native.runtime.gguf_header import file_bytes
 
 
@@ -26,28 +26,6 @@ class Downloaded(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.repository}:{self.choice}"
-
-
-def hub_cache() -> Path:
-    """Return the folder in which the Hub's client keeps its downloads."""
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE)
-
-
-def hub_repository(path: Path) -> str | None:
-    """Return the repository that a file was downloaded from, or None if it is not in the Hub's cache."""
-    snapshots = next((folder for folder in path.parents if folder.name == "snapshots"), None)
-    return _repository_of(snapshots.parent.name) if snapshots and snapshots.parent.name.startswith("models--") else None
-
-
-def hub_folder(repository: str) -> Path:
-    """Return a repository's folder in the Hub's cache."""
-    return hub_cache() / f"models--{repository.replace('/', '--')}"
-
-
-def _repository_of(folder_name: str) -> str:
-    return folder_name.removeprefix("models--").replace("--", "/", 1)
 
 
 def downloaded_models() -> list[Downloaded]:
@@ -71,7 +49,7 @@ def versions_of(name: str) -> list[Downloaded]:
     versions = all_versions()
     # A checkpoint's name also stands for the published GGUF that was fetched in its place.
     pointers = repository_dir(location).glob("*.path") if is_repository(location) else ()
-    fetched = {Path(os.fsdecode(pointer.read_bytes())) for pointer in pointers}
+    fetched = set(map(read_pointer, pointers))
     names = {
         model.name
         for model in versions
@@ -95,7 +73,7 @@ def _converted() -> Iterator[Downloaded]:
 
 def _in_hub_cache() -> Iterator[Downloaded]:
     for snapshot in hub_cache().glob("models--*/snapshots/*/"):
-        repository = _repository_of(snapshot.parts[-3])
+        repository = repository_of(snapshot.parts[-3])
         names = files.models_among(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*"))
         for name in names:
             if all((snapshot / shard).is_file() for shard in files.shard_names(name)):

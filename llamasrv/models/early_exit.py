@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llamasrv._cache import build_once
 from llamasrv.errors import RequestError
-from llamasrv.models.names import models_dir
+from llamasrv.models.paths import models_dir
 from llamasrv.native.header import Header
 from llamasrv.native.quantizer import drop_layers
 

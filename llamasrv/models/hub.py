@@ -11,7 +11,7 @@ from huggingface_hub import constants, errors
 
 from llamasrv._cache import announce
 from llamasrv.errors import ModelError
-from llamasrv.models.downloaded import hub_folder
+from llamasrv.models.paths import hub_folder
 from llamasrv.models.sources import Folder, Source
 
 _LISTING_TIMEOUT_S = 30

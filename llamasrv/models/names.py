@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from pathlib import Path
 
-from llamasrv._cache import announce, build_once, cache_dir
+from llamasrv._cache import announce
 from llamasrv.errors import ModelError
 from llamasrv.models import files
+from llamasrv.models.paths import digest, models_dir, read_pointer, repository_dir, write_pointer
 from llamasrv.models.sources import Folder, Source
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 DEFAULT_TYPE = "Q8_0"
-# Increase this whenever the cache's layout changes, or the converter would write something else for the same input.
-CONVERTER_VERSION = 1
-PROJECTOR = "mmproj-F16.gguf"
-"""The file of a converted model's projector, beside the model."""
 
 _REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _WEIGHT_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors")
@@ -58,16 +54,6 @@ def resolve_adapter(name: str) -> Path:
 def is_repository(location: str) -> bool:
     """Whether `location` has the form `org/repo` and does not look like a weights file."""
     return bool(_REPOSITORY.fullmatch(location)) and not location.lower().endswith(_WEIGHT_SUFFIXES)
-
-
-def models_dir() -> Path:
-    """Return the folder in which converted models are cached."""
-    return cache_dir() / "models" / f"v{CONVERTER_VERSION}"
-
-
-def repository_dir(repository: str) -> Path:
-    """Return the cache folder for a repository's converted models and pointer files."""
-    return models_dir() / "hub" / repository
 
 
 def local_path(location: str) -> Path:
@@ -117,18 +103,17 @@ def _from_hub(repository: str, choice: str | None) -> Path:
     target = _converted_path(cache_folder, repository.partition("/")[2], choice)
     if target.is_file():
         return target
-    # A GGUF download stays in the Hub's cache. A pointer file with its path lets later starts skip the network.
     pointer = cache_folder / f"{digest(choice and choice.upper())}.path"
     if pointer.is_file():
-        cached = Path(os.fsdecode(pointer.read_bytes()))
-        if all(cached.with_name(shard).is_file() for shard in files.shard_names(cached.name)):
+        cached = read_pointer(pointer)
+        if cached and all(cached.with_name(shard).is_file() for shard in files.shard_names(cached.name)):
             return cached
         pointer.unlink(missing_ok=True)
     from llamasrv.models.hub import open_repository
 
     with open_repository(repository) as source:
         if found := _existing_gguf(source, choice) or _published_gguf(source, choice):
-            build_once(pointer, lambda scratch: scratch.write_bytes(os.fsencode(found)))
+            write_pointer(pointer, found)
             return found
         return _convert(source, choice, target)
 
@@ -180,8 +165,3 @@ def _convert(source: Source, choice: str | None, target: Path) -> Path:
     from llamasrv.models.convert import convert
 
     return convert(source, _file_type(choice), target)
-
-
-def digest(value: object) -> str:
-    """Return a short hash of `value`, for use in a file name."""
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

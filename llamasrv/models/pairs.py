@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
+from llamasrv import native
 from llamasrv.errors import ModelError
-
-if TYPE_CHECKING:
-    from llamasrv import native
 
 # Metadata of a converted reranker: the offset added to a token id to mark it as document rather than query.
 SECOND_SEGMENT_KEY = "llamasrv.second_segment_offset"

@@ -6,11 +6,9 @@ import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from llamasrv._cache import build_once
 from llamasrv.errors import ModelError
-from llamasrv.models import files
-from llamasrv.models.downloaded import hub_repository
-from llamasrv.models.names import PROJECTOR, digest, is_repository, local_path, models_dir, repository_dir, split_choice
+from llamasrv.models import files, paths
+from llamasrv.models.names import is_repository, local_path, split_choice
 from llamasrv.models.sources import Folder, Source
 
 # Projectors are small compared with their models, and lose more from quantization.
@@ -24,12 +22,12 @@ def find_projector(name: str | os.PathLike[str], model: Path, given: str | Path 
     """
     if given is None:
         location, _ = split_choice(os.fspath(name))
-        if model.is_relative_to(models_dir()):
-            return converted if (converted := model.with_name(PROJECTOR)).is_file() else None
+        if model.is_relative_to(paths.models_dir()):
+            return converted if (converted := model.with_name(paths.PROJECTOR)).is_file() else None
         if local_path(location).exists():
             return None if local_path(location).is_file() else _find_in(location, None)
         # A checkpoint's name may have led to a GGUF in another repository.
-        return _find_in(hub_repository(model) or location, None)
+        return _find_in(paths.hub_repository(model) or location, None)
     if str(given).lower() == "none":
         return None
     location, choice = split_choice(str(given))
@@ -44,11 +42,10 @@ def _find_in(location: str, choice: str | None) -> Path | None:
     """Return the projector in a folder or repository, or None if it has none."""
     if local_path(location).is_dir():
         return _fetch(Folder(local_path(location)), choice)
-    # As for the model, a pointer file lets later starts skip the network. An empty one means there is no projector.
-    pointer = repository_dir(location) / f"projector-{digest(choice and choice.upper())}.path"
+    pointer = paths.repository_dir(location) / f"projector-{paths.digest(choice and choice.upper())}.path"
     if pointer.is_file():
-        if not (cached := os.fsdecode(pointer.read_bytes())) or Path(cached).is_file():
-            return Path(cached) if cached else None
+        if not (cached := paths.read_pointer(pointer)) or cached.is_file():
+            return cached
         pointer.unlink(missing_ok=True)
     from llamasrv.models.hub import open_repository
 
@@ -59,7 +56,7 @@ def _find_in(location: str, choice: str | None) -> Path | None:
             raise ModelError(f"{error} To do without images, set mmproj to none.") from error
         if not isinstance(source, Folder):  # Offline, the cached files may be incomplete.
             with suppress(ModelError):
-                build_once(pointer, lambda scratch: scratch.write_bytes(os.fsencode(found or "")))
+                paths.write_pointer(pointer, found)
         return found
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from llamasrv.errors import ModelError
 from llamasrv.models import files
-from llamasrv.models.downloaded import converted_folders, hub_folder, versions_of
-from llamasrv.models.names import local_path, models_dir
+from llamasrv.models.downloaded import converted_folders, versions_of
+from llamasrv.models.names import local_path
+from llamasrv.models.paths import hub_folder, models_dir
 
 
 def files_of(name: str) -> tuple[list[Path], list[Path]]:

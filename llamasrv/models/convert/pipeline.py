@@ -27,8 +27,9 @@ from llamasrv.models.convert.checkpoint import (
     read_settings,
 )
 from llamasrv.models.convert.llama import Llama
-from llamasrv.models.names import CONVERTER_VERSION, PROJECTOR
+from llamasrv.models.paths import CONVERTER_VERSION, PROJECTOR
 from llamasrv.models.sources import Source
+from llamasrv.native.quantizer import QUANTIZATIONS, quantize
 
 Writer = Callable[[Path, str], None]
 """Writes the GGUF to a path, in one of `_FILE_TYPES` or in `_OWN_16_BITS`."""
@@ -90,13 +91,11 @@ def convert(source: Source, file_type: str, target: Path) -> Path:
         if file_type in _FILE_TYPES:
             write(scratch, file_type)
             return
-        from llamasrv import native
-
         unquantized = scratch.with_suffix(".unquantized")
         try:
             write(unquantized, _OWN_16_BITS)
             with Console(stderr=True).status(f"Quantizing to {file_type}"):
-                native.quantize(unquantized, scratch, file_type)
+                quantize(unquantized, scratch, file_type)
         finally:
             unquantized.unlink(missing_ok=True)
 
@@ -172,8 +171,6 @@ def _upstream_writer(source: Source, identity: _ModelIdentity, target: Path) -> 
 
 
 def _check_quantization(file_type: str) -> None:
-    from llamasrv.native.quantizer import QUANTIZATIONS
-
     if file_type not in QUANTIZATIONS or file_type in _NEED_IMATRIX:
         offered = [name for name in _FILE_TYPES | QUANTIZATIONS if name not in _NEED_IMATRIX]
         raise ModelError(f"Safetensors cannot be converted to {file_type}. Choose from: {', '.join(offered)}.")

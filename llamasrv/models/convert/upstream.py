@@ -14,11 +14,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from rich.console import Console
+from rich.prompt import Confirm
+
 from llamasrv._cache import announce, build_once, cache_dir
 from llamasrv.errors import LibraryError, ModelError
 from llamasrv.install.source import LLAMA_CPP, PIN, unpack_source
 from llamasrv.models.convert.checkpoint import weight_files
-from llamasrv.models.names import digest
+from llamasrv.models.paths import digest
 from llamasrv.models.sources import Source
 
 REQUIREMENTS = ("torch==2.13.0", "transformers==4.57.6", "sentencepiece<0.3", "protobuf<5")
@@ -152,9 +155,6 @@ def _environment() -> Path:
 
 def _ask_before_installing() -> None:
     """Raise if the user, asked on a terminal, declines. A script or a service has nobody to ask, and goes on."""
-    from rich.console import Console
-    from rich.prompt import Confirm
-
     if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
         with suppress(EOFError):
             if Confirm.ask("Install them?", console=Console(stderr=True), default=True):
@@ -164,8 +164,6 @@ def _ask_before_installing() -> None:
 
 def _run(command: Sequence[str | Path], failure: str, **variables: str) -> None:
     """Run a program, with a spinner. If it fails, raise an error with its last line."""
-    from rich.console import Console
-
     with Console(stderr=True).status("Working"):
         child = subprocess.run(
             command, env=os.environ | variables, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
