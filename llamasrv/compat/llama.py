@@ -15,7 +15,7 @@ import numpy as np
 
 from llamasrv import Embedder, native
 from llamasrv.api.output.openai_format import Json, envelope
-from llamasrv.compat import calls, langchain
+from llamasrv.compat import calls
 from llamasrv.compat.backend import Backend
 from llamasrv.compat.settings import (
     IGNORED_IN_PYTHON,
@@ -27,7 +27,6 @@ from llamasrv.compat.settings import (
     validate_as,
 )
 from llamasrv.compat.state import LlamaState, saved_tokens
-from llamasrv.compat.tokenizer import LlamaTokenizer
 from llamasrv.errors import RequestError
 from llamasrv.models import resolve
 from llamasrv.native.devices import machine
@@ -40,6 +39,9 @@ logger = logging.getLogger("llamasrv.compat")
 COMPLETION_TOKENS = 16
 CHAT_TEMPERATURE = 0.2
 
+# LangChain passes these when its user has not set them, so they are dropped. A batch of 8 makes prompts several times
+# slower, and these RoPE values are those of Llama 2 alone.
+_LANGCHAIN_DEFAULTS = (("n_batch", 8), ("rope_freq_base", 10_000), ("rope_freq_scale", 1))
 _ADAPTER = "lora_path"
 _POOLING: dict[int, Any] = {-1: None, 1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _EMBEDDER_OPTIONS = ("n_ctx", "n_batch", "n_threads", *ModelOptions.__annotations__)
@@ -98,9 +100,10 @@ class Llama:
             "lora_scale": lora_scale,
             **settings,
         }
-        self._is_for_langchain = langchain.is_caller(settings)
+        # LangChain always passes these two, which llama-cpp-python dropped long ago.
+        self._is_for_langchain = "n_parts" in settings and "f16_kv" in settings
         if self._is_for_langchain:
-            settings = langchain.without_defaults(settings)
+            settings = {name: value for name, value in settings.items() if (name, value) not in _LANGCHAIN_DEFAULTS}
         settings = {name: value for name, value in settings.items() if name not in IGNORED_IN_PYTHON}
         self._call_defaults = {"repeat_last_n": last_n_tokens_size, "lora": _ADAPTER if lora_path else None}
         options = load_options(settings, UNSUPPORTED_IN_PYTHON)
@@ -296,6 +299,27 @@ class Llama:
         if arguments.get("seed") is None and self._seeds:
             arguments["seed"] = self._seeds.getrandbits(31)
         return calls.call_options({**self._call_defaults, **arguments})
+
+
+class LlamaTokenizer:
+    """A `Llama`'s tokenizer. Unlike `Llama.tokenize`, it parses special tokens by default."""
+
+    def __init__(self, llama: Llama) -> None:
+        self._llama = llama
+
+    def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
+        return self._llama.tokenize(text, add_bos, special)
+
+    def detokenize(
+        self, tokens: Iterable[int], prev_tokens: Sequence[int] | None = None, special: bool = False
+    ) -> bytes:
+        return self._llama.detokenize(tokens, prev_tokens, special)
+
+    def encode(self, text: str, add_bos: bool = True, special: bool = True) -> list[int]:
+        return self.tokenize(text.encode(errors="ignore"), add_bos, special)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return self.detokenize(tokens).decode(errors="ignore")
 
 
 def _vocabulary(path: Path, options: Json) -> native.Model:

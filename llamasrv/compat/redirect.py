@@ -12,9 +12,8 @@ from typing import Any
 from llamasrv.api.input.callbacks import LogitsProcessor, StoppingCriterion
 from llamasrv.compat.callbacks import LogitsProcessorList, StoppingCriteriaList
 from llamasrv.compat.grammar import LlamaGrammar
-from llamasrv.compat.llama import Llama
+from llamasrv.compat.llama import Llama, LlamaTokenizer
 from llamasrv.compat.state import LlamaState
-from llamasrv.compat.tokenizer import LlamaTokenizer
 from llamasrv.errors import LlamasrvError
 from llamasrv.native import raw
 from llamasrv.native.runtime import logs
@@ -79,7 +78,7 @@ def _retire(original: ModuleType, package: ModuleType) -> None:
             raise LlamasrvError(f"{kind.__name__} is derived from llama-cpp-python's Llama. {_CALL_EARLIER}")
         return Llama(*arguments, **settings)
 
-    # For references that are not a module's globals: locals, attributes and base classes.
+    # Rebinding globals misses locals, attributes and base classes, so the old class itself has to make the new one.
     old_llama.__new__ = create
     # Importing llama-cpp-python took over llama.cpp's log, from which our errors get their reasons.
     logs.install(raw.llama_log_set, raw.ggml_log_callback)
