@@ -4,27 +4,17 @@ import pytest
 
 from llamasrv import LLM, native
 from llamasrv.errors import ModelError
-from tests.engine.drafting import draft_from
+from tests.engine.cache_routes import SCENARIOS, preempted_sequences_resume
 from tests.support.tiny_runs import GREEDY, TOLERANCE, assert_as_uncached, open_llm, words
 
 
-def test_a_second_turn_reuses_the_first(path):
-    with open_llm(path) as llm:
-        first = words(1, 400)
-        second = first + llm.complete(first, **GREEDY).tokens + words(2, 30)
-        result = llm.complete(second, **GREEDY)
-    assert result.usage.cached_tokens == 400 + 23
-    assert_as_uncached(path, second, result)
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_route_through_the_cache_equals_an_uncached_run(path, scenario):
+    scenario(path)
 
 
-def test_a_turn_that_rewrites_the_last_reply_goes_back_to_a_checkpoint(path):
-    with open_llm(path) as llm:
-        first = words(1, 400)
-        llm.complete(first, **GREEDY | {"max_tokens": 700})
-        second = first[:-3] + words(2, 30)
-        result = llm.complete(second, **GREEDY)
-    assert result.usage.cached_tokens >= 400 - 8
-    assert_as_uncached(path, second, result)
+def test_preempted_sequences_resume_without_a_host_cache(path):
+    preempted_sequences_resume(path, cache_ram=0)
 
 
 def test_without_room_for_checkpoints_it_recomputes(path):
@@ -34,47 +24,6 @@ def test_without_room_for_checkpoints_it_recomputes(path):
         result = llm.complete(second, **GREEDY)
     assert result.usage.cached_tokens in (0, 100)
     assert_as_uncached(path, second, result)
-
-
-def test_prompts_that_arrive_together_share_their_prefix(path):
-    prompts = [words(1, 300) + words(seed, 5 + seed) for seed in range(2, 8)]
-    with open_llm(path) as llm:
-        result = llm.complete(prompts, **GREEDY)
-    assert result.usage.cached_tokens >= 5 * 300
-    for prompt, choice in zip(prompts, result.choices, strict=True):
-        assert_as_uncached(path, prompt, choice)
-
-
-@pytest.mark.parametrize("cache_ram", [0, 64])
-def test_preempted_sequences_resume(path, cache_ram):
-    prompts = [words(seed, 108) for seed in range(3)]
-    with open_llm(path, n_ctx=256, cache_ram=cache_ram) as llm:
-        result = llm.complete(prompts, **GREEDY)
-        assert llm._engine._stepper.scheduler.preemptions
-    for prompt, choice in zip(prompts, result.choices, strict=True):
-        assert_as_uncached(path, prompt, choice)
-
-
-def test_an_evicted_conversation_comes_back_from_the_host_cache(path):
-    with open_llm(path, n_ctx=512) as llm:
-        first = words(1, 400)
-        llm.complete(first, **GREEDY)
-        llm.complete(words(2, 450), **GREEDY)
-        second = first[:-3] + words(3, 20)
-        result = llm.complete(second, **GREEDY)
-    assert result.usage.cached_tokens >= 400 - 8
-    assert_as_uncached(path, second, result)
-
-
-def test_drafts_that_are_partly_wrong(path):
-    prompt = words(1, 350)
-    with open_llm(path) as llm:
-        plain = llm.complete(prompt, **GREEDY)
-        result = draft_from(llm, plain.tokens).complete(prompt, **GREEDY)
-    assert 0 < result.timings.accepted < result.timings.drafted
-    assert result.timings.passes < plain.timings.passes
-    assert result.tokens == plain.tokens
-    assert_as_uncached(path, prompt, result)
 
 
 def test_a_slot_goes_back_by_recomputing(path):

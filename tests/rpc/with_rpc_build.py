@@ -23,16 +23,17 @@ from llamasrv.native.devices import machine
 from llamasrv.native.devices import rpc as _rpc
 from llamasrv.native.devices.placement import Placement
 from llamasrv.profiling.servers import free_port
-from tests.engine import test_memory_kinds as scenarios
+from tests.engine.cache_routes import SCENARIOS
 from tests.engine.drafting import make_drafts_free
 from tests.rpc.workers import two_workers, worker
 from tests.support.plans import context_size, planned, used
 from tests.support.servers import eventually
 from tests.support.tiny_heads import write_mtp
 from tests.support.tiny_models import write_tiny_adapter
+from tests.support.tiny_runs import GREEDY, TOLERANCE, assert_as_uncached, words
 
 MIB = 2**20
-PROMPT = scenarios.words(0, 40)
+PROMPT = words(0, 40)
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +96,7 @@ def set_free_memory(monkeypatch, rpc):
     ],
 )
 def test_logits_equal_local_ones(tiny, rpc, kind, options):
-    assert logits(tiny(kind), rpc=rpc, **options) == pytest.approx(logits(tiny(kind)), abs=scenarios.TOLERANCE)
+    assert logits(tiny(kind), rpc=rpc, **options) == pytest.approx(logits(tiny(kind)), abs=TOLERANCE)
 
 
 def test_a_real_model_gives_the_same_reply(model_path, rpc):
@@ -104,7 +105,7 @@ def test_a_real_model_gives_the_same_reply(model_path, rpc):
             return llm.chat("What is the capital of France?", max_tokens=7, temperature=0).text
 
     assert reply(rpc=rpc) == reply() == "The capital of France is Paris."
-    assert logits(model_path, rpc=rpc) == pytest.approx(logits(model_path), abs=scenarios.TOLERANCE)
+    assert logits(model_path, rpc=rpc) == pytest.approx(logits(model_path), abs=TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -206,20 +207,9 @@ def test_an_option_that_cannot_take_effect_is_refused(tiny, rpc, options, messag
 @pytest.mark.parametrize(
     ("kind", "mode"), [("attention", "layer"), ("window", "layer"), ("qwen35", "layer"), ("attention", "tensor")]
 )
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        scenarios.test_a_second_turn_reuses_the_first,
-        scenarios.test_a_turn_that_rewrites_the_last_reply_goes_back_to_a_checkpoint,
-        scenarios.test_prompts_that_arrive_together_share_their_prefix,
-        scenarios.test_an_evicted_conversation_comes_back_from_the_host_cache,
-        scenarios.test_drafts_that_are_partly_wrong,
-        pytest.param(partial(scenarios.test_preempted_sequences_resume, cache_ram=64), id="preempted"),
-    ],
-)
-def test_each_engine_scenario_equals_a_local_uncached_run(tiny, rpc, monkeypatch, scenario, kind, mode):
-    monkeypatch.setattr(scenarios, "open_llm", partial(scenarios.open_llm, rpc=rpc, split_mode=mode))
-    scenario(tiny(kind))
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_each_engine_scenario_equals_a_local_uncached_run(tiny, rpc, scenario, kind, mode):
+    scenario(tiny(kind), rpc=rpc, split_mode=mode)
 
 
 def test_a_worker_with_less_memory_than_it_reports_gets_a_smaller_plan(tiny, folder, caplog, monkeypatch):
@@ -231,7 +221,7 @@ def test_a_worker_with_less_memory_than_it_reports_gets_a_smaller_plan(tiny, fol
         # Each token takes 1 KiB, and its mask some more, so the first plan needs nearly 1 GiB.
         with LLM(tiny(), rpc=small.endpoint, override_kv={"llama.context_length": 2**20}, n_batch=32) as llm:
             assert 2**18 < llm.n_ctx < 900 * 1024
-            scenarios.assert_as_uncached(tiny(), PROMPT, llm.complete(PROMPT, **scenarios.GREEDY))
+            assert_as_uncached(tiny(), PROMPT, llm.complete(PROMPT, **GREEDY))
     assert re.search(r"ran out of memory with .*n_ctx=8\d{5},.*Trying .*n_ctx=5\d{5},", caplog.text)
     assert f"n_ctx={llm.n_ctx}" in caplog.text.rpartition("Trying")[2]
 
@@ -244,16 +234,16 @@ def test_other_models_stay_local_or_share_the_workers(tiny, rpc, caplog):
             assert not machine.gpus()
             assert [llm._engine._stepper.runner.context._is_asynchronous for llm in (remote, local)] == [True, False]
         with LLM(tiny(seed=1), rpc=rpc.replace("127.0.0.1", "localhost")) as other:
-            streams = [llm.stream_complete(PROMPT, **scenarios.GREEDY) for llm in (remote, other)]
+            streams = [llm.stream_complete(PROMPT, **GREEDY) for llm in (remote, other)]
             for llm, stream in zip((remote, other), streams, strict=True):
-                scenarios.assert_as_uncached(llm.model.path, PROMPT, stream.result)
+                assert_as_uncached(llm.model.path, PROMPT, stream.result)
 
 
 def test_a_draft_model_stays_local(tiny, rpc):
     with LLM(tiny(), rpc=rpc, draft=str(tiny())) as llm:
         assert [child.gpus for child in llm.model._children if isinstance(child, native.Model)] == [[]]
-        result = make_drafts_free(llm).complete(PROMPT, **scenarios.GREEDY)
-    scenarios.assert_as_uncached(tiny(), PROMPT, result)
+        result = make_drafts_free(llm).complete(PROMPT, **GREEDY)
+    assert_as_uncached(tiny(), PROMPT, result)
 
 
 def test_an_adapter_follows_its_layers(tiny, rpc, tmp_path):
@@ -262,8 +252,8 @@ def test_an_adapter_follows_its_layers(tiny, rpc, tmp_path):
             result = llm.complete(PROMPT, lora=lora, echo=True, logprobs=0, max_tokens=0)
         return [entry.logprob for entry in result.logprobs[1:]]
 
-    assert scores("red", rpc=rpc) == pytest.approx(scores("red"), abs=scenarios.TOLERANCE)
-    assert scores("red", rpc=rpc) != pytest.approx(scores(None), abs=scenarios.TOLERANCE)
+    assert scores("red", rpc=rpc) == pytest.approx(scores("red"), abs=TOLERANCE)
+    assert scores("red", rpc=rpc) != pytest.approx(scores(None), abs=TOLERANCE)
 
 
 def test_embeddings(rpc):
@@ -284,7 +274,7 @@ def test_closing_disconnects_from_the_workers(tiny, rpc):
 def test_a_default_socket_timeout_does_not_reach_llama_cpp(tiny, rpc):
     socket.setdefaulttimeout(5)
     try:
-        assert logits(tiny(), rpc=rpc) == pytest.approx(logits(tiny()), abs=scenarios.TOLERANCE)
+        assert logits(tiny(), rpc=rpc) == pytest.approx(logits(tiny()), abs=TOLERANCE)
     finally:
         socket.setdefaulttimeout(None)
 
@@ -337,7 +327,7 @@ def test_a_worker_that_dies_between_calls(tiny, folder):
             with pytest.raises((ClosedError, ModelError), match=f"{victim.endpoint} died"):
                 call()
         embedder.close()
-        assert logits(tiny(), rpc=survivor.endpoint) == pytest.approx(logits(tiny()), abs=scenarios.TOLERANCE)
+        assert logits(tiny(), rpc=survivor.endpoint) == pytest.approx(logits(tiny()), abs=TOLERANCE)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
