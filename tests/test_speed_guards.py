@@ -27,7 +27,7 @@ def run(llm, name, **options):
     """Return the outcome of a workload, and the record of each of its forward passes."""
     task, steps = TASKS[name], []
     max_tokens = None if task.schema else min(MAX_TOKENS, task.options["max_tokens"])
-    with llm._engine.observed(steps.append):
+    with llm.runtime.engine.observed(steps.append):
         return tasks.run(llm, task, max_tokens=max_tokens, **options), steps
 
 
@@ -65,7 +65,7 @@ def test_a_second_turn_computes_only_what_is_new(llm):
 def test_the_kernels_take_every_matmul_and_attention_node(llm):
     if not build.runnable_builds():
         pytest.skip("this machine cannot run them")
-    dispatcher = llm._engine._stepper.runner.context.dispatcher
+    dispatcher = llm.runtime.engine._stepper.runner.context.dispatcher
     before = {kind: count.taken for kind, count in dispatcher.counts().items()}
     _, steps = run(llm, "json")
     counts = dispatcher.counts()

@@ -9,21 +9,20 @@ from functools import partial
 from typing import Literal, Unpack, overload
 
 from llamasrv.api.batches import BatchRun, Finished, ItemError, in_order
-from llamasrv.api.input.processor import InputProcessor, Messages, Output, Prompts
+from llamasrv.api.input.processor import Messages, Output, Prompts
 from llamasrv.api.options import ChatOptions, CompletionOptions
 from llamasrv.api.results import Result, T, ToolRunResult
+from llamasrv.api.runtime import Runtime
 from llamasrv.api.streams import AsyncStream
 from llamasrv.api.tool_loop import ToolLoop
-from llamasrv.engine.core import Engine
 
 
 class AsyncLLM:
     """From `LLM.aio`. Each method is `LLM`'s of the same name; cancelling its task cancels the generation."""
 
-    def __init__(self, owner: object, input_processor: InputProcessor, engine: Engine) -> None:
+    def __init__(self, owner: object, runtime: Runtime) -> None:
         self._owner = owner
-        self._input_processor = input_processor
-        self._engine = engine
+        self._runtime = runtime
 
     async def chat(self, messages: Messages, *, output: Output[T] = None, **options: Unpack[ChatOptions]) -> Result[T]:
         """Answer a string or OpenAI-shaped messages."""
@@ -31,7 +30,8 @@ class AsyncLLM:
 
     def stream(self, messages: Messages, *, output: Output[T] = None, **options: Unpack[ChatOptions]) -> AsyncStream[T]:
         """As `chat`, piece by piece."""
-        return AsyncStream(self._owner, self._engine, partial(self._input_processor.chat, messages, output, options))
+        prepare = partial(self._runtime.input_processor.chat, messages, output, options)
+        return AsyncStream(self._owner, self._runtime.engine, prepare)
 
     async def complete(
         self, prompt: Prompts, *, output: Output[T] = None, **options: Unpack[CompletionOptions]
@@ -43,9 +43,8 @@ class AsyncLLM:
         self, prompt: Prompts, *, output: Output[T] = None, **options: Unpack[CompletionOptions]
     ) -> AsyncStream[T]:
         """As `complete`, piece by piece."""
-        return AsyncStream(
-            self._owner, self._engine, partial(self._input_processor.completion, prompt, output, options)
-        )
+        prepare = partial(self._runtime.input_processor.completion, prompt, output, options)
+        return AsyncStream(self._owner, self._runtime.engine, prepare)
 
     @overload
     async def batch(
@@ -79,8 +78,8 @@ class AsyncLLM:
         **options: Unpack[ChatOptions],
     ) -> list[Result[T]] | list[Result[T] | ItemError]:
         """`chat` with each, all at once. The results are in the order of the input."""
-        run = self._batch_run(
-            (conversations, output, options), is_lazy=False, raises=not return_exceptions, shows_progress=progress
+        run = BatchRun(
+            self._owner, self._runtime, conversations, output, options, progress=progress, raises=not return_exceptions
         )
         return in_order([finished async for finished in run.results_async()])
 
@@ -93,7 +92,7 @@ class AsyncLLM:
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Finished[T], None]:
         """As `batch`, but yield each item's index and its result or error as it ends."""
-        run = self._batch_run((conversations, output, options), is_lazy=True, raises=False, shows_progress=progress)
+        run = BatchRun(self._owner, self._runtime, conversations, output, options, progress=progress, is_lazy=True)
         return run.results_async()
 
     async def run_tools(
@@ -109,7 +108,4 @@ class AsyncLLM:
 
     async def prompt_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """Return the prompt that `chat` would run."""
-        return await asyncio.to_thread(self._input_processor.prompt_tokens, messages, options)
-
-    def _batch_run(self, call: tuple[Iterable[Messages], Output[T], ChatOptions], **how: bool) -> BatchRun[T]:
-        return BatchRun(self._owner, self._input_processor, self._engine, call, **how)
+        return await asyncio.to_thread(self._runtime.input_processor.prompt_tokens, messages, options)

@@ -11,12 +11,12 @@ from queue import SimpleQueue
 from typing import Generic
 
 from llamasrv._progress import progress
-from llamasrv.api.input.processor import InputProcessor, Messages, Output
+from llamasrv.api.input.processor import Messages, Output
 from llamasrv.api.options import ChatOptions
 from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.api.results import Result, T
+from llamasrv.api.runtime import Runtime
 from llamasrv.api.streams import Stream
-from llamasrv.engine.core import Engine
 from llamasrv.errors import DecodeError, RequestError
 
 ItemError = RequestError | DecodeError
@@ -36,17 +36,18 @@ class BatchRun(Generic[T]):
     def __init__(
         self,
         owner: object,
-        input_processor: InputProcessor,
-        engine: Engine,
-        call: tuple[Iterable[Messages], Output[T], ChatOptions],
+        runtime: Runtime,
+        conversations: Iterable[Messages],
+        output: Output[T],
+        options: ChatOptions,
         *,
-        is_lazy: bool,
-        raises: bool,
-        shows_progress: bool,
+        progress: bool,
+        is_lazy: bool = False,
+        raises: bool = False,
     ) -> None:
-        conversations, output, options = call
+        engine, input_processor = runtime.engine, runtime.input_processor
         input_processor.check_batch(conversations, output, options)
-        self._owner, self._engine, self._raises, self._shows_progress = owner, engine, raises, shows_progress
+        self._owner, self._engine, self._raises, self._shows_progress = owner, engine, raises, progress
         self._prepare_one = partial(input_processor.chat, output=output, given=options)
         self._unread: Iterator[tuple[int, Messages]] = enumerate(conversations)
         self._total = len(conversations) if isinstance(conversations, Sized) else None

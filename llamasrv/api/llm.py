@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import weakref
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -47,7 +47,6 @@ class LLM(Closing):
         self.model = runtime.model
         self.n_ctx = runtime.engine.limits.max_model_len
         """The most tokens in one request. The KV cache, of `options["n_ctx"]` tokens, may be larger."""
-        self._engine, self._input_processor = runtime.engine, runtime.input_processor
         trace = ExitStack()
         self._close = weakref.finalize(self, _close, runtime, trace)
         if folder := os.environ.get(tracing.VARIABLE):
@@ -56,7 +55,7 @@ class LLM(Closing):
     @property
     def aio(self) -> AsyncLLM:
         """The same calls, for `await`, on the same engine."""
-        return AsyncLLM(self, self._input_processor, self._engine)
+        return AsyncLLM(self, self.runtime)
 
     def chat(self, messages: Messages, *, output: Output[T] = None, **options: Unpack[ChatOptions]) -> Result[T]:
         """Answer a string or OpenAI-shaped messages. With `output`, the reply takes that form and has `.parsed`."""
@@ -64,7 +63,7 @@ class LLM(Closing):
 
     def stream(self, messages: Messages, *, output: Output[T] = None, **options: Unpack[ChatOptions]) -> Stream[T]:
         """As `chat`, piece by piece."""
-        return self._start([self._input_processor.chat(messages, output, options)])[0]
+        return self._start(self.runtime.input_processor.chat(messages, output, options))
 
     def complete(self, prompt: Prompts, *, output: Output[T] = None, **options: Unpack[CompletionOptions]) -> Result[T]:
         """Continue text or token ids, with no chat template. A list of prompts gives `n` choices for each.
@@ -77,7 +76,7 @@ class LLM(Closing):
         self, prompt: Prompts, *, output: Output[T] = None, **options: Unpack[CompletionOptions]
     ) -> Stream[T]:
         """As `complete`, piece by piece."""
-        return self._start([self._input_processor.completion(prompt, output, options)])[0]
+        return self._start(self.runtime.input_processor.completion(prompt, output, options))
 
     @overload
     def batch(
@@ -114,8 +113,8 @@ class LLM(Closing):
 
         An item that fails raises an error that names it. With `return_exceptions`, that error takes its place instead.
         """
-        run = self._batch_run(
-            (conversations, output, options), is_lazy=False, raises=not return_exceptions, shows_progress=progress
+        run = BatchRun(
+            self, self.runtime, conversations, output, options, progress=progress, raises=not return_exceptions
         )
         return in_order(run.results())
 
@@ -128,7 +127,7 @@ class LLM(Closing):
         **options: Unpack[ChatOptions],
     ) -> Generator[Finished[T], None, None]:
         """As `batch`, but yield each item's index and its result or error as it ends. The input is read as needed."""
-        run = self._batch_run((conversations, output, options), is_lazy=True, raises=False, shows_progress=progress)
+        run = BatchRun(self, self.runtime, conversations, output, options, progress=progress, is_lazy=True)
         return run.results()
 
     def run_tools(self, messages: Messages, *, max_rounds: int = 8, **options: Unpack[ChatOptions]) -> ToolRunResult:
@@ -146,19 +145,16 @@ class LLM(Closing):
 
         Negative ids are placeholders for images.
         """
-        return self._input_processor.prompt_tokens(messages, options)
+        return self.runtime.input_processor.prompt_tokens(messages, options)
 
     def close(self) -> None:
         """End running calls with `ClosedError`, and free the model. Closing twice is harmless."""
         self._close()
 
-    def _batch_run(self, call: tuple[Iterable[Messages], Output[T], ChatOptions], **how: bool) -> BatchRun[T]:
-        return BatchRun(self, self._input_processor, self._engine, call, **how)
-
-    def _start(self, processors: Sequence[OutputProcessor[T]]) -> list[Stream[T]]:
-        streams = [Stream(self, processor) for processor in processors]
-        self._engine.submit(*(processor.handle for processor in processors))
-        return streams
+    def _start(self, processor: OutputProcessor[T]) -> Stream[T]:
+        stream = Stream(self, processor)
+        self.runtime.engine.submit(processor.handle)
+        return stream
 
 
 def _close(runtime: Runtime, trace: ExitStack) -> None:

@@ -14,6 +14,7 @@ from llamasrv.api.input.vision import Vision
 from llamasrv.api.options import LLMOptions
 from llamasrv.chat import ChatFormat
 from llamasrv.engine.core import Engine
+from llamasrv.engine.spec.proposers.prediction import PredictionProposer
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.loading import build, diffusion
 from llamasrv.loading.plan import LoadPlan
@@ -23,7 +24,7 @@ MAX_WARM_UP_SECONDS = 0.3
 
 
 class Runtime:
-    """A loaded model. Unlike the `LLM`, it can be held without keeping that from being collected."""
+    """A loaded model. It has no reference to its `LLM`, so holding it does not keep that from being collected."""
 
     def __init__(self, name: str, given: LLMOptions, template: str | None, plan: LoadPlan) -> None:
         self.plan = plan
@@ -53,7 +54,8 @@ class Runtime:
         vision = Vision(projector, given["image_hosts"], **sizes) if projector else None
         self.input_processor = InputProcessor(model, self.chat_format, engine, adapters, vision, defaults)
         # A drafter that `auto` chose may have failed to load.
-        drafters = [proposer.name for proposer in stepper.speculation.proposers[1:]] if stepper.speculation else []
+        proposers = stepper.speculation.proposers if stepper.speculation else []
+        drafters = [proposer.name for proposer in proposers if not isinstance(proposer, PredictionProposer)]
         in_force: Any = {**given, **plan.options, "defaults": defaults, "draft": ",".join(drafters) or "none"}
         self.options: LLMOptions = in_force
 

@@ -25,16 +25,16 @@ class Backend(LLM):
 
     def callbacks(self, logits_processor: object = None, stopping_criteria: object = None) -> Callbacks:
         """Validate a call's functions. Raises if one of this model's own callbacks is making the call."""
-        return Callbacks(self._engine, logits_processor, stopping_criteria)
+        return Callbacks(self.runtime.engine, logits_processor, stopping_criteria)
 
     def start_completion(self, prompt: str | Sequence[int], options: Json, callbacks: Callbacks) -> Stream:
         output = options.pop("output", None)
-        processor = self._input_processor.completion(prompt, output, cast(CompletionOptions, options))
+        processor = self.runtime.input_processor.completion(prompt, output, cast(CompletionOptions, options))
         return self._submit(processor, options, callbacks)
 
     def start_chat(self, messages: Sequence[Mapping[str, Any]], options: Json, callbacks: Callbacks) -> Stream:
         output = options.pop("output", None)
-        processor = self._input_processor.chat(messages, output, cast(ChatOptions, options))
+        processor = self.runtime.input_processor.chat(messages, output, cast(ChatOptions, options))
         return self._submit(processor, options, callbacks)
 
     def computed_tokens(self) -> list[int]:
@@ -50,12 +50,12 @@ class Backend(LLM):
     def _submit(self, processor: OutputProcessor[Any], options: Json, callbacks: Callbacks) -> Stream:
         if callbacks or _PENALTIES & options.keys():
             prepared = processor.handle.sequences
-            processor.handle = self._engine.prepare([self._adapt(each.request, callbacks) for each in prepared])
+            processor.handle = self.runtime.engine.prepare([self._adapt(each.request, callbacks) for each in prepared])
             # The output processor has noted the ids, by which the profiler finds a reply's steps.
             for old, new in zip(prepared, processor.handle.sequences, strict=True):
                 new.id = old.id
         self._latest = processor
-        return self._start([processor])[0]
+        return self._start(processor)
 
     def _adapt(self, request: Request, callbacks: Callbacks) -> Request:
         sampler = _ReplySampler(request.sampler, len(request.prompt.tokens))

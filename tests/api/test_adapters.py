@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from llamasrv import LLM
+from llamasrv import LLM, Stream
 from llamasrv.errors import ModelError, RequestError
 from tests.support.tiny_models import LORA_ALPHA, LORA_RANK, lora_pairs, write_tiny_adapter, write_tiny_model
 
@@ -57,10 +57,12 @@ def test_each_adapter_and_scale_has_prefixes_of_its_own(tiny, kind, files, asser
 
 def test_adapters_alternate_when_they_run_at_once(tiny, kind, files, assert_as_merged):
     names, steps = [None, "red", "blue", "red"], []
-    with LLM(tiny(kind), lora=files, draft="none", **SMALL) as llm, llm._engine.observed(steps.append):
-        processors = [llm._input_processor.completion(PROMPT, None, {"lora": name, **REPLY}) for name in names]
+    with LLM(tiny(kind), lora=files, draft="none", **SMALL) as llm, llm.runtime.engine.observed(steps.append):
+        processors = [llm.runtime.input_processor.completion(PROMPT, None, {"lora": name, **REPLY}) for name in names]
+        streams = [Stream(llm, processor) for processor in processors]
+        llm.runtime.engine.submit(*(processor.handle for processor in processors))
         with ThreadPoolExecutor(len(names)) as executor:
-            results = list(executor.map(lambda stream: stream.result, llm._start(processors)))
+            results = list(executor.map(lambda stream: stream.result, streams))
     for result, name in zip(results, names, strict=True):
         assert_as_merged(result, name)
     name_of = {processor.handle.sequences[0].id: name for processor, name in zip(processors, names, strict=True)}

@@ -51,7 +51,7 @@ def test_an_endless_input_is_read_as_needed_and_leaving_cancels_the_rest(small):
     assert len(dict(islice(finished, 20))) == 20
     finished.close()
     assert next(numbers) <= 20 + 4 * 2
-    eventually(lambda: small._engine._stepper.is_idle)
+    eventually(lambda: small.runtime.engine._stepper.is_idle)
 
 
 @pytest.mark.parametrize(

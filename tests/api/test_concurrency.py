@@ -26,8 +26,8 @@ def small(tiny):
 
 
 def is_idle(llm):
-    llm._engine.wait_for_step()
-    return llm._engine._stepper.is_idle and llm._engine._stepper.scheduler.kv_cache.pinned() == 0
+    llm.runtime.engine.wait_for_step()
+    return llm.runtime.engine._stepper.is_idle and llm.runtime.engine._stepper.scheduler.kv_cache.pinned() == 0
 
 
 def test_threads_share_one_llm_while_others_come_and_go(small):
@@ -56,7 +56,7 @@ def test_a_cancel_takes_effect_within_a_step(small, phase):
         if len(steps) == when:
             streams[0].close()
 
-    with small._engine.observed(observe):
+    with small.runtime.engine.observed(observe):
         streams.append(small.stream_complete([5] * 200, n=8 if phase == "queued" else 1, **ENDLESS))
         ready.set()
         eventually(lambda: len(steps) >= when and is_idle(small))
@@ -69,14 +69,14 @@ def test_every_way_of_leaving_cancels(small):
 
     async def leave():
         task = asyncio.create_task(small.aio.complete("a", **ENDLESS))
-        while not small._engine._stepper.scheduler.running:
+        while not small.runtime.engine._stepper.scheduler.running:
             await asyncio.sleep(0)
         task.cancel()
         async with small.aio.stream_complete("a", **ENDLESS):
             pass
 
     # Slow steps, so that no reply could have ended by itself.
-    with small._engine.observed(lambda step: (steps.append(step), threading.Event().wait(0.02))):
+    with small.runtime.engine.observed(lambda step: (steps.append(step), threading.Event().wait(0.02))):
         for _ in small.stream_complete("a", **ENDLESS):
             break
         small.stream_complete("a", **ENDLESS)
@@ -103,7 +103,7 @@ def test_an_exception_in_one_request_ends_only_that_one(small, monkeypatch):
 
 
 def test_close_ends_running_calls_and_later_ones(small):
-    with small._engine.observed(lambda _: threading.Event().wait(0.02)):
+    with small.runtime.engine.observed(lambda _: threading.Event().wait(0.02)):
         stream = small.stream_complete("a", **ENDLESS)
         small.close()
     small.close()
@@ -116,7 +116,7 @@ def test_close_ends_running_calls_and_later_ones(small):
 
 def test_a_dropped_llm_stops_its_thread_but_not_under_a_stream(tiny):
     llm = LLM(tiny(), n_threads=1)
-    thread, stream = llm._engine._thread, llm.stream_complete("a", max_tokens=50, **ENDLESS)
+    thread, stream = llm.runtime.engine._thread, llm.stream_complete("a", max_tokens=50, **ENDLESS)
     del llm
     gc.collect()
     assert stream.result.usage.completion_tokens == 50
@@ -146,11 +146,11 @@ def test_ctrl_c_cancels_the_call_and_leaves_the_llm_usable(tiny):
             if len(steps) == 20:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.005)
-        with llm._engine.observed(interrupt):
+        with llm.runtime.engine.observed(interrupt):
             try:
                 llm.batch(["a", "b"], ignore_eos=True)
             except KeyboardInterrupt:
-                print(llm.chat("c", max_tokens=2, ignore_eos=True).finish_reason, llm._engine._stepper.is_idle)
+                print(llm.chat("c", max_tokens=2, ignore_eos=True).finish_reason, llm.runtime.engine._stepper.is_idle)
     """
     assert run_script(tiny(), script) == ["length", "True"]
 
@@ -199,7 +199,7 @@ def test_a_loop_and_a_wait_share_one_async_stream(small):
     for order in ("wait first", "loop first", "together"):
         # The engine stops after one step until the loop has had an event, which a wait for the end must not keep back.
         gate = threading.Semaphore(0)
-        with small._engine.observed(lambda _: gate.acquire(timeout=60)):  # noqa: B023
+        with small.runtime.engine.observed(lambda _: gate.acquire(timeout=60)):  # noqa: B023
             result, tokens = asyncio.run(asyncio.wait_for(read(order), 30))
         assert (len(tokens), result.tokens, result.finish_reason) == (30, tokens, "length")
 
@@ -207,13 +207,13 @@ def test_a_loop_and_a_wait_share_one_async_stream(small):
 @pytest.mark.parametrize("fails", [False, True])
 def test_threads_share_one_stream_and_its_error(small, fails):
     gate = threading.Event()
-    with small._engine.observed(lambda _: gate.wait(60)), ThreadPoolExecutor(3) as executor:
+    with small.runtime.engine.observed(lambda _: gate.wait(60)), ThreadPoolExecutor(3) as executor:
         stream = small.stream_complete("a", max_tokens=100, **ENDLESS)
         readers = [executor.submit(lambda: [token for event in stream.events() for token in event.tokens])]
         readers += [executor.submit(lambda: stream.result.tokens) for _ in range(2)]
         eventually(lambda: len(stream._taken._waiters) == 2)
         if fails:
-            small._engine.abort(DecodeError("broken"))
+            small.runtime.engine.abort(DecodeError("broken"))
         gate.set()
         if fails:
             assert [str(reader.exception(30)) for reader in readers] == ["broken"] * 3
@@ -230,8 +230,8 @@ def test_both_readers_of_an_async_stream_get_its_error(small):
         stream = await small.aio.stream_complete("a", **ENDLESS)
         readers = asyncio.gather(stream.wait(), iterate(stream), return_exceptions=True)
         await asyncio.sleep(0)
-        small._engine.abort(DecodeError("broken"))
+        small.runtime.engine.abort(DecodeError("broken"))
         return await readers
 
-    with small._engine.observed(lambda _: threading.Event().wait(0.02)):
+    with small.runtime.engine.observed(lambda _: threading.Event().wait(0.02)):
         assert [type(error) for error in asyncio.run(read())] == [DecodeError] * 2

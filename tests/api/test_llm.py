@@ -46,7 +46,7 @@ def test_batch_keeps_the_order(llm):
 
 def test_choices_share_their_prompt_and_differ_under_a_seed(tiny_llm):
     llm, steps = tiny_llm, []
-    with llm._engine.observed(steps.append):
+    with llm.runtime.engine.observed(steps.append):
         result = llm.chat("Name a colour.", n=4, seed=1, temperature=2, max_tokens=5)
     assert len({choice.text for choice in result.choices}) > 1
     assert sum(work.tokens for step in steps for work in step.work if work.is_prefill) == result.usage.prompt_tokens + 3
@@ -194,7 +194,7 @@ def test_choices_share_their_prompts_scores(tiny_llm, max_tokens):
     options = {"echo": True, "logprobs": 2, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     # These leave the prompts cached, so that the choices which score nothing finish first.
     alone = [tiny_llm.complete(prompt, **options) for prompt in prompts]
-    with tiny_llm._engine.observed(steps.append):
+    with tiny_llm.runtime.engine.observed(steps.append):
         stream = tiny_llm.stream_complete(prompts, n=5, **options)
         streamed = [entry for event in stream.events() if event.choice == 9 for entry in event.logprobs]
     assert sum(work.tokens for step in steps for work in step.work if work.is_prefill) <= 150 + 8

@@ -36,7 +36,7 @@ def preempted_sequences_resume(path, cache_ram=64, **options):
     prompts = [words(seed, 108) for seed in range(3)]
     with open_llm(path, n_ctx=256, cache_ram=cache_ram, **options) as llm:
         result = llm.complete(prompts, **GREEDY)
-        assert llm._engine._stepper.scheduler.preemptions
+        assert llm.runtime.engine._stepper.scheduler.preemptions
     for prompt, choice in zip(prompts, result.choices, strict=True):
         assert_as_uncached(path, prompt, choice)
 

@@ -6,7 +6,7 @@ from llamasrv.engine.spec.proposers.base import Proposal, Proposer
 
 
 def make_drafts_free(llm):
-    stepper = llm._engine._stepper
+    stepper = llm.runtime.engine._stepper
     costs = stepper.runner.costs
     costs.pessimistic = BatchCosts.of(1 + 0.01 * SIZES)
     costs.at = lambda depth: costs.pessimistic
@@ -17,7 +17,7 @@ def make_drafts_free(llm):
 
 def always_draft(llm, length):
     """Make the drafter draft `length` tokens at each step, as llama-server's do."""
-    [proposer] = make_drafts_free(llm)._engine._stepper.speculation.models
+    [proposer] = make_drafts_free(llm).runtime.engine._stepper.speculation.models
     proposer.max_tokens = length
     proposer._acceptance.estimate = proposer._calibration.estimate = lambda *_: 0.99
     return llm
@@ -41,5 +41,5 @@ class Oracle(Proposer):
 
 
 def draft_from(llm, output):
-    llm._engine._stepper.speculation = SpeculationController([Oracle(output)])
+    llm.runtime.engine._stepper.speculation = SpeculationController([Oracle(output)])
     return make_drafts_free(llm)

@@ -175,7 +175,7 @@ def test_every_way_to_a_checkpoint_gives_the_logits_of_an_uncached_run(tiny, kin
 def test_a_draft_evicts_no_checkpoint_of_the_prompt(tiny, n_checkpoints):
     prompt = [*words(1, 150), 2, *words(2, 150)]
     with open_llm(tiny("qwen35")) as llm:
-        plain, budget = llm.complete(prompt, **GREEDY), llm._engine._stepper.scheduler.kv_cache.checkpoints
+        plain, budget = llm.complete(prompt, **GREEDY), llm.runtime.engine._stepper.scheduler.kv_cache.checkpoints
         budget.capacity = budget.size // 2 * n_checkpoints
         drafted = draft_from(llm, plain.tokens).complete(prompt, cache_salt="other", **GREEDY)
         assert (drafted.tokens, drafted.timings.drafted > 0) == (plain.tokens, n_checkpoints > 1)

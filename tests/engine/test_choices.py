@@ -39,7 +39,7 @@ def test_the_probabilities_are_those_of_whole_choices(path, options):
 
 def test_the_prompt_is_computed_once(path):
     steps = []
-    with open_llm(path) as llm, llm._engine.observed(steps.append):
+    with open_llm(path) as llm, llm.runtime.engine.observed(steps.append):
         result = llm.complete(words(1, 400), output=Choices(VALUES))
     assert sum(work.tokens for step in steps for work in step.work) <= 400 + 3 * len(VALUES)
     assert result.usage.completion_tokens == len(result.text)
@@ -49,11 +49,11 @@ def test_the_prompt_is_computed_once(path):
 def test_a_drafter_changes_nothing(tmp_path, head):
     target, drafter, _ = tiny_heads.write_with_head(tmp_path, head)
     with LLM(target, n_threads=1, draft=str(drafter or "mtp")) as llm:
-        proposers = list(llm._engine._stepper.speculation.proposers)
+        proposers = list(llm.runtime.engine._stepper.speculation.proposers)
         for seed in (1, 1, 2):
             result = llm.complete(words(seed, 40), output=Choices(VALUES))
             assert result.probabilities == expected(target, words(seed, 40), VALUES)
-        assert llm._engine._stepper.speculation.proposers == proposers
+        assert llm.runtime.engine._stepper.speculation.proposers == proposers
 
 
 def test_sampling_follows_the_probabilities(tiny):

@@ -42,7 +42,7 @@ def test_it_counts_to_the_end_in_as_few_passes_as_the_schedule_allows(counter, o
 
 def test_each_block_is_streamed_when_it_is_settled(counter):
     steps = []
-    with open_llm(counter, block_size=4, steps=2) as llm, llm._engine.observed(steps.append):
+    with open_llm(counter, block_size=4, steps=2) as llm, llm.runtime.engine.observed(steps.append):
         assert "".join(llm.stream_complete("ab", **COUNT)) == LETTERS[2:]
     assert [step.work[0].produced for step in steps][:6] == [0, 4, 0, 4, 0, 4]
 
@@ -56,7 +56,7 @@ def test_stops_limits_and_several_sequences(counter):
         with llm.stream_complete("ab", ignore_eos=True) as abandoned:
             next(iter(abandoned))
         assert llm.complete("ab", **COUNT).text == LETTERS[2:]
-        assert llm._engine.stats().running == 0
+        assert llm.runtime.engine.stats().running == 0
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -93,7 +93,7 @@ def test_history_stays_under_its_cap(small, monkeypatch):
     monkeypatch.setattr(ngram, "MAX_HISTORY_TOKENS", 128)
     for index in range(60):
         small.complete([3 + index], **GREEDY, cache_salt=str(index // 8 if index < 40 else index))
-    histories = small._engine._stepper.speculation.proposers[1]._histories
+    histories = small.runtime.engine._stepper.speculation.proposers[1]._histories
     assert len(histories) == ngram.MAX_HISTORY_SCOPES
     assert max(len(history.tokens) for history in histories.values()) <= 128
 
@@ -159,7 +159,7 @@ def test_drafts_survive_preemption_and_a_full_context(tiny):
     with LLM(tiny(), n_threads=1, n_ctx=256) as llm:
         alone = [llm.complete(prompt, **GREEDY | {"max_tokens": None}).tokens for prompt in prompts]
         together = make_drafts_free(llm).complete(prompts, **GREEDY | {"max_tokens": None})
-        assert llm._engine._stepper.scheduler.preemptions
+        assert llm.runtime.engine._stepper.scheduler.preemptions
     assert together.timings.accepted
     assert [choice.tokens for choice in together.choices] == alone
     assert {len(tokens) for tokens in alone} == {256 - 91}
@@ -170,7 +170,7 @@ def test_a_seeded_request_has_the_same_batches_and_bits_after_other_traffic(llm)
 
     def run():
         steps = []
-        with llm._engine.observed(steps.append):
+        with llm.runtime.engine.observed(steps.append):
             result = llm.chat(prompt, seed=0, max_tokens=16, logprobs=0)
         return [step.work[0][1:5] for step in steps], [entry.logprob for entry in result.logprobs]
 
@@ -215,7 +215,7 @@ def test_a_draft_model_that_knows_the_samplers_noise_is_accepted_more_often(tiny
 
 def test_a_prefill_does_not_stop_the_drafts_of_a_stream(tiny):
     long_prompt, steps = random.Random(1).choices(range(3, 280), k=400), []
-    with LLM(tiny(), n_threads=1, n_batch=64, draft=str(tiny())) as llm, llm._engine.observed(steps.append):
+    with LLM(tiny(), n_threads=1, n_batch=64, draft=str(tiny())) as llm, llm.runtime.engine.observed(steps.append):
         alone = make_drafts_free(llm).complete(PROMPT, **GREEDY)
         together = llm.complete([PROMPT, long_prompt], **GREEDY)
     assert together.choices[0].tokens == alone.tokens
@@ -224,7 +224,7 @@ def test_a_prefill_does_not_stop_the_drafts_of_a_stream(tiny):
 
 def test_a_draft_model_drafts_for_all_sequences_in_each_of_its_passes(tiny, monkeypatch):
     with LLM(tiny(), n_threads=1, draft=str(tiny())) as llm:
-        context, sizes = always_draft(llm, 2)._engine._stepper.speculation.models[0]._context, []
+        context, sizes = always_draft(llm, 2).runtime.engine._stepper.speculation.models[0]._context, []
         run = context.run
         monkeypatch.setattr(context, "run", lambda inputs: sizes.append(len(inputs)) or run(inputs))
         result = llm.complete([[token, *PROMPT] for token in range(3, 11)], **GREEDY)

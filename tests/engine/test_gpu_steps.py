@@ -15,7 +15,7 @@ from tests.support.tiny_runs import GREEDY, assert_as_uncached, open_llm, words
 
 def overlapping(llm):
     """Make the engine behave as on a GPU, and return a list that says whether a forward pass is under way."""
-    runner, in_pass = llm._engine._stepper.runner, []
+    runner, in_pass = llm.runtime.engine._stepper.runner, []
     launch, wait = runner.launch, runner.wait
     runner.is_asynchronous = True
     runner.launch = lambda *given: (launch(*given), in_pass.append(True))[0]
@@ -39,7 +39,7 @@ def test_overlap_changes_no_reply(tiny, kind, more):
         return text, [(choice.tokens, choice.text, choice.finish_reason) for choice in stream.result.choices]
 
     with open_llm(tiny(kind), stream_interval=0, draft="ngram") as llm:
-        llm._engine._stepper.runner.is_asynchronous = False
+        llm.runtime.engine._stepper.runner.is_asynchronous = False
         expected = reply(llm)
         overlapping(llm)
         assert reply(llm) == expected
@@ -47,10 +47,13 @@ def test_overlap_changes_no_reply(tiny, kind, more):
 
 def test_all_but_the_first_and_last_token_are_sent_during_the_next_pass(tiny, monkeypatch):
     with open_llm(tiny(), stream_interval=0) as llm:
-        processor, steps = llm._input_processor.completion(words(1, 9), None, {"max_tokens": 6, "ignore_eos": True}), []
+        processor, steps = (
+            llm.runtime.input_processor.completion(words(1, 9), None, {"max_tokens": 6, "ignore_eos": True}),
+            [],
+        )
         posts = spy(monkeypatch, processor.handle.output_queue, "post", overlapping(llm))
-        with llm._engine.observed(steps.append):
-            llm._engine.submit(processor.handle)
+        with llm.runtime.engine.observed(steps.append):
+            llm.runtime.engine.submit(processor.handle)
             assert len(Stream(llm, processor).result.tokens) == 6
     assert posts == [False, True, True, True, True, False]
     assert all(0 < step.launch + step.overlap <= step.decode for step in steps)
@@ -71,13 +74,13 @@ def test_an_error_while_sending_ends_a_request_whose_draft_is_in_the_pass(tiny, 
     with open_llm(tiny(), stream_interval=0) as llm:
         plain = llm.complete(prompt, **options)
         in_pass = overlapping(draft_from(llm, plain.tokens))
-        processor = llm._input_processor.completion(prompt, None, options)
+        processor = llm.runtime.input_processor.completion(prompt, None, options)
         post = processor.handle.output_queue.post
         monkeypatch.setattr(processor.handle.output_queue, "post", lambda *a, **k: 1 / 0 if in_pass else post(*a, **k))
-        llm._engine.submit(processor.handle)
+        llm.runtime.engine.submit(processor.handle)
         with pytest.raises(DecodeError, match="division"):
             _ = Stream(llm, processor).result
-        llm._engine._stepper.speculation = None
+        llm.runtime.engine._stepper.speculation = None
         result = llm.complete(prompt + plain.tokens, **GREEDY)
     assert result.usage.cached_tokens > len(prompt)
     assert_as_uncached(tiny(), prompt + plain.tokens, result)
@@ -86,8 +89,8 @@ def test_an_error_while_sending_ends_a_request_whose_draft_is_in_the_pass(tiny, 
 @pytest.mark.parametrize(("max_pairs", "is_split"), [(1000, True), (10**6, False)])
 def test_a_long_prompt_gets_passes_of_its_own_where_that_saves_enough(tiny, max_pairs, is_split):
     prompts, steps = [words(1, 30), words(2, 400)], []
-    with open_llm(tiny()) as llm, llm._engine.observed(steps.append):
-        llm._engine._stepper.planner.split = PrefillSplit(max_pairs)
+    with open_llm(tiny()) as llm, llm.runtime.engine.observed(steps.append):
+        llm.runtime.engine._stepper.planner.split = PrefillSplit(max_pairs)
         result = llm.complete(prompts, **GREEDY)
     kinds = ["".join(sorted({"p" if work.tokens > 16 else "d" for work in step.work})) for step in steps]
     assert ("dp" in kinds) != is_split

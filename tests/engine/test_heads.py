@@ -26,7 +26,7 @@ def with_head(files, **options):
 
 def drafts_of(llm, prompt, **options):
     """Return a reply, and the draft of each of its steps."""
-    controller, drafts = llm._engine._stepper.speculation, []
+    controller, drafts = llm.runtime.engine._stepper.speculation, []
     controller.observe = lambda chunks: [drafts.append(chunks[0].draft), type(controller).observe(controller, chunks)]
     result = llm.complete(prompt, **GREEDY, **options)
     return result, [draft for draft in drafts if draft]
@@ -57,7 +57,7 @@ def test_the_heads_cache_follows_the_targets(files, route):
         llm.complete(prompt, **GREEDY | {"max_tokens": 2 if route == "trim" else 40})
         if route == "eviction":
             llm.complete(words(2, 440), **GREEDY)
-            assert llm._engine.stats().host_cache_bytes
+            assert llm.runtime.engine.stats().host_cache_bytes
         result, warm = drafts_of(llm, prompt)
     assert result.usage.cached_tokens >= 190
     assert warm == cold

@@ -18,20 +18,20 @@ FAULTY = {"max_tokens": 40, "temperature": 0, "output": Regex("[a-z]{50}"), "sto
 def llm(request, tiny):
     kind, _, overlapped = request.param.partition(", ")
     with open_llm(tiny(kind), stream_interval=0) as llm:
-        llm._engine._stepper.runner.is_asynchronous |= bool(overlapped)
+        llm.runtime.engine._stepper.runner.is_asynchronous |= bool(overlapped)
         llm.expected = llm.complete(words(1, 10), **HEALTHY).tokens
         yield draft_from(llm, llm.expected)
 
 
 def beside_a_healthy_stream(llm, sabotage):
     """Run both, after `sabotage` has seen the faulty one's sequence. Return its stream and the steps."""
-    healthy = llm._input_processor.completion(words(1, 10), None, HEALTHY)
+    healthy = llm.runtime.input_processor.completion(words(1, 10), None, HEALTHY)
     options = dict(FAULTY)
-    faulty = llm._input_processor.completion(words(2, 10), options.pop("output"), options)
+    faulty = llm.runtime.input_processor.completion(words(2, 10), options.pop("output"), options)
     sabotage(faulty.handle.sequences[0])
     streams, steps = (Stream(llm, healthy), Stream(llm, faulty)), []
-    with llm._engine.observed(steps.append):
-        llm._engine.submit(healthy.handle, faulty.handle)
+    with llm.runtime.engine.observed(steps.append):
+        llm.runtime.engine.submit(healthy.handle, faulty.handle)
         assert streams[0].result.tokens == llm.expected
     return streams[1], steps
 
@@ -78,7 +78,7 @@ def test_an_error_ends_its_own_request(llm, monkeypatch, place):
     faulty, _ = beside_a_healthy_stream(llm, sabotage)
     with pytest.raises(DecodeError, match="broken"):
         _ = faulty.result
-    assert llm._engine.stats().busy_slots == 0
+    assert llm.runtime.engine.stats().busy_slots == 0
 
 
 @pytest.mark.parametrize("method", ["draft", "observe", "keep_up"])
@@ -86,7 +86,7 @@ def test_an_error_in_a_drafter_ends_no_request(tiny, monkeypatch, caplog, method
     options = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
     with LLM(tiny(), n_threads=1, draft=str(tiny())) as llm:
         expected = make_drafts_free(llm).complete("abc", **options)
-        [proposer] = llm._engine._stepper.speculation.models
+        [proposer] = llm.runtime.engine._stepper.speculation.models
         monkeypatch.setattr(proposer, method, lambda *_: fail())
         result = llm.complete("abc", **options)
     assert result.tokens == expected.tokens
@@ -136,13 +136,13 @@ def test_a_very_slow_request_is_ended(llm, slowed, monkeypatch, name):
 def test_slow_choices_take_turns_beside_another_request(tiny, slowed, monkeypatch, seconds, most):
     monkeypatch.setattr("llamasrv.engine.sched.throttle.PAUSE_FACTOR", 0)
     with open_llm(tiny()) as llm:
-        healthy = llm._input_processor.completion(words(1, 10), None, HEALTHY)
-        slow = llm._input_processor.completion(words(2, 10), FAULTY["output"], {"n": 3, "max_tokens": 5})
+        healthy = llm.runtime.input_processor.completion(words(1, 10), None, HEALTHY)
+        slow = llm.runtime.input_processor.completion(words(2, 10), FAULTY["output"], {"n": 3, "max_tokens": 5})
         for sequence in slow.handle.sequences:
             slowed(sequence, "accept", seconds)
         steps = []
-        with llm._engine.observed(steps.append):
-            llm._engine.submit(healthy.handle, slow.handle)
+        with llm.runtime.engine.observed(steps.append):
+            llm.runtime.engine.submit(healthy.handle, slow.handle)
             assert Stream(llm, slow).result.usage.completion_tokens == 15
             assert len(Stream(llm, healthy).result.tokens) == HEALTHY["max_tokens"]
     widths = [len(step.work) - 1 for step in steps]

@@ -21,7 +21,7 @@ def test_a_rejected_draft_is_neither_copied_nor_computed_again(path, monkeypatch
     with open_llm(path, max_rollback=7) as llm:
         plain = llm.complete(prompt, **GREEDY)
         monkeypatch.setattr(SequenceMemory, "read_state", None)
-        with llm._engine.observed(steps.append):
+        with llm.runtime.engine.observed(steps.append):
             result = draft_from(llm, plain.tokens).complete(prompt, **GREEDY, cache_salt="apart")
     assert 0 < result.timings.accepted < result.timings.drafted
     assert {step.work[0].tokens for step in steps[1:]} == {1}

@@ -27,7 +27,7 @@ def thinker(tiny):
 @pytest.fixture
 def reply(thinker, monkeypatch):
     """A function that streams a chat in which the model writes the given text."""
-    chat_format = thinker._input_processor.format
+    chat_format = thinker.runtime.input_processor.format
     prepare = chat_format.prepare
 
     def reply(text, **options):

@@ -35,7 +35,7 @@ def test_logits_are_the_cpus(tiny, kind):
 @pytest.mark.parametrize(("options", "overlaps"), [({}, True), ({"n_gpu_layers": 2}, False), ({"n_cpu_moe": 1}, False)])
 def test_the_host_works_during_a_pass_only_if_no_layer_needs_it(tiny, options, overlaps):
     steps = []
-    with LLM(tiny("moe"), n_ctx=512, stream_interval=0, **options) as llm, llm._engine.observed(steps.append):
+    with LLM(tiny("moe"), n_ctx=512, stream_interval=0, **options) as llm, llm.runtime.engine.observed(steps.append):
         result = llm.complete(words(1, 20), **GREEDY)
     assert {step.overlap > 0 for step in steps} == {overlaps}
     assert_as_uncached(tiny("moe"), words(1, 20), result)

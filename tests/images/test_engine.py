@@ -33,7 +33,7 @@ def pair(request, tiny, projector):
 def open_llm(pair, **options):
     """`llm.encoded` counts the tiles that were encoded."""
     with LLM(pair[0], mmproj=pair[1], **{"n_ctx": 4096, "n_batch": 32, "n_threads": 1, **options}) as llm:
-        mmproj, llm.encoded = llm._input_processor._vision._projector, []
+        mmproj, llm.encoded = llm.runtime.input_processor._vision._projector, []
         mmproj.encode = lambda tile: llm.encoded.append(tile.cells) or Projector.encode(mmproj, tile)
         yield llm
 
@@ -111,7 +111,7 @@ def test_images_and_text_at_once_in_a_kv_cache_that_is_too_small(pair, prompts_t
 def test_other_requests_run_while_a_tile_is_encoded(tiny, projector, seed):
     pair, started, resume = (tiny("tiles"), projector()), threading.Event(), threading.Event()
     with open_llm(pair) as llm:
-        mmproj = llm._input_processor._vision._projector
+        mmproj = llm.runtime.input_processor._vision._projector
         encode = mmproj.encode
         mmproj.encode = lambda tile: (started.set(), resume.wait(60), encode(tile))[-1]
         seeing = llm.stream([user(B, "what")], seed=seed, **REPLY)
@@ -124,7 +124,7 @@ def test_other_requests_run_while_a_tile_is_encoded(tiny, projector, seed):
 
 def test_a_failure_to_encode_ends_only_its_request(tiny, projector):
     with open_llm((tiny("tiles"), projector())) as llm:
-        llm._input_processor._vision._projector.encode = lambda _: 1 / 0
+        llm.runtime.input_processor._vision._projector.encode = lambda _: 1 / 0
         text = llm.stream("text", **REPLY | {"max_tokens": 200})
         with pytest.raises(DecodeError, match="division"):
             llm.chat([user(B)], **REPLY)
@@ -157,7 +157,7 @@ def test_a_tile_that_must_be_whole_needs_a_batch_that_large(tiny, projector):
 def test_a_tile_that_must_be_whole_is_scaled_down_to_the_batch(tiny, projector):
     with open_llm((tiny("mrope"), projector("qwen2vl_merger")), n_batch=64) as llm:
         # No tiny projector is both bidirectional and of variable size.
-        llm._input_processor._vision._projector.is_causal = False
+        llm.runtime.input_processor._vision._projector.is_causal = False
         for size in [(64, 128), (640, 640), (1024, 256)]:
             assert len(llm.chat([user(noise(0, size))], **REPLY).tokens) == REPLY["max_tokens"]
         assert llm.encoded == [32, 64, 64]

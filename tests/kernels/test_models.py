@@ -98,7 +98,7 @@ def test_logits_do_not_depend_on_how_a_prompt_is_chunked(model):
 def test_a_q4_k_m_model_uses_the_kernels_by_default():
     with LLM(resolve(f"{SMALL_MODEL}:Q4_K_M"), n_ctx=256) as llm:
         assert "Paris" in llm.chat("What is the capital of France?", max_tokens=16, temperature=0).text
-        context = llm._engine._stepper.runner.context
+        context = llm.runtime.engine._stepper.runner.context
         assert context.has_own_matmul
         assert declined(context) == set()
         assert {"q4_K matmul", "q6_K matmul", "q5_0 matmul"} < set(map(str, context.dispatcher.counts()))

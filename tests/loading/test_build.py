@@ -31,7 +31,7 @@ def test_each_request_has_a_limit_of_its_own(tiny):
     with LLM(tiny(), n_ctx=512, max_model_len=100) as llm, serving(llm) as url:
         result = llm.complete([words(seed, 90) for seed in range(4)], ignore_eos=True)
         assert [(len(choice.tokens), choice.finish_reason) for choice in result.choices] == [(10, "length")] * 4
-        assert llm._engine.stats().kv_used > 300
+        assert llm.runtime.engine.stats().kv_used > 300
         with pytest.raises(ContextOverflowError, match="maximum context length is 100 tokens"):
             llm.complete(words(1, 100))
         assert llm.n_ctx == httpx.get(f"{url}/v1/models").json()["data"][0]["max_model_len"] == 100

@@ -91,7 +91,7 @@ def test_without_a_compiler_the_replies_are_the_same(tiny, monkeypatch, tmp_path
     def replies():
         with LLM(tiny(), n_ctx=512, own_kernels=False) as llm:
             result = llm.complete([5, 6, 7], n=4, seed=1, max_tokens=30, repeat_penalty=1.5)
-            return [choice.tokens for choice in result.choices], llm._engine._stepper.runner._sampler
+            return [choice.tokens for choice in result.choices], llm.runtime.engine._stepper.runner._sampler
 
     expected, sampler = replies()
     assert sampler

@@ -97,7 +97,7 @@ def test_a_running_server_is_traced_without_its_text_or_paths(tiny, tmp_path, ca
         command = pool.submit(main, ["profile", "trace", *flags])
         eventually(lambda: llm.chat("a secret", max_tokens=2) and command.done())
         assert command.result() == 0
-        assert len(llm._engine._observers) == 1  # The metrics'.
+        assert len(llm.runtime.engine._observers) == 1  # The metrics'.
         stop = httpx.post(f"{url}/extras/trace/stop", json={}, headers={"Authorization": "Bearer k"})
         assert stop.status_code == 409
         with serving(llm, api_key="k,other") as url:

@@ -67,7 +67,7 @@ def test_speculative_drafts_on_one_side_only_and_from_no_earlier_run(llm):
     with llm.runtime.engine.speculating_with(None):
         runs = [tasks.run(llm, task, max_tokens=4, ignore_eos=True) for _ in range(2)]
     assert [(run.count("drafted"), run.results[0].usage.cached_tokens) for run in runs] == [(0, 0), (0, 0)]
-    assert llm._engine._stepper.speculation
+    assert llm.runtime.engine._stepper.speculation
 
 
 @pytest.mark.slow

@@ -232,7 +232,10 @@ def test_other_models_stay_local_or_share_the_workers(tiny, rpc, caplog):
         with LLM(tiny(), n_gpu_layers=-1) as local:
             assert "RPC" not in caplog.text
             assert not machine.gpus()
-            assert [llm._engine._stepper.runner.context._is_asynchronous for llm in (remote, local)] == [True, False]
+            assert [llm.runtime.engine._stepper.runner.context._is_asynchronous for llm in (remote, local)] == [
+                True,
+                False,
+            ]
         with LLM(tiny(seed=1), rpc=rpc.replace("127.0.0.1", "localhost")) as other:
             streams = [llm.stream_complete(PROMPT, **GREEDY) for llm in (remote, other)]
             for llm, stream in zip((remote, other), streams, strict=True):

@@ -42,7 +42,7 @@ def failing(error):
 
 @pytest.mark.parametrize("place", ["launch", "advance", "detokenize", "plan"])
 def test_a_failed_step_ends_its_requests_with_an_error_event_and_the_engine_survives(url, llm, monkeypatch, place):
-    expected, stepper = post(url, SHORT).json()["choices"], llm._engine._stepper
+    expected, stepper = post(url, SHORT).json()["choices"], llm.runtime.engine._stepper
     owner = {"launch": stepper.runner, "plan": stepper.scheduler}.get(place, Sequence)
     with stream(url, ENDLESS) as response, monkeypatch.context() as patch:
         lines = response.iter_lines()
@@ -69,7 +69,7 @@ def test_an_exception_in_one_sequence_does_not_fail_its_batch(url, monkeypatch):
 
 
 def test_a_failing_observer_stops_nothing(url, llm):
-    with llm._engine.observed(failing(KeyError())):
+    with llm.runtime.engine.observed(failing(KeyError())):
         assert post(url, SHORT).status_code == 200
 
 
@@ -83,7 +83,7 @@ def test_a_fault_in_a_route_is_a_500_that_leaks_nothing(url, monkeypatch):
 
 def test_health_fails_once_the_engine_has_died(tiny, monkeypatch):
     with LLM(tiny(), n_ctx=256) as llm, serving(llm) as url:
-        monkeypatch.setattr(llm._engine._stepper.scheduler, "admit", failing(KeyError("broken")))
+        monkeypatch.setattr(llm.runtime.engine._stepper.scheduler, "admit", failing(KeyError("broken")))
         assert post(url, SHORT).status_code == 500
         assert httpx.get(f"{url}/health").status_code == 503
 

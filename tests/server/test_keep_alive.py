@@ -31,7 +31,7 @@ def stalled(tmp_path, monkeypatch):
         serving(llm, ping_interval=0.02) as url,
         httpx.Client(base_url=url, timeout=60) as http,
     ):
-        runner = llm._engine._stepper.runner
+        runner = llm.runtime.engine._stepper.runner
         launch = runner.launch
         monkeypatch.setattr(runner, "launch", lambda *args: resume.wait() and launch(*args))
         yield http, resume

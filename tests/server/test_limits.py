@@ -167,8 +167,8 @@ def test_a_client_that_stops_reading_is_dropped_and_frees_its_slots(short_timeou
     server, address = short_timeout
     body = json.dumps(ENDLESS | {"logprobs": 100, "n": 4}).encode()
     with sending(address, request_head(len(body)) + body):
-        sequence = eventually(lambda: list(llm._engine._stepper.scheduler.running))[-1]
-        eventually(lambda: not server.server_state.connections and llm._engine._stepper.is_idle)
+        sequence = eventually(lambda: list(llm.runtime.engine._stepper.scheduler.running))[-1]
+        eventually(lambda: not server.server_state.connections and llm.runtime.engine._stepper.is_idle)
     assert sequence.finish_reason is None
 
 
@@ -186,9 +186,11 @@ def test_clients_that_stop_sending_are_dropped(short_timeout):
 
 def test_a_client_that_waits_for_the_model_is_kept(short_timeout, llm, monkeypatch):
     server, (host, port) = short_timeout
-    step, never_set = llm._engine._stepper.step, threading.Event()
+    step, never_set = llm.runtime.engine._stepper.step, threading.Event()
     monkeypatch.setattr(
-        llm._engine._stepper, "step", lambda start: never_set.wait(2 * server.config.timeout_keep_alive) or step(start)
+        llm.runtime.engine._stepper,
+        "step",
+        lambda start: never_set.wait(2 * server.config.timeout_keep_alive) or step(start),
     )
     assert post(f"http://{host}:{port}", SHORT).status_code == 200
 

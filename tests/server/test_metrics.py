@@ -34,7 +34,7 @@ def test_the_metrics_agree_with_the_responses(llm):
         replies = [httpx.post(f"{url}/v1/completions", json=BODY | {"n": n}, timeout=60).json() for n in (1, 2)]
         httpx.post(f"{url}/v1/completions", json={})
         httpx.get(f"{url}/no/such/route")
-        llm._engine.wait_for_step()
+        llm.runtime.engine.wait_for_step()
         found = scrape(url)
     assert found["generated_tokens_total"] == sum(r["usage"]["completion_tokens"] for r in replies) == 36
     assert found["prompt_tokens_total"] == sum(r["usage"]["prompt_tokens"] for r in replies)

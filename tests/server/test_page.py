@@ -61,10 +61,10 @@ def test_stop_frees_the_slot(page, url, llm, how):
     page.goto(url)
     reply = ask(page, "Tell a story")
     expect(reply.locator("svg")).to_be_visible()
-    [job] = llm._engine._stepper.scheduler.running
+    [job] = llm.runtime.engine._stepper.scheduler.running
     page.get_by_role("button", name="Stop").click() if how == "button" else page.keyboard.press("Escape")
     expect(reply).to_contain_text("Stopped")
-    eventually(lambda: llm._engine._stepper.is_idle)
+    eventually(lambda: llm.runtime.engine._stepper.is_idle)
     assert job.finish_reason is None
 
 

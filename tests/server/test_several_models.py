@@ -181,7 +181,7 @@ def test_an_idle_model_is_freed_completely_but_never_during_a_request(three_mode
     with hosting(models=models) as registry:
         with busy(registry, "a"):
             llm = registry.names["a"].instance
-            parts = list(map(weakref.ref, (llm, llm._engine._stepper, llm.model, llm.model._handle)))
+            parts = list(map(weakref.ref, (llm, llm.runtime.engine._stepper, llm.model, llm.model._handle)))
             del llm
             ask(registry, "b")
             eventually(lambda: loaded(registry) == ["a"])
