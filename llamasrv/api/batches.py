@@ -20,7 +20,7 @@ from llamasrv.api.streams import Stream
 from llamasrv.errors import DecodeError, RequestError
 
 ItemError = RequestError | DecodeError
-"""What can go wrong with one item alone."""
+"""The errors that fail one item, and leave the others running."""
 Finished = tuple[int, Result[T] | ItemError]
 
 # With this many requests for each of the engine's sequences, a slot that falls free never waits for the caller.

@@ -223,7 +223,7 @@ def _scores(rows: list[Floats]) -> Floats:
 def _pooling(model: native.Model, requested: Pooling | None) -> Pooling:
     names: dict[str, Pooling] = {str(getattr(raw, f"LLAMA_POOLING_TYPE_{n.upper()}")): n for n in get_args(Pooling)}
     declared = names.get(model.metadata.get(f"{model.architecture}.pooling_type", ""))
-    # Many published encoder rerankers do not state their pooling. Other models lack the head that ranking needs.
+    # An encoder that states no pooling may be a reranker, as many published ones are. No other model has the head.
     if requested == "rank" and declared != "rank" and (declared or not model.is_encoder):
         raise RequestError(f"{model.path.name} is not a reranker, so pooling='rank' has no meaning for it.", "pooling")
     if chosen := requested or declared:

@@ -49,7 +49,7 @@ class Usage:
 
     prompt_tokens: int
     completion_tokens: int
-    """With the token that ended the generation, if one did."""
+    """It includes the token that ended the generation, if one did."""
     cached_tokens: int
     """The part of the prompt that did not have to be computed."""
     accepted_prediction_tokens: int = 0
@@ -68,7 +68,7 @@ class Timings:
     prefill: float
     decode: float
     tokens_per_second: float
-    """Of the tokens after the first, over `decode`."""
+    """The number of tokens after the first, divided by `decode`."""
     passes: int
     """Forward passes, counted for each choice that took part."""
     drafted: int

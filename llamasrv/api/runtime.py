@@ -44,7 +44,7 @@ class Runtime:
             self._warm_up.join(MAX_WARM_UP_SECONDS)
             self.engine = engine = Engine(stepper, plan.max_model_len)
         except BaseException:
-            # The thread holds the weights, whose memory a smaller plan is about to need.
+            # The warm-up thread holds the weights, whose memory the next attempt needs.
             if self._warm_up.is_alive():
                 self._warm_up.join()
             model.close()
@@ -67,6 +67,6 @@ class Runtime:
 
 
 def _warm_up(chat_format: ChatFormat) -> None:
-    # Whatever is wrong will be raised by the first request that it concerns.
+    # An error is ignored here, as the first request that meets it raises it again.
     with suppress(LlamasrvError):
         chat_format.warm()

@@ -23,7 +23,7 @@ listeners: list[Callable[[OutputProcessor[Any], list[Delta], bool], None]] = []
 
 
 def _without_traceback(error: Exception) -> Exception:
-    """Copy one of our errors, as its traceback would keep a stream and its model alive. A caller's may not copy."""
+    """Copy an error, whose traceback would keep a stream and its model alive. Only ours are sure to be copyable."""
     return copy.copy(error) if isinstance(error, LlamasrvError) else error
 
 
@@ -164,7 +164,7 @@ class AsyncStream(_BaseStream[T]):
                     yield burst.popleft()
 
     async def bursts(self) -> AsyncGenerator[deque[Event], None]:
-        """The events that are ready together. The caller empties each burst."""
+        """Yield the events that are ready together, as a queue that the caller must empty."""
         self._is_iterated = True
         if waiting := self._wait_for_end:
             self._wait_for_end = None

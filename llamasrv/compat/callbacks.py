@@ -18,6 +18,6 @@ class StoppingCriteriaList(list[StoppingCriterion]):
     """Functions of the tokens so far and the logits. Generation stops when any returns true."""
 
     def __call__(self, input_ids: Ids, logits: Logits) -> bool:
-        # All are called, since they may keep count.
+        # Every criterion is called, even after one has said to stop, since a criterion may count its calls.
         verdicts = [criterion(input_ids, logits) for criterion in self]
         return any(verdicts)

@@ -142,7 +142,7 @@ class Engine:
         try:
             yield
         finally:
-            # The last delta is posted before its step's record is made.
+            # A step posts its deltas before its record is made, so the observer may still lack the last record.
             self.wait_for_step()
             with self._submit_lock:
                 self._observers = [other for other in self._observers if other is not observer]

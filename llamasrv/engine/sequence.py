@@ -29,13 +29,13 @@ from llamasrv.native.sampling.sampler import MIN_TEMPERATURE, NO_CHOICE_MESSAGE,
 
 @dataclass
 class Lookahead:
-    """The scoring of choices. Meanwhile a sequence's tokens from `start` on are a branch to score, and no output."""
+    """The state of scoring choices. Meanwhile a sequence's tokens from `start` on are a branch, not output."""
 
     choices: ChoiceConstraint
     scorer: Scorer
     start: int
     logits: NDArray[np.float32]
-    """Those from which the token at `start` will be drawn."""
+    """The logits from which the token at `start` will be drawn."""
 
 
 class Sequence(Schedulable):

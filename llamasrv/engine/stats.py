@@ -39,9 +39,9 @@ class Step(NamedTuple):
     waiting: int
     kv_used: int
     launch: float = 0.0
-    """Where the host is free during a forward pass: the part of `decode` that it took to start the pass."""
+    """The part of `decode` that it took to start the pass. It is 0 unless the pass is asynchronous."""
     overlap: float = 0.0
-    """And the part after that which the host spent on other work, before it waited for the pass."""
+    """The next part of `decode`, which the host spent on other work before it waited for the pass."""
 
     @property
     def end(self) -> float:

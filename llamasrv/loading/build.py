@@ -49,7 +49,7 @@ def within_memory(files: ModelFiles, options: LoadOptions, build: Callable[[Load
         except ModelError as error:
             if not _OUT_OF_MEMORY.search(str(error)) or not _on_devices(chosen):
                 raise
-            # The error itself would keep alive whatever its traceback refers to.
+            # Only the message is kept, since the error's traceback would keep the failed load's memory alive.
             failed, message = chosen, str(error)
     raise ModelError(message)
 
@@ -89,7 +89,7 @@ def load_projector(chosen: LoadPlan, model: native.Model) -> Projector | None:
 
 
 def create_stepper(chosen: LoadPlan, model: native.Model, stream_interval: float) -> Stepper | DiffusionStepper:
-    """Create the context, the drafters and what runs their steps. `stream_interval` is in seconds."""
+    """Create the context, the drafters and the stepper that runs them. `stream_interval` is in seconds."""
     options, layout = chosen.options, chosen.layout
     compute = only(ComputeOptions, options)
     if chosen.files.kind is ModelKind.DIFFUSION:

@@ -75,7 +75,7 @@ def _context(model: Weights, target: native.Context, n_ctx: int, *, is_mtp: bool
     """Create a context with the target's sequences."""
     settings: Any = {name: target.options.get(name) for name in ("n_batch", "flash_attn", "own_kernels")}
     settings |= {"n_seq": target.n_seq, "n_outputs": DRAFT_OUTPUTS, "n_threads": target.n_threads}
-    if is_mtp:  # Its layers were trained with the target's positions.
+    if is_mtp:  # MTP layers were trained with the target's RoPE settings.
         settings |= only(RopeOptions, target.options)
     return DraftContext(model, target, is_mtp=is_mtp, n_ctx=max(target.n_seq, n_ctx), **settings)
 

@@ -28,7 +28,7 @@ _ADVICE = "draft takes auto, ngram, recycle, mtp, a drafter or layers:N, joined 
 # Below that size a draft model's pass is mostly overhead.
 MIN_SIZE_RATIO = 6
 MIN_TARGET_BYTES = 512 * 2**20
-# Reading each one's header delays the start.
+# Only this many downloaded models are considered, since reading each one's header delays the start.
 MAX_PAIRING_CANDIDATES = 8
 
 

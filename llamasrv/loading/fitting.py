@@ -29,7 +29,7 @@ LARGE_GPU_BYTES, LARGE_GPU_BATCH, LARGE_GPU_SEQUENCES = 8 * GIB, 2048, 64
 MAX_POOL_TOKENS, MAX_POOL_SHARE = 2**19, 0.75
 # Where each sequence has a state or a window of its own, these together may take such a share of the free memory.
 STATE_RAM_SHARE, STATE_GPU_SHARE = 1 / 8, 1 / 4
-# In RAM all of it is written at the start, so there it is also held to this size, or to this share of the weights.
+# States in RAM are resident from the start, so they are also held to this size, or to this share of the weights.
 MAX_STATE_RAM, MAX_STATE_WEIGHTS_SHARE = 2 * GIB, 1 / 4
 # Pairs of sequences and snapshots, the best first. Drafts of three tokens gain most of what a head can, so the last
 # three snapshots outlast all but one sequence.
@@ -105,7 +105,7 @@ class Fitter:
         return all(size <= max(0, free - GPU_MARGIN) for size, free in zip(sizes, self._machine.free, strict=False))
 
     def _usage(self, layout: Layout) -> tuple[list[float], list[float]]:
-        """Return the fixed bytes in each place, and those that follow the context. RAM includes GPUs that share it."""
+        """Return each place's fixed bytes, and those that grow with the context. RAM includes GPUs that share it."""
         allocations = self.estimator.allocations(layout)
         fixed = totals(allocations, fixed_only=True)
         growing = [size - part for size, part in zip(totals(allocations), fixed, strict=True)]
@@ -173,7 +173,7 @@ class Fitter:
             n_ctx = max(shared, min(n_ctx, MIN_SHARED_CONTEXT))
         self.reasons["n_ctx"] = "the trained context" if n_ctx == self._trained else "as much as fits"
         limit = limit or n_ctx
-        # Elsewhere a larger cache would take RAM from the start, or its idle prefixes would slow every pass.
+        # On other machines a larger cache would take RAM from the start, or its idle prefixes would slow each pass.
         if may_grow and self._machine.has_per_sequence_attention:
             pool = _longest(min(layout.n_parallel * limit, MAX_POOL_TOKENS), self._pool_test(layout))
             if pool > n_ctx:

@@ -35,7 +35,7 @@ class MemorySize(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
-    """What a model may use."""
+    """The memory, threads and devices that a model may use."""
 
     ram: float
     n_threads: int
@@ -195,9 +195,11 @@ class Estimator:
         return [*sizes, max(0, self.weight_bytes + second - sum(sizes))], copied
 
     def _by_rule(self, n_cpu_moe: int) -> tuple[list[int], list[int], list[int]]:
-        """Return the bytes that follow each layer, that a rule puts on each device, and of each layer that one keeps.
+        """Divide the weights by what decides their place, and return three lists of bytes.
 
-        The output is the last layer.
+        The first has each layer's bytes that go wherever the layer does. The second has the bytes that tensor overrides
+        put on each device. The third has each layer's bytes that overrides keep on the CPU. The output counts as the
+        last layer.
         """
         if n_cpu_moe not in self._weights_by_rule:
             placement, n_layer = self._placement.with_cpu_experts(n_cpu_moe), self._files.header.n_layer

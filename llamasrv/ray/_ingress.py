@@ -33,7 +33,7 @@ from llamasrv.server.settings import ServerOptions
 _CONVERSATION_ROUTES = ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/responses/input_tokens")
 _SINGLE_SERVER_ROUTES = ("/models/", "/extras/trace/")
 _STORED_RESPONSE_ROUTE = re.compile(r"/v1/responses/([^/]+)")
-# The rest of a scope belongs to this process.
+# Only these keys of an ASGI scope are sent to a replica. The others hold objects of this process.
 _PORTABLE_SCOPE_KEYS = (
     *("type", "asgi", "http_version", "method", "scheme", "server", "client"),
     *("root_path", "path", "raw_path", "query_string", "headers"),

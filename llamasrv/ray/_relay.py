@@ -32,11 +32,11 @@ class ResponseRelay:
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            # Ray's proxy adds the same one.
+            # Ray's proxy adds this header itself, with the same value.
             del MutableHeaders(scope=message)["x-request-id"]
             self._start = message
             return
-        # Held back until now, so that a response which never comes can still have an error's status.
+        # The start waits for the first body, so that a replica that fails before it can still get an error's status.
         if self._start and not self._is_started:
             self._is_started = True
             await self._send(self._start)

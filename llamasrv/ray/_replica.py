@@ -29,7 +29,7 @@ def threads_for(cpus: float, asked: int | None) -> int:
     share = max(1, int(cpus))
     if asked and asked > share:
         raise RequestError(f"n_threads is {asked}, but a replica's num_cpus is {cpus:g}. Raise num_cpus.", "n_threads")
-    # Ray counts hyperthreads.
+    # Ray counts hyperthreads as CPUs, so its share may exceed the real cores.
     return asked or min(share, machine.usable_cores())
 
 

@@ -90,7 +90,7 @@ def replica_deployment(options: ServerOptions, scaling: Mapping[str, Any]) -> di
     defaults: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": max(model["n_threads"] or 1 for model in models)},
         "request_router_config": {"request_router_class": ROUTER},
-        # Enough that a freed slot is filled at once. The rest wait in Ray, where any replica can still take them.
+        # With this many, a freed slot is filled at once. Other requests wait in Ray, where any replica can take them.
         "max_ongoing_requests": 2 * slots,
         # Ray counts a request as queued while it picks the replica, however idle that is.
         "max_queued_requests": slots + options["max_queue"],

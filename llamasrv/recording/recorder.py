@@ -25,7 +25,7 @@ FLUSH_SECONDS = 0.5
 # If the disk stalls for this many records, later ones are counted and dropped.
 MAX_PENDING = 8192
 MAX_FILE_BYTES = 2**24
-# The format has a step's first fields. Those for a GPU are summed over the page.
+# A step is stored up to this field. `launch` and `overlap` are stored only as sums over a page.
 STORED_STEP_FIELDS = Step._fields.index("launch")
 
 GpuMemory = dict[str, tuple[int, int]]

@@ -67,11 +67,11 @@ class Callbacks:
             raise self._error
 
     def _run(self, input_ids: Ids, logits: Logits) -> bool:
-        # The functions get copies. They may keep them, and `logits` is llama.cpp's memory.
+        # The functions get copies, since they may keep their arguments and `logits` is llama.cpp's memory.
         scores = logits.copy()
         for processor in self._processors:
             scores = _checked_scores(processor(input_ids, scores), logits.size)
-        # All are called, since they may keep count.
+        # Every criterion is called, even after one has said to stop, since a criterion may count its calls.
         verdicts = [criterion(input_ids, logits.copy()) for criterion in self._criteria]
         if any(verdicts):
             return False

@@ -9,9 +9,9 @@ from llamasrv.engine.request import Request
 from llamasrv.errors import RequestError
 from llamasrv.native import raw
 
-# Every choice has its own copy of its prompt. This is 128 choices of 131,072 tokens.
+# Every choice has its own copy of its prompt. This limit allows 128 choices of 131,072 tokens.
 MAX_PROMPT_TOKENS = 2**24
-# Each takes about 230 bytes on its way into a response.
+# A logprob takes about 230 bytes on its way into a response.
 MAX_LOGPROBS = 2_000_000
 
 

@@ -18,7 +18,7 @@ Tokens = list[int]
 
 # No real text has more characters to a token, so a longer one is refused without being tokenized.
 _CHARACTERS_PER_TOKEN = 256
-# Of a text that is to be cut anyway, this many for each token are tokenized.
+# A text that will be truncated is first cut to this many characters for each token of the context.
 _TRUNCATED_CHARACTERS_PER_TOKEN = 32
 # BERT reads a word of over 100 characters as unknown, as it does a letter of Linear B. Each ideograph is a word.
 _LETTER = r"[^\W_\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]"

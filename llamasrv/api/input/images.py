@@ -23,12 +23,12 @@ from llamasrv.chat.prompt.images import UnreadableImageError
 from llamasrv.errors import RequestError
 
 MAX_BYTES = 20 * 2**20
-# A phone's 50 megapixels fit.
+# This limit admits a phone's photo of 50 megapixels.
 MAX_PIXELS = 2**26
 MAX_ASPECT_RATIO = 200
 # Pillow has more formats, but some of those run other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "ICO", "JPEG2000", "PPM")
-# What OpenAI's `detail: low` means.
+# OpenAI's `detail: low` scales an image down to fit this size.
 LOW_DETAIL = (512, 512)
 FETCH_SECONDS = 30
 

@@ -16,7 +16,7 @@ from llamasrv.api.options import InfillFile
 from llamasrv.chat.prompt.tokenizer import PromptTokenizer
 from llamasrv.errors import RequestError
 
-# What separates files for a model that has no token for it.
+# This text separates files if the model has no token for that.
 _SNIPPET_SEPARATOR = "\n\n--- snippet ---\n\n"
 
 

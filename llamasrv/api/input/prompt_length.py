@@ -9,7 +9,7 @@ from llamasrv.errors import ContextOverflowError
 # Up to here a text is tokenized whole within a fraction of a second, and the error has the exact count.
 _MAX_UNSCREENED_CHARACTERS = 2**18
 _PIECE_CHARACTERS = 2**14
-# More than a cut through a word or a special token can add.
+# Cutting a text inside a word or a special token adds fewer tokens than this.
 _TOKENS_PER_CUT = 64
 
 
@@ -24,7 +24,7 @@ def overflow(n_ctx: int, count: str, param: str) -> ContextOverflowError:
 
 
 def check_length(text: str, encode: Callable[[str], Sized], *, n_ctx: int, param: str) -> None:
-    """Raise as soon as the start of `text` overflows. A text of few characters to a token is left to the caller."""
+    """Tokenize a very long `text` piece by piece, and raise once it overflows. The caller checks shorter ones."""
     if len(text) <= max(_MAX_UNSCREENED_CHARACTERS, 6 * n_ctx):
         return
     count = 0

@@ -64,7 +64,7 @@ class ImageReader:
         self._bytes = self._cells = 0
 
     def check(self, part: ImagePart) -> str | None:
-        """Return why a tool's image cannot be used, if so. An agent would send it again in every turn."""
+        """Return why a tool's image is left out, if it is. An error would recur in each of an agent's turns."""
         try:
             if part.origin == "tool":
                 self.read(part)
@@ -97,7 +97,7 @@ class ImageReader:
 class Vision:
     """The image input of one model. Callers' threads run `prompt`, and the engine's runs the feeds that it returns.
 
-    Those leave the encoding to a thread of its own, which alone uses the encoder and its cache.
+    The feeds leave the encoding to a separate thread, which alone uses the encoder and its cache.
     """
 
     def __init__(self, projector: Projector, hosts: Sequence[str], *, n_ctx: int, n_batch: int) -> None:
@@ -175,7 +175,7 @@ class Vision:
         if key not in self._encoder_cache:
             self._encoder_cache[key] = encode()
             self._encoder_cache_bytes += self._encoder_cache[key].nbytes
-            # The newest stays, however large: it may take several batches.
+            # The newest entry stays, however large, since its tile may be decoded in several batches.
             while self._encoder_cache_bytes > MAX_ENCODER_CACHE_BYTES and len(self._encoder_cache) > 1:
                 self._encoder_cache_bytes -= self._encoder_cache.popitem(last=False)[1].nbytes
         self._encoder_cache.move_to_end(key)

@@ -22,7 +22,7 @@ from llamasrv.native.memory import SequenceMemory
 # A cache hit takes over an idle slot, instead of sharing its cells, if that discards at most this many tokens. A
 # chat's next prompt often tokenizes the end of the last answer differently.
 MAX_DISCARDED_TAIL = 8
-# A copy holds shared cells too, and computing one token costs about as much as copying this many out and in again.
+# Computing one token costs about as much as copying this many cells to RAM and back. A copy has the shared cells too.
 COMPUTE_TO_COPY_RATIO = 6
 # One prefix's checkpoints take at most this share of the host cache, so that they leave room for other prefixes.
 MAX_HOST_CHECKPOINT_SHARE = 0.25
@@ -87,7 +87,7 @@ class KVCache:
         for common, slot in self._index.nearest(scope, wanted):
             if common <= length:
                 break
-            if slot.busy and slot.length > common:  # It may agree further, in what it has generated.
+            if slot.busy and slot.length > common:  # The index has only its prompt, and its output may agree too.
                 common = common_prefix(slot.tokens, wanted, limit)
             elif slot.length <= length and common <= pending:
                 continue
@@ -169,7 +169,7 @@ class KVCache:
                 self._share(source, slot)
             elif isinstance(source, HostPrefix):
                 self._restore(source, slot)
-        slot.spans = spans  # Up to the match, it is the source's too.
+        slot.spans = spans  # The source has the same spans up to the match, so `trim` can use these.
         self.trim(slot, match.length)
         slot.tokens, slot.scope = tokens, scope
         slot.busy = True
@@ -273,13 +273,13 @@ class KVCache:
 
     def offload(self, slot: CacheSlot) -> None:
         """Copy a prefix to the host cache, if evicting it would lose enough."""
-        # Of the cells that stay in other slots, only those that a sequence could go on from are not lost.
+        # Cells that other slots share survive the eviction, but count only as far as those slots can roll back.
         kept = max((self._rollback_length(other, cells) for other, cells in slot.shared.items()), default=0)
         if slot.length - kept >= max(MIN_OFFLOAD_TOKENS, slot.length // COMPUTE_TO_COPY_RATIO):
             self._copy_to_host(slot)
 
     def _evict_all(self, exclude: object = None) -> None:
-        """Move every idle prefix to the host cache. Nobody needs their cells, so even small losses are avoided."""
+        """Move every idle prefix to the host cache, even where `offload` would find the loss too small to copy."""
         while slot := self._least_recently_used(exclude):
             # Evicting a slot drops its checkpoints, and without one even the cells that others share cannot be reused.
             at_stake = slot.unshared_cells if self.kind.can_roll_back_anywhere else slot.length
@@ -310,7 +310,7 @@ class KVCache:
         idle = [slot for slot in self.slots if slot.length and not slot.busy and slot is not exclude]
         idle.sort(key=lambda slot: slot.last_used)
         if idle and self._has_owners:
-            # A slot's count decides when the slots have run out, and its cells when those have.
+            # Owners are compared by what has run out: by their slots if none is free, and otherwise by their cells.
             is_short_of_slots = all(slot.length or slot.busy for slot in self.slots)
             size: Callable[[CacheSlot], int] = (lambda _: 1) if is_short_of_slots else (lambda slot: slot.length)
             held = Counter[str]()

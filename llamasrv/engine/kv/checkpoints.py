@@ -11,9 +11,9 @@ from llamasrv.engine.kv.slot import CacheSlot
 
 logger = logging.getLogger("llamasrv.engine")
 
-# However large the budget. Over 100,000 tokens, this many leave gaps of about a fifth of their distance from the end.
+# This cap holds whatever the budget. Over 100,000 tokens, it leaves gaps of about a fifth of the distance to the end.
 MAX_CHECKPOINTS_PER_SLOT = 32
-# Added to each distance, so that checkpoints within a message or two of the end count as about equally near.
+# This is added to each distance, so that checkpoints within a message or two of the end count as about equally near.
 DISTANCE_OFFSET = 256
 
 

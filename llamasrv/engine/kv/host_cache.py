@@ -89,7 +89,7 @@ class HostPrefixCache:
         return self.size + size <= self.capacity and len(self._entries) + n_entries <= MAX_ENTRIES
 
     def _evict_for(self, owner: str, size: int) -> bool:
-        """Remove the oldest entry of the owner with the most, unless that is another's who has less than `size`."""
+        """Evict the largest owner's oldest entry. Return False instead if `owner`, with `size` added, has more."""
         is_counted = len(self._entries) >= MAX_ENTRIES
         held = Counter({owner: 1 if is_counted else size})
         oldest, *_ = of_largest_owner(list(self._entries), lambda entry: 1 if is_counted else entry.size, held)

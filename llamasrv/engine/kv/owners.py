@@ -29,7 +29,7 @@ def owner_of(scope: Hashable) -> str:
 
 
 def of_largest_owner(entries: Sequence[T], size: Callable[[T], int], held: Counter[str]) -> list[T]:
-    """Return the entries of the owner that has the most, with what each has besides in `held`. They go first."""
+    """Add the entries' sizes to their owners' totals in `held`, and return the entries of the largest owner."""
     owners = [owner_of(entry.scope) for entry in entries]
     for owner, entry in zip(owners, entries, strict=True):
         held[owner] += size(entry)

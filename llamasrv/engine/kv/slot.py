@@ -27,7 +27,7 @@ class CacheSlot:
         """How many leading cells are also another slot's. Equal tokens computed twice are not shared."""
         self.checkpoints: Checkpoints = {}
         self.draft_checkpoint: Checkpoints = {}
-        """The one that undoes the draft of the present step, if any. No other slot ever gets it."""
+        """The checkpoint that undoes the present step's draft, if any. It is never shared with another slot."""
         self.first_boundary = 0
         """Where its system prompt probably ends, or 0."""
         self.checkpoint_positions: set[int] = set()

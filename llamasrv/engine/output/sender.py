@@ -81,7 +81,7 @@ class Sender:
         for sequence, is_due in chosen:
             if not sequence.slot:
                 continue
-            # Only stop strings can make text slow.
+            # Detokenizing is timed only with stop strings, since nothing else can make it slow.
             start = thread_time() if sequence.request.stop else None
             try:
                 if delta := sequence.detokenize():

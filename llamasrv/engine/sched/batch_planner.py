@@ -32,7 +32,7 @@ class BatchPlanner(Generic[S]):
 
     def order(self, chunks: list[ScheduledChunk[S]]) -> None:
         """Sort the chunks so that llama.cpp needs the fewest micro-batches."""
-        # To keep snapshots, llama.cpp ends a micro-batch before any chunk that is a little larger than the first.
+        # When it keeps snapshots, llama.cpp ends a micro-batch before any chunk that is a little larger than the first.
         if self._scheduler.kv_cache.max_rollback:
             chunks.sort(key=lambda chunk: chunk.size)
 

@@ -34,7 +34,7 @@ class CheckpointPlanner:
         slot.first_boundary = boundaries.first_boundary(found)
         after_images = spans[-1].end if spans else 0
         if is_alone:
-            # Such a sequence gets a checkpoint after each chunk anyway. Its other cuts must not depend on the cache.
+            # A lone seeded sequence gets a checkpoint after each chunk anyway. No other may depend on what is cached.
             wanted = [after_images, spans.boundary(length - boundaries.GENERATION_PROMPT_TOKENS)]
             slot.checkpoint_positions = {at for at in wanted if at > slot.length and at >= MIN_SHARED_PREFIX}
             return

@@ -45,7 +45,7 @@ class Scheduler(Generic[S]):
         self._may_admit = False
         """False while nothing has happened that could let a waiting sequence in."""
         self._groups: BatchGroups | None = None
-        """Only while some sequence has an adapter or images, so that the others do not pay for it."""
+        """None unless a running sequence has an adapter or images, so that plain batches skip the grouping."""
 
     @property
     def has_batch_groups(self) -> bool:

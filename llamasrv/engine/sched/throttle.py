@@ -28,7 +28,7 @@ class Throttle:
 
     def __init__(self) -> None:
         self._resume_at: dict[OutputQueue, float] = {}
-        """For each paused request, on the clock of `Step.start`."""
+        """When each paused request may run again, on the clock of `Step.start`."""
         self._max_choices = WeakKeyDictionary[OutputQueue, int]()
 
     def paused(self, ready: abc.Sequence[S], now: float) -> list[S]:
@@ -86,10 +86,10 @@ def _too_slow(sequences: abc.Sequence[S], everyone: abc.Iterable[S]) -> list[tup
     limit, too_slow = MAX_SECONDS_ALONE if is_alone else MAX_SECONDS, []
     for sequence in sequences:
         seconds = sequence.own_seconds
-        # A draft has its grammar check up to a few dozen tokens, so it is the first thing to go.
+        # Drafts are dropped first, since each makes the grammar check up to a few dozen tokens.
         if seconds > SLOW_SECONDS and not (is_alone and sequence.is_repeatable):
             sequence.may_draft = False
-        # Scoring a prompt handles many tokens in a step, and a first token builds what the others use.
+        # Prompts are exempt: scoring one handles many tokens in a step, and the first token pays for set-up.
         if seconds > limit and sequence.computed > sequence.prompt_length:
             problem = f"This request's grammar, sampler and stop strings took {seconds:.1f} s for one step"
             too_slow.append((sequence, DecodeError(f"{problem}, and may take {limit:g} s. Simplify them.")))

@@ -90,7 +90,7 @@ class _CostCurve:
 
     def curve(self, exploration: float = 0) -> Curve:
         curve: Curve = self._prior * np.exp(self._errors - exploration / (1 + self._samples))
-        curve[:2] = 1  # The unit.
+        curve[:2] = 1  # A batch of one token is the unit of cost.
         return curve
 
     def update(self, size: int, log_error: float) -> bool:
@@ -148,7 +148,7 @@ class CostModel:
             log_error = math.log(seconds / (self.unit_seconds * cost_curve.costs[size]))
             if cost_curve.update(size, log_error):
                 self._batch_costs.pop(band, None)
-        # Clipped, so that one interrupted forward pass does not inflate every cost.
+        # The timing is clipped, so that one interrupted forward pass does not inflate every cost.
         self.unit_seconds += UNIT_LEARNING_RATE * (
             min(seconds / cost_curve.costs[size], 1.6 * self.unit_seconds) - self.unit_seconds
         )

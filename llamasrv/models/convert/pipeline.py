@@ -162,7 +162,7 @@ def _upstream_writer(source: Source, identity: _ModelIdentity, target: Path) -> 
     has_projector = bool(identity.vision_config and projectors & identity.names_with(identity.vision_config))
 
     def write(path: Path, file_type: str) -> None:
-        # First, so that a model in the cache always has its projector.
+        # The projector is written first, so that a model in the cache always has one.
         if has_projector:
             build_once(target.with_name(PROJECTOR), lambda to: checkpoint.write(to, "F16", is_projector=True))
         checkpoint.write(path, file_type)

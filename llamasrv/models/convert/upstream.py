@@ -40,7 +40,7 @@ _PARTS = (
     "models/ggml-vocab-gpt-neox.",
     "models/ggml-vocab-llama-spm.",
 )
-# Runs the script, less one fault: it means to skip GPT-2's stored attention masks, but fails on them.
+# This runs the script with one fault patched: the script means to skip GPT-2's stored masks, but fails on them.
 _LAUNCHER = """
 import os, runpy, sys
 del sys.argv[0]
@@ -50,7 +50,7 @@ usual, masks = GPT2Model.filter_tensors, (".attn.bias", ".attn.masked_bias")
 GPT2Model.filter_tensors = staticmethod(lambda item: None if item[0].endswith(masks) else usual(item))
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
-# Checkpoints that are quantized in these ways, it dequantizes first.
+# The converter can dequantize checkpoints that were quantized in these ways.
 QUANTIZATION_METHODS = ("bitnet", "compressed-tensors", "fp8", "gptq", "modelopt", "modelopt_mixed", "mxfp8")
 # The numbered folders are modules of sentence-transformers.
 _SETTINGS_FILE = re.compile(r"README\.md|(\d+_\w+/)?[^/]+\.(json|jinja|txt|model|tiktoken)")
@@ -70,7 +70,7 @@ def known_architectures() -> tuple[set[str], set[str]]:
 
 @cache
 def _read_tables(module: Path) -> tuple[set[str], set[str]]:
-    """Read the converter's tables as data. Importing them would need the environment, which may then be in vain."""
+    """Read the converter's tables as data, so that an unsupported model is refused before PyTorch is installed."""
     tables = {
         ast.unparse(node.target): node.value
         for node in ast.parse(module.read_bytes()).body

@@ -73,7 +73,7 @@ class ModelEntry:
 
     @property
     def worker(self) -> Engine | PassThread | None:
-        """What runs its forward passes, if it is loaded."""
+        """The engine or thread that runs its forward passes, if it is loaded."""
         instance = self.instance
         return instance.pass_thread if isinstance(instance, Embedder) else self.engine
 

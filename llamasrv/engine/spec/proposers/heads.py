@@ -25,7 +25,7 @@ from llamasrv.native.memory import SequenceMemory
 from llamasrv.native.speculative.contexts import DraftContext, DraftInput
 from llamasrv.native.speculative.heads import DEFAULT_DFLASH_BLOCK, HiddenStates, mask_token
 
-# A slot with more states than this set aside has them computed at the next step, even if that drafts nothing.
+# If a slot's backlog has more states than this, the next step computes them even if it drafts nothing.
 MAX_BACKLOG = 32
 # Logits for more states than this would cost more than a pass of their own, without outputs.
 MAX_UNUSED_OUTPUTS = 8
@@ -115,7 +115,7 @@ class HeadProposer(ModelProposer[Backlog]):
         """Remove all but the last `keep` states from a slot's backlog, and return them as an input."""
         start, states = self._held[slot.seq]
         count = max(0, len(states) - keep)
-        # Copied, since a row keeps the states of its whole chunk in memory.
+        # The remaining states are copied, since a view would keep those of its whole chunk in memory.
         self._held[slot.seq] = Backlog(start + count, tuple(state.copy() for state in states[count:]))
         following = [max(0, token) for token in slot.tokens[start + 1 : start + 1 + count]]  # Images have negative ids.
         return self._input(slot.seq, start, following, states[:count])

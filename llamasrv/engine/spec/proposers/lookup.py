@@ -112,7 +112,7 @@ class LookupProposer(Proposer):
 
     def _accept_prob(self, sequence: Sequence, state: LookupState, kind: MatchKind) -> float:
         prior = kind.prior
-        if not sequence.is_seeded:  # The rate over all sequences is the prior of this one's.
+        if not sequence.is_seeded:  # The rate over all sequences serves as the prior for this sequence's rate.
             prior = self._acceptance.estimate(kind, prior)
         return state.acceptance.estimate(kind, prior)
 

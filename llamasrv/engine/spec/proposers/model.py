@@ -24,7 +24,7 @@ MAX_DRAFT_TOKENS = 15
 PRIOR_ACCEPTANCE_RATE = 0.75
 # The cost of a drafter's pass before it has been timed, in passes of the target. It is low, so that each gets tried.
 PRIOR_PASS_COST = 0.1
-# What each further token adds to the cost of a drafter's pass.
+# Each further token adds this share to the cost of a drafter's pass.
 CPU_TOKEN_COST, GPU_TOKEN_COST = 0.08, 0.02
 COST_LEARNING_RATE = 0.1
 # While a drafter is not used, its cost drifts back to the prior at this rate, so that it is tried again.
@@ -78,7 +78,7 @@ class ModelProposer(Proposer, ABC, Generic[Held]):
 
     def accept_prob(self, chunk: Chunk) -> float:
         """Return the probability that each of its tokens for `chunk` is accepted; 0 if it cannot draft for that."""
-        # What its cache holds changes its logits, and so its drafts and the target's batches.
+        # Seeded sequences get none: the drafter's logits, and so the target's batches, depend on what it has cached.
         if chunk.sequence.is_seeded or not self._can_draft(chunk):
             return 0
         return self._acceptance.estimate(chunk.sequence.is_greedy, PRIOR_ACCEPTANCE_RATE)

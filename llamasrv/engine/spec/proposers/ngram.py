@@ -71,7 +71,7 @@ class NgramProposer(LookupProposer):
         """Drop the sequence's state, and add its output to its scope's history."""
         if self._states.pop(sequence, None) is None:
             return
-        # With the end of the prompt, so that the start of the next output has something to match.
+        # The prompt's last tokens are kept too, so that the start of the next output has something to match.
         start = max(0, sequence.prompt_length - 2, len(sequence.tokens) - MAX_HISTORY_TOKENS // 2)
         history = self._histories.pop(sequence.scope, None) or NgramIndex(table_bits=16)
         if len(history.tokens) + len(sequence.tokens) - start > MAX_HISTORY_TOKENS:

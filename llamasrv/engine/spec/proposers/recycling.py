@@ -62,7 +62,7 @@ class RecyclingProposer(Proposer):
             return
         for chunk in chunks:
             sequence = chunk.sequence
-            # A grammar masks the logits in place.
+            # A grammar masks the logits in place, so its rows no longer show the model's own candidates.
             if chunk.n_logits and not (sequence.constraint or sequence.error):
                 table = self._table(sequence.scope)
                 for offset in range(chunk.count - 1, chunk.count + chunk.accepted):
