@@ -26,7 +26,7 @@ def with_head(files, **options):
 
 def drafts_of(llm, prompt, **options):
     """Return a reply, and the draft of each of its steps."""
-    controller, drafts = llm._engine._stepper.speculation, []
+    controller, drafts = llm.runtime.engine._stepper.speculation, []
     controller.observe = lambda chunks: [drafts.append(chunks[0].draft), type(controller).observe(controller, chunks)]
     result = llm.complete(prompt, **GREEDY, **options)
     return result, [draft for draft in drafts if draft]
@@ -57,7 +57,7 @@ def test_the_heads_cache_follows_the_targets(files, route):
         llm.complete(prompt, **GREEDY | {"max_tokens": 2 if route == "trim" else 40})
         if route == "eviction":
             llm.complete(words(2, 440), **GREEDY)
-            assert llm._engine.stats().host_cache_bytes
+            assert llm.runtime.engine.stats().host_cache_bytes
         result, warm = drafts_of(llm, prompt)
     assert result.usage.cached_tokens >= 190
     assert warm == cold
@@ -67,7 +67,7 @@ def test_mtp_layers_are_used_by_default_and_else_not_loaded(tmp_path):
     path = tiny_heads.write_mtp(tmp_path / "mtp.gguf")
     with LLM(path, n_threads=1) as default, LLM(path, n_threads=1, draft="ngram") as without:
         assert default.options["draft"] == "ngram,recycle,mtp"
-        assert (default.model._has_mtp_weights, without.model._has_mtp_weights) == (True, False)
+        assert (default.model._loads_mtp, without.model._loads_mtp) == (True, False)
     with LLM(tiny_heads.write_mtp(tmp_path / "stripped.gguf", head=False), n_threads=1) as llm:
         assert llm.options["draft"] == "ngram,recycle"
 

@@ -9,45 +9,23 @@ import itertools
 from array import array
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from llamasrv.engine.kv.checkpoints import CheckpointBudget, thinned, total_bytes
-from llamasrv.engine.kv.follower import Follower
-from llamasrv.engine.kv.host_cache import MIN_OFFLOAD_TOKENS, HostPrefix, HostPrefixCache, State, latest_checkpoint
+from llamasrv.engine.kv.host_cache import MIN_OFFLOAD_TOKENS, HostPrefix, HostPrefixCache, latest_checkpoint
 from llamasrv.engine.kv.media_spans import MediaSpans
 from llamasrv.engine.kv.owners import of_largest_owner, owner_of
 from llamasrv.engine.kv.prefix_index import PrefixIndex, common_prefix
-from llamasrv.engine.kv.slot import CacheSlot
-from llamasrv.native.memory import MemoryKind
+from llamasrv.engine.kv.slot import CacheSlot, Follower
+from llamasrv.native.memory import SequenceMemory
 
 # A cache hit takes over an idle slot, instead of sharing its cells, if that discards at most this many tokens. A
 # chat's next prompt often tokenizes the end of the last answer differently.
 MAX_DISCARDED_TAIL = 8
-# A copy holds shared cells too, and computing one token costs about as much as copying this many out and in again.
+# Computing one token costs about as much as copying this many cells to RAM and back. A copy has the shared cells too.
 COMPUTE_TO_COPY_RATIO = 6
 # One prefix's checkpoints take at most this share of the host cache, so that they leave room for other prefixes.
 MAX_HOST_CHECKPOINT_SHARE = 0.25
-
-
-class Memory(Protocol):
-    """The part of `SequenceMemory` that the cache drives. Its lengths are in positions, not cells.
-
-    Tests replace it with one that needs no weights.
-    """
-
-    kind: MemoryKind
-    n_ctx: int
-    n_seq: int
-    max_rollback: int
-
-    def can_truncate(self, seq: int, length: int) -> bool: ...
-    def truncate(self, seq: int, length: int) -> int: ...
-    def roll_back(self, seq: int, length: int) -> bool: ...
-    def copy(self, source: int, target: int) -> None: ...
-    def clear(self) -> None: ...
-    def state_size(self, seq: int, *, partial: bool = False) -> int: ...
-    def read_state(self, seq: int, *, partial: bool = False, size: int = 0) -> State: ...
-    def write_state(self, seq: int, data: State, *, rewind_to: int | None = None) -> bool: ...
 
 
 class Match(NamedTuple):
@@ -65,7 +43,7 @@ class Match(NamedTuple):
 class KVCache:
     """The slots of a context. Busy ones are pinned; idle ones keep their prefix until evicted, the oldest first."""
 
-    def __init__(self, memory: Memory, cache_bytes: int, followers: Sequence[Follower] = ()) -> None:
+    def __init__(self, memory: SequenceMemory, cache_bytes: int, followers: Sequence[Follower] = ()) -> None:
         """Memory that cannot always roll back, recurrent or windowed, spends half of `cache_bytes` on checkpoints."""
         self.capacity = memory.n_ctx
         self.used = 0
@@ -109,7 +87,7 @@ class KVCache:
         for common, slot in self._index.nearest(scope, wanted):
             if common <= length:
                 break
-            if slot.busy and slot.length > common:  # It may agree further, in what it has generated.
+            if slot.busy and slot.length > common:  # The index has only its prompt, and its output may agree too.
                 common = common_prefix(slot.tokens, wanted, limit)
             elif slot.length <= length and common <= pending:
                 continue
@@ -191,7 +169,7 @@ class KVCache:
                 self._share(source, slot)
             elif isinstance(source, HostPrefix):
                 self._restore(source, slot)
-        slot.spans = spans  # Up to the match, it is the source's too.
+        slot.spans = spans  # The source has the same spans up to the match, so `trim` can use these.
         self.trim(slot, match.length)
         slot.tokens, slot.scope = tokens, scope
         slot.busy = True
@@ -295,13 +273,13 @@ class KVCache:
 
     def offload(self, slot: CacheSlot) -> None:
         """Copy a prefix to the host cache, if evicting it would lose enough."""
-        # Of the cells that stay in other slots, only those that a sequence could go on from are not lost.
+        # Cells that other slots share survive the eviction, but count only as far as those slots can roll back.
         kept = max((self._rollback_length(other, cells) for other, cells in slot.shared.items()), default=0)
         if slot.length - kept >= max(MIN_OFFLOAD_TOKENS, slot.length // COMPUTE_TO_COPY_RATIO):
             self._copy_to_host(slot)
 
     def _evict_all(self, exclude: object = None) -> None:
-        """Move every idle prefix to the host cache. Nobody needs their cells, so even small losses are avoided."""
+        """Move every idle prefix to the host cache, even where `offload` would find the loss too small to copy."""
         while slot := self._least_recently_used(exclude):
             # Evicting a slot drops its checkpoints, and without one even the cells that others share cannot be reused.
             at_stake = slot.unshared_cells if self.kind.can_roll_back_anywhere else slot.length
@@ -332,7 +310,7 @@ class KVCache:
         idle = [slot for slot in self.slots if slot.length and not slot.busy and slot is not exclude]
         idle.sort(key=lambda slot: slot.last_used)
         if idle and self._has_owners:
-            # A slot's count decides when the slots have run out, and its cells when those have.
+            # Owners are compared by what has run out: by their slots if none is free, and otherwise by their cells.
             is_short_of_slots = all(slot.length or slot.busy for slot in self.slots)
             size: Callable[[CacheSlot], int] = (lambda _: 1) if is_short_of_slots else (lambda slot: slot.length)
             held = Counter[str]()

@@ -14,11 +14,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from rich.console import Console
+from rich.prompt import Confirm
+
 from llamasrv._cache import announce, build_once, cache_dir
 from llamasrv.errors import LibraryError, ModelError
 from llamasrv.install.source import LLAMA_CPP, PIN, unpack_source
 from llamasrv.models.convert.checkpoint import weight_files
-from llamasrv.models.names import digest
+from llamasrv.models.paths import digest
 from llamasrv.models.sources import Source
 
 REQUIREMENTS = ("torch==2.13.0", "transformers==4.57.6", "sentencepiece<0.3", "protobuf<5")
@@ -37,7 +40,7 @@ _PARTS = (
     "models/ggml-vocab-gpt-neox.",
     "models/ggml-vocab-llama-spm.",
 )
-# Runs the script, less one fault: it means to skip GPT-2's stored attention masks, but fails on them.
+# This runs the script with one fault patched: the script means to skip GPT-2's stored masks, but fails on them.
 _LAUNCHER = """
 import os, runpy, sys
 del sys.argv[0]
@@ -47,7 +50,7 @@ usual, masks = GPT2Model.filter_tensors, (".attn.bias", ".attn.masked_bias")
 GPT2Model.filter_tensors = staticmethod(lambda item: None if item[0].endswith(masks) else usual(item))
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
-# Checkpoints that are quantized in these ways, it dequantizes first.
+# The converter can dequantize checkpoints that were quantized in these ways.
 QUANTIZATION_METHODS = ("bitnet", "compressed-tensors", "fp8", "gptq", "modelopt", "modelopt_mixed", "mxfp8")
 # The numbered folders are modules of sentence-transformers.
 _SETTINGS_FILE = re.compile(r"README\.md|(\d+_\w+/)?[^/]+\.(json|jinja|txt|model|tiktoken)")
@@ -67,7 +70,7 @@ def known_architectures() -> tuple[set[str], set[str]]:
 
 @cache
 def _read_tables(module: Path) -> tuple[set[str], set[str]]:
-    """Read the converter's tables as data. Importing them would need the environment, which may then be in vain."""
+    """Read the converter's tables as data, so that an unsupported model is refused before PyTorch is installed."""
     tables = {
         ast.unparse(node.target): node.value
         for node in ast.parse(module.read_bytes()).body
@@ -152,9 +155,6 @@ def _environment() -> Path:
 
 def _ask_before_installing() -> None:
     """Raise if the user, asked on a terminal, declines. A script or a service has nobody to ask, and goes on."""
-    from rich.console import Console
-    from rich.prompt import Confirm
-
     if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
         with suppress(EOFError):
             if Confirm.ask("Install them?", console=Console(stderr=True), default=True):
@@ -164,8 +164,6 @@ def _ask_before_installing() -> None:
 
 def _run(command: Sequence[str | Path], failure: str, **variables: str) -> None:
     """Run a program, with a spinner. If it fails, raise an error with its last line."""
-    from rich.console import Console
-
     with Console(stderr=True).status("Working"):
         child = subprocess.run(
             command, env=os.environ | variables, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"

@@ -23,7 +23,7 @@ class Proposal(NamedTuple):
 
 
 class Proposer:
-    """A source of draft tokens. `api/speculation.py` builds them from the `draft` option.
+    """A source of draft tokens. `loading/drafters.py` builds them from the `draft` option.
 
     One whose tokens take forward passes derives from `ModelProposer`, and drafts for a whole batch at once.
     """
@@ -39,7 +39,7 @@ class Proposer:
     def propose(self, sequence: Sequence, max_tokens: int, min_prob: float) -> Proposal | None:
         """Propose up to `max_tokens` at next to no cost. A first probability below `min_prob` is of no use.
 
-        For a deterministic sequence, the proposal must depend on that sequence alone.
+        For a seeded sequence, the proposal must depend on that sequence alone.
         """
         return None
 

@@ -48,7 +48,7 @@ class NgramProposer(LookupProposer):
         state.index.extend(sequence.tokens[state.known :])
         self._record_acceptance(sequence, state)
         matches = find_matches(state.index, sequence, is_own=True)
-        if not sequence.deterministic and (history := self._histories.get(sequence.scope)):
+        if not sequence.is_seeded and (history := self._histories.get(sequence.scope)):
             matches += find_matches(history, sequence, is_own=False)
         proposal = self._proposal(sequence, state, matches, max_tokens, min_prob)
         if proposal is None and sequence.constraint is None:
@@ -71,7 +71,7 @@ class NgramProposer(LookupProposer):
         """Drop the sequence's state, and add its output to its scope's history."""
         if self._states.pop(sequence, None) is None:
             return
-        # With the end of the prompt, so that the start of the next output has something to match.
+        # The prompt's last tokens are kept too, so that the start of the next output has something to match.
         start = max(0, sequence.prompt_length - 2, len(sequence.tokens) - MAX_HISTORY_TOKENS // 2)
         history = self._histories.pop(sequence.scope, None) or NgramIndex(table_bits=16)
         if len(history.tokens) + len(sequence.tokens) - start > MAX_HISTORY_TOKENS:
