@@ -8,7 +8,8 @@ from difflib import SequenceMatcher, get_close_matches
 from functools import cache
 from typing import Annotated, Any, TypeVar, cast
 
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
 
 from llamasrv.errors import RequestError
 
@@ -34,6 +35,11 @@ _SYNONYMS = {
     "n_threads": "threads num_thread",
     "n_parallel": "parallel max_num_seqs",
 }
+
+
+@with_config(STRICT_KEYS)
+class StrictDict(TypedDict):
+    """The base of a `TypedDict` that refuses unknown keys, infinity and NaN, in itself and in those nested in it."""
 
 
 def split_commas(listed: Any) -> Any:

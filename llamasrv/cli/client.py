@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.errors import RequestError
 from llamasrv.profiling.client import Client, Json, MeasurementError, ResponseError
 
 
-@with_config(STRICT_KEYS)
-class ServerAddress(TypedDict, total=False):
+class ServerAddress(StrictDict, total=False):
     """Where a server is, and its key."""
 
     url: Annotated[str | None, Field(default=None, description="The address of a running server.")]

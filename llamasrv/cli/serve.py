@@ -10,11 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from llamasrv import LLM
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.api import tracing
 from llamasrv.api.input.defaults import RequestDefaults
 from llamasrv.cli import legacy
@@ -48,15 +47,13 @@ _GROUPS = {
 }
 
 
-@with_config(STRICT_KEYS)
-class _ConfigFlag(TypedDict, total=False):
+class _ConfigFlag(StrictDict, total=False):
     config: Annotated[
         Path | None, Field(default=None, description="A TOML file of these options, and of settings for each model.")
     ]
 
 
-@with_config(STRICT_KEYS)
-class _TraceFlag(TypedDict, total=False):
+class _TraceFlag(StrictDict, total=False):
     trace: Annotated[
         Path | None,
         Field(default=None, description="Record timings, and no text, in this folder for `llamasrv profile trace`."),

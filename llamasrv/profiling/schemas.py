@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
-ALLOW_EXTRA = ConfigDict(extra="allow", allow_inf_nan=False)
+
+@with_config(ConfigDict(extra="allow", allow_inf_nan=False))
+class Stored(TypedDict):
+    """The base of the shapes here, which keep the fields that they do not declare."""
 
 
-@with_config(ALLOW_EXTRA)
-class Provenance(TypedDict):
+class Provenance(Stored):
     """What a result was measured with."""
 
     model: str
@@ -22,8 +24,7 @@ class Provenance(TypedDict):
     settings: dict[str, Any]
 
 
-@with_config(ALLOW_EXTRA)
-class Phase(TypedDict):
+class Phase(Stored):
     """The time that a trace spent in one phase."""
 
     phase: str
@@ -31,8 +32,7 @@ class Phase(TypedDict):
     share: float
 
 
-@with_config(ALLOW_EXTRA)
-class PositionRange(TypedDict):
+class PositionRange(Stored):
     """The mean cost of a token over a range of context positions."""
 
     first: int
@@ -43,23 +43,20 @@ class PositionRange(TypedDict):
     python_ms: float
 
 
-@with_config(ALLOW_EXTRA)
-class Growth(TypedDict):
+class Growth(Stored):
     """Whether the cost of a token grows with its position."""
 
     summary: str
 
 
-@with_config(ALLOW_EXTRA)
-class Device(TypedDict):
+class Device(Stored):
     """A GPU's idle time and memory."""
 
     idle_share: float
     summary: str
 
 
-@with_config(ALLOW_EXTRA)
-class StoredFinding(TypedDict):
+class StoredFinding(Stored):
     """One cause of a trace's time."""
 
     ms: float
@@ -67,8 +64,7 @@ class StoredFinding(TypedDict):
     advice: str
 
 
-@with_config(ALLOW_EXTRA)
-class SlowRequest(TypedDict):
+class SlowRequest(Stored):
     """One of a trace's slowest requests."""
 
     request: int
@@ -80,8 +76,7 @@ class SlowRequest(TypedDict):
     total_ms: float
 
 
-@with_config(ALLOW_EXTRA)
-class Spread(TypedDict):
+class Spread(Stored):
     """The distribution of a latency, in milliseconds."""
 
     median: float
@@ -89,8 +84,7 @@ class Spread(TypedDict):
     max: float
 
 
-@with_config(ALLOW_EXTRA)
-class Trace(TypedDict):
+class Trace(Stored):
     """trace.json."""
 
     provenance: Provenance
@@ -112,8 +106,7 @@ class Trace(TypedDict):
     notes: NotRequired[list[str]]
 
 
-@with_config(ALLOW_EXTRA)
-class Stack(TypedDict):
+class Stack(Stored):
     """One call stack, outermost frame first, and how often it was sampled."""
 
     thread: str
@@ -121,8 +114,7 @@ class Stack(TypedDict):
     samples: Annotated[int, Field(gt=0)]
 
 
-@with_config(ALLOW_EXTRA)
-class Flame(TypedDict):
+class Flame(Stored):
     """flame.json."""
 
     provenance: Provenance | None
@@ -130,8 +122,7 @@ class Flame(TypedDict):
     stacks: Annotated[list[Stack], Field(min_length=1)]
 
 
-@with_config(ALLOW_EXTRA)
-class ComparisonRow(TypedDict):
+class ComparisonRow(Stored):
     """One layer's time over native's, in one phase."""
 
     rung: str
@@ -144,8 +135,7 @@ class ComparisonRow(TypedDict):
     verdict: Literal["pass", "regression", "undecided"] | None
 
 
-@with_config(ALLOW_EXTRA)
-class Comparison(TypedDict):
+class Comparison(Stored):
     """compare.json."""
 
     provenance: Provenance
@@ -156,8 +146,7 @@ class Comparison(TypedDict):
     rows: Annotated[list[ComparisonRow], Field(min_length=1)]
 
 
-@with_config(ALLOW_EXTRA)
-class ScoreRow(TypedDict):
+class ScoreRow(Stored):
     """Both sides' right answers on one kind of task."""
 
     kind: str
@@ -172,8 +161,7 @@ class ScoreRow(TypedDict):
     verdict: Literal["pass", "worse"]
 
 
-@with_config(ALLOW_EXTRA)
-class DivergenceRow(TypedDict):
+class DivergenceRow(Stored):
     """How far one setting moves the next-token distribution."""
 
     subject: str
@@ -184,15 +172,13 @@ class DivergenceRow(TypedDict):
     top_token_agreement: float
 
 
-@with_config(ALLOW_EXTRA)
-class Server(TypedDict):
+class Server(Stored):
     """One of the servers that answered the tasks."""
 
     name: str
 
 
-@with_config(ALLOW_EXTRA)
-class Quality(TypedDict):
+class Quality(Stored):
     """quality.json."""
 
     provenance: Provenance

@@ -10,19 +10,17 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from llamasrv import LLM, Result
-from llamasrv._options import STRICT_KEYS, only
+from llamasrv._options import StrictDict, only
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import LlamasrvError
 from llamasrv.profiling.options import refuse
 from llamasrv.recording.provenance import provenance
 
 
-@with_config(STRICT_KEYS)
-class Workload(TypedDict, total=False):
+class Workload(StrictDict, total=False):
     """What to generate."""
 
     prompt: Annotated[
@@ -36,7 +34,6 @@ class Workload(TypedDict, total=False):
     temperature: Annotated[float | None, Field(default=None, ge=0, le=100, description="Default: the model's.")]
 
 
-@with_config(STRICT_KEYS)
 class WorkloadOptions(Workload, LLMOptions, total=False):
     """A workload, and the options of the `LLM` that runs it."""
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Required
 
-from pydantic import AfterValidator, BeforeValidator, Field, with_config
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from llamasrv._options import STRICT_KEYS, CommaList, as_text, checked_given, request_error
+from llamasrv._options import CommaList, as_text, checked_given, request_error
 from llamasrv.api.input.defaults import RequestDefaults
 from llamasrv.api.options import LLMOptions, gather_defaults
 from llamasrv.errors import RequestError
@@ -48,7 +48,6 @@ def _location(text: str) -> str:
     return text
 
 
-@with_config(STRICT_KEYS)
 class ModelSettings(LLMOptions, total=False):
     """The options that may be set for all models at once, or for one."""
 
@@ -70,14 +69,12 @@ class ModelSettings(LLMOptions, total=False):
     ]
 
 
-@with_config(STRICT_KEYS)
 class ModelConfig(ModelSettings, total=False):
     """One model and its settings: a `[models.NAME]` table of the config file."""
 
     model: Required[Annotated[str, AfterValidator(_location)]]
 
 
-@with_config(STRICT_KEYS)
 class ServerFlags(ModelSettings, total=False):
     """The options that are flags of `llamasrv serve`."""
 
@@ -150,7 +147,6 @@ class ServerFlags(ModelSettings, total=False):
     ]
 
 
-@with_config(STRICT_KEYS)
 class ServerOptions(ServerFlags, total=False):
     """All of the server's options: the flags, and the model tables of the config file."""
 

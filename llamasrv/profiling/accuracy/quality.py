@@ -8,10 +8,9 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
-from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._options import StrictDict, checked
 from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.models import DEFAULT_MODEL, resolve
@@ -32,8 +31,7 @@ from llamasrv.recording.provenance import provenance
 DEFAULT_N_CTX = 4096
 
 
-@with_config(STRICT_KEYS)
-class QualityOptions(TypedDict, total=False):
+class QualityOptions(StrictDict, total=False):
     """The tasks and the reference. `quality` also takes the options of `LLM`."""
 
     against: Annotated[

@@ -12,11 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from llamasrv import LLM
-from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._options import StrictDict, checked
 from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
@@ -47,8 +46,7 @@ COLUMNS = (
 )
 
 
-@with_config(STRICT_KEYS)
-class SpeculativeOptions(TypedDict, total=False):
+class SpeculativeOptions(StrictDict, total=False):
     """The models, drafters and tasks to measure."""
 
     also: Annotated[list[str], COMMAS, Field(default=[], description="More models to measure, joined by commas.")]

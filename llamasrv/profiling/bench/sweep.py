@@ -13,11 +13,10 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from llamasrv import LLM
-from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._options import StrictDict, checked
 from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError, RequestError
@@ -28,7 +27,7 @@ from llamasrv.profiling import documents
 from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import COMMAS, SEMICOLONS, flags, split
-from llamasrv.profiling.schemas import ALLOW_EXTRA
+from llamasrv.profiling.schemas import Stored
 from llamasrv.profiling.stats import format_interval, paired
 from llamasrv.recording.provenance import describe, provenance
 
@@ -56,8 +55,7 @@ USUAL_AXES: dict[str, list[Any]] = {
 USUAL_DIFFUSION_AXES: dict[str, list[Any]] = {"block_sizes": [16, 32], "steps": [8, 16], "thresholds": [None, 0.9]}
 
 
-@with_config(STRICT_KEYS)
-class SweepOptions(TypedDict, total=False):
+class SweepOptions(StrictDict, total=False):
     """The axes of the grid, and the workload to run at each point."""
 
     threads: Annotated[list[int], COMMAS, Field(default=[], description="Values of --n-threads, joined by commas.")]
@@ -76,8 +74,7 @@ class SweepOptions(TypedDict, total=False):
     ]
 
 
-@with_config(ALLOW_EXTRA)
-class _Row(TypedDict):
+class _Row(Stored):
     key: dict[str, Any]
     settings: dict[str, Any]
     error: str | None

@@ -17,11 +17,10 @@ from time import monotonic
 from typing import Annotated, Any, Unpack
 
 import psutil
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from llamasrv import errors
-from llamasrv._options import INT32_MAX, STRICT_KEYS, checked, only
+from llamasrv._options import INT32_MAX, StrictDict, checked, only
 from llamasrv._progress import progress
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import DEFAULT_MODEL, resolve
@@ -45,8 +44,7 @@ PTRACE_FIX = (
 )
 
 
-@with_config(STRICT_KEYS)
-class PySpyOptions(TypedDict, total=False):
+class PySpyOptions(StrictDict, total=False):
     """What py-spy samples, and how often."""
 
     pid: Annotated[
@@ -56,7 +54,6 @@ class PySpyOptions(TypedDict, total=False):
     rate: Annotated[int, Field(default=50, ge=1, le=1000, description="Samples a second. Each pauses the process.")]
 
 
-@with_config(STRICT_KEYS)
 class FlameOptions(PySpyOptions, WorkloadOptions, total=False):
     """All the options of `flame`."""
 

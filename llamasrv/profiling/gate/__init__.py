@@ -7,11 +7,10 @@ from pathlib import Path
 from time import monotonic
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, with_config
-from typing_extensions import TypedDict
+from pydantic import BeforeValidator, Field
 
 from llamasrv import native
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
@@ -37,8 +36,7 @@ DEFAULT_N_CTX = 2048
 GATE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-@with_config(STRICT_KEYS)
-class GateOptions(TypedDict, total=False):
+class GateOptions(StrictDict, total=False):
     """The gate's own options. `compare` also takes those of `LLM`."""
 
     budget: Annotated[

@@ -13,7 +13,7 @@ from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
 from llamasrv import Choices, Gbnf, JsonSchema, Regex
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.api.options import MAX_TOP_LOGPROBS, ChatFormatOptions
 from llamasrv.errors import RequestError
 from llamasrv.server.http.responses import Json
@@ -60,8 +60,7 @@ class ResponseFormat(TypedDict, total=False):
     schema: Annotated[dict[str, Any] | None, Field(description="Beside either JSON type, as in llama-server.")]
 
 
-@with_config(STRICT_KEYS)
-class CommonFields(TypedDict, total=False):
+class CommonFields(StrictDict, total=False):
     model: str
     stream: bool
     stream_options: StreamOptions
@@ -86,7 +85,6 @@ class Prediction(TypedDict):
     content: str | list[TextPart]
 
 
-@with_config(STRICT_KEYS)
 class ChatBody(CommonFields, ChatFormatOptions, total=False):
     messages: Required[Annotated[list[dict[str, Any]], Field(examples=[[{"role": "user", "content": "Hello"}]])]]
     tools: list[dict[str, Any]]

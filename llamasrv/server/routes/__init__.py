@@ -7,8 +7,7 @@ To add a route:
        router = APIRouter()
 
 
-       @with_config(STRICT_KEYS)  # An unknown field is reported, or with --strict-fields refused.
-       class SummaryBody(TypedDict, total=False):
+       class SummaryBody(StrictDict, total=False):  # An unknown field is reported, or with --strict-fields refused.
            text: Required[str]
            model: str
 
@@ -21,7 +20,7 @@ To add a route:
            result = await dependencies.wait(request, stream)
            return json_response({"model": name, "summary": result.text})
 
-   - The body is a `TypedDict` from `typing_extensions`. `read_body` (in `protocol.bodies`) validates it and applies the
+   - The body is a `StrictDict` (from `_options`). `read_body` (in `protocol.bodies`) validates it and applies the
      size and queue limits, so do not declare it as a FastAPI parameter. `documented` adds it to `/openapi.json`, as
      FastAPI does the function's docstring.
    - Get the model from `dependencies.llm_for`, `embedder` or `vocabulary`. They load it if need be, and keep it

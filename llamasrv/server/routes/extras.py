@@ -6,10 +6,9 @@ from functools import partial
 from typing import Required
 
 from fastapi import APIRouter, Request, Response
-from pydantic import StrictInt, with_config
-from typing_extensions import TypedDict
+from pydantic import StrictInt
 
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.server.http.encoding import LazyList
 from llamasrv.server.http.responses import json_response, lazy_json_response
 from llamasrv.server.protocol.bodies import documented, read_body
@@ -18,14 +17,12 @@ from llamasrv.server.routes import dependencies
 router = APIRouter()
 
 
-@with_config(STRICT_KEYS)
-class TokenizeBody(TypedDict, total=False):
+class TokenizeBody(StrictDict, total=False):
     input: Required[str]
     model: str
 
 
-@with_config(STRICT_KEYS)
-class DetokenizeBody(TypedDict, total=False):
+class DetokenizeBody(StrictDict, total=False):
     tokens: Required[list[StrictInt]]
     model: str
 

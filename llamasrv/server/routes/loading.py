@@ -5,10 +5,8 @@ from __future__ import annotations
 import asyncio
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from pydantic import with_config
-from typing_extensions import TypedDict
 
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.server.http.auth import has_isolated_keys
 from llamasrv.server.http.responses import json_response
 from llamasrv.server.protocol.bodies import documented, read_body
@@ -18,8 +16,7 @@ from llamasrv.server.routes import dependencies
 router = APIRouter()
 
 
-@with_config(STRICT_KEYS)
-class ModelBody(TypedDict, total=False):
+class ModelBody(StrictDict, total=False):
     model: str
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.server.http.responses import json_response
 from llamasrv.server.protocol.bodies import read_body
 from llamasrv.server.routes import dependencies
@@ -21,8 +20,7 @@ router.add_api_route("/page/models", list_models)
 MAX_MARKDOWN_CHARACTERS = 2**17
 
 
-@with_config(STRICT_KEYS)
-class MarkdownBody(TypedDict):
+class MarkdownBody(StrictDict):
     text: Annotated[str, Field(max_length=MAX_MARKDOWN_CHARACTERS)]
 
 

@@ -9,11 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from pydantic import with_config
-from typing_extensions import TypedDict
 
 from llamasrv import LLM
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.api import tracing
 from llamasrv.server.http.auth import has_isolated_keys
 from llamasrv.server.http.responses import lazy_json_response
@@ -26,8 +24,7 @@ Recordings = dict[str, dict[str, str]]
 """For each model's folder, the text of each file."""
 
 
-@with_config(STRICT_KEYS)
-class TraceBody(TypedDict, total=False):
+class TraceBody(StrictDict, total=False):
     pass
 
 

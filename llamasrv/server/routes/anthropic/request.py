@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any, Literal, Required
 
-from pydantic import Field, with_config
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from llamasrv import JsonSchema
-from llamasrv._options import STRICT_KEYS, only
+from llamasrv._options import StrictDict, only
 from llamasrv.api.options import ChatOptions, LoraScale, StopString
 from llamasrv.errors import RequestError
 from llamasrv.native.sampling.options import SamplingOptions
@@ -58,14 +58,12 @@ class OutputFormat(TypedDict):
     schema: dict[str, Any]
 
 
-@with_config(STRICT_KEYS)
-class OutputConfig(TypedDict, total=False):
+class OutputConfig(StrictDict, total=False):
     effort: Annotated[str | None, Field(description="`low`, `medium`, `high`, `xhigh` or `max`.")]
     format: OutputFormat | None
 
 
-@with_config(STRICT_KEYS)
-class CountBody(TypedDict, total=False):
+class CountBody(StrictDict, total=False):
     messages: Required[
         Annotated[list[InputMessage], Field(min_length=1, examples=[[{"role": "user", "content": "Hello"}]])]
     ]
@@ -82,7 +80,6 @@ class CountBody(TypedDict, total=False):
     compaction: Annotated[Unsupported, refused("Ask for a summary in a message.")]
 
 
-@with_config(STRICT_KEYS)
 class MessagesBody(CountBody, SamplingOptions, total=False):
     max_tokens: Required[Annotated[int, Field(ge=0, examples=[64])]]
     stop_sequences: Annotated[list[StopString], Field(max_length=256)]

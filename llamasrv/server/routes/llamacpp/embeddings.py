@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, StrictInt, with_config
-from typing_extensions import TypedDict
+from pydantic import Field, StrictInt
 
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.errors import RequestError
 from llamasrv.server.http.auth import AnyContentTypeRoute
 from llamasrv.server.http.encoding import LazyList
@@ -22,8 +21,7 @@ router = APIRouter(route_class=AnyContentTypeRoute)
 Inputs = str | list[StrictInt] | Annotated[list[str | list[StrictInt]], Field(max_length=MAX_INPUTS)]
 
 
-@with_config(STRICT_KEYS)
-class LlamaEmbeddingBody(TypedDict, total=False):
+class LlamaEmbeddingBody(StrictDict, total=False):
     content: Annotated[Inputs, Field(examples=["Hello"])]
     input: Annotated[Inputs, Field(description="Another name for `content`.")]
     model: str

@@ -5,10 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Annotated, Required, cast
 
-from pydantic import Field, with_config
+from pydantic import Field
 
 from llamasrv import LLM
-from llamasrv._options import STRICT_KEYS
 from llamasrv.api.input import prompt_length
 from llamasrv.api.input.choices import check_prompt_tokens
 from llamasrv.api.options import MAX_CHOICES, MAX_INFILL_FILES, MAX_TOP_LOGPROBS, InfillFile, SharedOptions
@@ -39,12 +38,10 @@ class CompletionFields(CommonFields, SharedOptions, total=False):
     ]
 
 
-@with_config(STRICT_KEYS)
 class LlamaCompletionBody(CompletionFields, total=False):
     prompt: Required[Annotated[str | Mixed | list[str | Mixed], Field(examples=["Once upon a time"])]]
 
 
-@with_config(STRICT_KEYS)
 class LlamaInfillBody(CompletionFields, total=False):
     input_prefix: Required[str]
     input_suffix: Required[str]

@@ -7,11 +7,10 @@ from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, StrictInt, with_config
-from typing_extensions import TypedDict
+from pydantic import Field, StrictInt
 
 from llamasrv import native
-from llamasrv._options import STRICT_KEYS, only
+from llamasrv._options import StrictDict, only
 from llamasrv.api.options import ChatOptions
 from llamasrv.errors import RequestError
 from llamasrv.server.http.auth import AnyContentTypeRoute
@@ -27,8 +26,7 @@ Mixed = list[StrictInt | str]
 """Token ids and texts, which together are one sequence."""
 
 
-@with_config(STRICT_KEYS)
-class LlamaTokenizeBody(TypedDict, total=False):
+class LlamaTokenizeBody(StrictDict, total=False):
     content: Annotated[str | Mixed, Field(examples=["Hello"])]
     model: str
     add_special: Annotated[bool, Field(description="Add BOS if the model wants it. Default: false.")]
@@ -36,8 +34,7 @@ class LlamaTokenizeBody(TypedDict, total=False):
     with_pieces: Annotated[bool, Field(description="Give each token as its `id` and `piece`.")]
 
 
-@with_config(STRICT_KEYS)
-class LlamaDetokenizeBody(TypedDict, total=False):
+class LlamaDetokenizeBody(StrictDict, total=False):
     tokens: list[StrictInt]
     model: str
 

@@ -7,10 +7,9 @@ from typing import Annotated
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, with_config
+from pydantic import Field
 
 from llamasrv import Embedder
-from llamasrv._options import STRICT_KEYS
 from llamasrv.server.http.auth import AnyContentTypeRoute
 from llamasrv.server.http.encoding import LazyList
 from llamasrv.server.http.request_context import request_context
@@ -23,14 +22,12 @@ from llamasrv.server.routes.ollama.protocol import ModelFields, model_selector, 
 router = APIRouter(route_class=AnyContentTypeRoute)
 
 
-@with_config(STRICT_KEYS)
 class OllamaEmbedBody(ModelFields, total=False):
     input: Annotated[str | Annotated[list[str], Field(max_length=MAX_INPUTS)], Field(examples=["Hello"])]
     truncate: Annotated[bool, Field(description="Cut each input to the context length. Default: true.")]
     dimensions: Annotated[int, Field(ge=0, description="Keep the leading components, and normalize again.")]
 
 
-@with_config(STRICT_KEYS)
 class OllamaEmbeddingBody(ModelFields, total=False):
     prompt: Annotated[str, Field(examples=["Hello"])]
 

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from llamasrv import LLM, Embedder
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.native.header import metadata_number
 from llamasrv.native.quantizer import file_type_name
 from llamasrv.server.http.auth import AnyContentTypeRoute
@@ -36,8 +35,7 @@ _UNKNOWN = ModelInfo({}, 0, 0, 0, "", ())
 _SUFFIX_COMMENT = "{# Fill-in-the-middle takes {{ .Suffix }}. #}"
 
 
-@with_config(STRICT_KEYS)
-class OllamaShowBody(TypedDict, total=False):
+class OllamaShowBody(StrictDict, total=False):
     model: ModelName
     name: Annotated[ModelName, Field(description="The older spelling of `model`.")]
     verbose: Annotated[bool, Field(description="Ignored: the vocabulary is never listed.")]

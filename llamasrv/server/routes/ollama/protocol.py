@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from fastapi import Request, Response
 from pydantic import Field
-from typing_extensions import TypedDict
 
+from llamasrv._options import StrictDict
 from llamasrv.server.http.encoding import json_parts, pieces
 from llamasrv.server.http.responses import describe_error, event_stream, json_response
 from llamasrv.server.protocol.ignored import note_ignored
@@ -31,7 +31,7 @@ ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
 ModelName = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS + len(DEFAULT_TAG))]
 
 
-class ModelFields(TypedDict, total=False):
+class ModelFields(StrictDict, total=False):
     """The fields of every request that runs a model."""
 
     model: ModelName

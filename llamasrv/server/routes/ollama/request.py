@@ -6,12 +6,12 @@ from collections import defaultdict, deque
 from typing import Annotated, Any, Literal, Required
 
 from fastapi import Request
-from pydantic import Field, StrictInt, with_config
+from pydantic import Field, StrictInt
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 from llamasrv import JsonSchema
-from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._options import checked
 from llamasrv.api.options import MAX_TOP_LOGPROBS
 from llamasrv.errors import RequestError
 from llamasrv.server.http.request_context import request_context
@@ -62,13 +62,11 @@ class GenerationFields(ModelFields, total=False):
     shift: NeverTrimmed
 
 
-@with_config(STRICT_KEYS)
 class OllamaChatBody(GenerationFields, total=False):
     messages: Annotated[list[OllamaMessage], Field(examples=[[{"role": "user", "content": "Hello"}]])]
     tools: list[dict[str, Any]]
 
 
-@with_config(STRICT_KEYS)
 class OllamaGenerateBody(GenerationFields, total=False):
     prompt: Annotated[str, Field(examples=["Hello"])]
     suffix: Annotated[str, Field(description="The text after the reply, for fill-in-the-middle.")]

@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Annotated, Required
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, StrictInt, with_config
+from pydantic import Field, StrictInt
 
 from llamasrv import AsyncStream, Event, Logprob
-from llamasrv._options import STRICT_KEYS, only
+from llamasrv._options import only
 from llamasrv.api.options import Alternatives, CompletionOptions, SharedOptions
 from llamasrv.api.output.openai_format import envelope
 from llamasrv.engine.output.detokenizer import Detokenizer
@@ -28,7 +28,6 @@ router = APIRouter()
 DEFAULT_MAX_TOKENS = 16
 
 
-@with_config(STRICT_KEYS)
 class CompletionBody(CommonFields, SharedOptions, total=False):
     prompt: Required[
         Annotated[str | list[str] | list[StrictInt] | list[list[StrictInt]], Field(examples=["Once upon a time"])]

@@ -11,7 +11,7 @@ from pydantic import Field, StrictInt, with_config
 from typing_extensions import TypedDict
 
 from llamasrv import native
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.errors import RequestError
 from llamasrv.server.http.encoding import LazyList
 from llamasrv.server.http.responses import Json, cancel_on_disconnect, json_response, lazy_json_response
@@ -26,8 +26,7 @@ router = APIRouter()
 Truncate = Annotated[bool, Field(description="Cut a text that exceeds the context length, instead of refusing it.")]
 
 
-@with_config(STRICT_KEYS)
-class EmbeddingBody(TypedDict, total=False):
+class EmbeddingBody(StrictDict, total=False):
     input: Required[Annotated[str | list[str] | list[StrictInt] | list[list[StrictInt]], Field(examples=["Hello"])]]
     model: str
     encoding_format: Literal["float", "base64"]
@@ -43,8 +42,7 @@ class Document(TypedDict):
     text: str
 
 
-@with_config(STRICT_KEYS)
-class RerankBody(TypedDict, total=False):
+class RerankBody(StrictDict, total=False):
     query: Required[str]
     documents: Required[Annotated[list[str | Document], Field(min_length=1, max_length=MAX_INPUTS)]]
     model: str

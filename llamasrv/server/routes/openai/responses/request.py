@@ -6,11 +6,11 @@ import json
 import re
 from typing import Annotated, Any, Literal, Required
 
-from pydantic import Field, with_config
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from llamasrv import JsonSchema
-from llamasrv._options import STRICT_KEYS, only
+from llamasrv._options import StrictDict, only
 from llamasrv.api.options import MAX_TOP_LOGPROBS, ChatOptions, LoraScale
 from llamasrv.chat.tools.toolset import MAX_TOOLS
 from llamasrv.errors import RequestError
@@ -37,14 +37,12 @@ class TextFormat(NamedSchema, total=False):
     type: Required[Literal["text", "json_object", "json_schema"]]
 
 
-@with_config(STRICT_KEYS)
-class TextConfig(TypedDict, total=False):
+class TextConfig(StrictDict, total=False):
     format: TextFormat | None
     verbosity: Advice
 
 
-@with_config(STRICT_KEYS)
-class Reasoning(TypedDict, total=False):
+class Reasoning(StrictDict, total=False):
     effort: str | None
     summary: Annotated[str | None, Field(description="The thinking comes whole, as `content`, and has no summary.")]
     context: Advice
@@ -63,7 +61,6 @@ class AllowedTools(TypedDict, total=False):
     tools: Required[Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)]]
 
 
-@with_config(STRICT_KEYS)
 class ResponseBody(SamplingOptions, total=False):
     input: Annotated[str | list[dict[str, Any]], Field(examples=["Hello"])]
     model: str
