@@ -21,7 +21,7 @@ from llamasrv.server.http.admission import AdmissionLimits
 from llamasrv.server.http.auth import CrossOriginGuard, require_key, require_key_or_password
 from llamasrv.server.http.executors import create_executors
 from llamasrv.server.http.middleware import RequestMiddleware
-from llamasrv.server.http.responses import error_response
+from llamasrv.server.http.responses import describe_error, json_response
 from llamasrv.server.metrics import Metrics
 from llamasrv.server.protocol.fields import ChatBody
 from llamasrv.server.protocol.validation import validate
@@ -34,19 +34,18 @@ from llamasrv.server.routes import (
     extras,
     health,
     llamacpp,
-    loading,
-    metrics,
+    models,
+    monitoring,
     ollama,
     page_data,
-    tracing,
 )
-from llamasrv.server.routes.openai import chat_completions, completions, embeddings, model_list, responses
+from llamasrv.server.routes.openai import chat_completions, completions, embeddings, responses
 from llamasrv.server.routes.openai.responses.store import ResponseStore
 from llamasrv.server.settings import ServerOptions
 
 AUTHENTICATED_ROUTES = (
-    *(chat_completions, completions, responses, embeddings, model_list),
-    *(anthropic, ollama, llamacpp, aliases, extras, loading, metrics, page_data, tracing),
+    *(chat_completions, completions, responses, embeddings, models),
+    *(anthropic, ollama, llamacpp, aliases, extras, monitoring, page_data),
 )
 
 
@@ -78,10 +77,10 @@ class App(FastAPI):
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    """Respond with `error`. The path decides its format, as a 403 or 404 reaches no route."""
-    if request.scope["path"].removeprefix(request.scope["root_path"]).startswith("/api/"):
-        return ollama.error_response(error)
-    return await error_response(request, error)
+    """Respond with `error` in OpenAI's format or Ollama's. The path decides, as a 403 or 404 reaches no route."""
+    status, fields = describe_error(error)
+    is_ollama = request.scope["path"].removeprefix(request.scope["root_path"]).startswith("/api/")
+    return json_response({"error": fields["message"] if is_ollama else fields}, status, getattr(error, "headers", None))
 
 
 @asynccontextmanager
@@ -102,7 +101,7 @@ def create_app(registry: ModelRegistry, options: ServerOptions) -> FastAPI:
     app.state.admission_limits = AdmissionLimits(options["max_queue"], registry.slots)
     app.state.metrics = Metrics(registry.models)
     app.state.executors, app.state.encoding_lock = create_executors(), asyncio.Lock()
-    app.state.responses, app.state.live_trace = ResponseStore(), tracing.LiveTrace(registry)
+    app.state.responses, app.state.live_trace = ResponseStore(), monitoring.LiveTrace(registry)
     for kind in (LlamasrvError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     app.include_router(health.router)

@@ -70,12 +70,6 @@ def describe_error(error: Exception) -> tuple[int, Json]:
     return status, {"message": message, "type": kind, "param": param, "code": code}
 
 
-async def error_response(request: Request, error: Exception) -> Response:
-    """The application's exception handler: respond with `error` in OpenAI's format."""
-    status, fields = describe_error(error)
-    return json_response({"error": fields}, status, getattr(error, "headers", None))
-
-
 async def cancel_on_disconnect(request: Request, work: Awaitable[T]) -> T:
     """Await `work`, but cancel it if the client disconnects. Any body that is still unread is dropped."""
     task = asyncio.ensure_future(work)

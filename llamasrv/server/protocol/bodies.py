@@ -18,7 +18,7 @@ from llamasrv.api.options import MAX_CHOICES
 from llamasrv.errors import RequestError
 from llamasrv.server.http.executors import MAX_PLAIN_BYTES, count_choices, kind_of
 from llamasrv.server.http.request_context import request_context
-from llamasrv.server.protocol.ignored import ignored_fields
+from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.protocol.spellings import respell
 from llamasrv.server.protocol.validation import MAX_UNKNOWN, UnknownFields, validate
 
@@ -53,7 +53,7 @@ async def read_body(request: Request, kind: type[T]) -> T:
     else:
         body, unknown = await asyncio.get_running_loop().run_in_executor(executors["parsing"], _without_gc, read)
     for name, known in unknown.items():
-        ignored_fields(request).add(name, known)
+        note_ignored(request, name, known=known)
     # Preparing thousands of choices takes the GIL from the engine, so they get their place in the queue before that.
     if 1 < (n_choices := count_choices(body)) <= MAX_CHOICES:
         request_context(request).reservation.reserve_sequences(n_choices)

@@ -36,7 +36,7 @@ Unsupported = SkipJsonSchema[Any]
 """A field that would make the reply wrong if it were ignored. Declare it as `Annotated[Unsupported, refused(...)]`."""
 
 ANY_OBJECT = {"type": "object"}
-# The inputs of one request for embeddings.
+# OpenAI's limit on the inputs to embed at once. The response grows by a whole vector for each, however short.
 MAX_INPUTS = 2048
 _OPAQUE_FIELD = re.compile("encrypted_.*|id|.*_id|signature|cache_control")
 _BASE64 = re.compile(r"\A(?:data:[^,]{0,99},)?[\w+/-]{1000}", re.ASCII)
@@ -147,6 +147,13 @@ def output_constraint(body: CommonFields) -> JsonSchema | Regex | Choices | Gbnf
     if len(constraints) > 1:
         raise RequestError(f"Give only one of {' and '.join(constraints)}.", next(iter(constraints)))
     return next(iter(constraints.values()), None)
+
+
+def logprobs_option(body: Mapping[str, Any]) -> int | None:
+    """Return the Python API's `logprobs` for a body whose `logprobs` is a switch and `top_logprobs` a count."""
+    if body.get("top_logprobs") and not body.get("logprobs"):
+        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    return body.get("top_logprobs", 0) if body.get("logprobs") else None
 
 
 def hosted_as_text(item: Json) -> Json:

@@ -55,7 +55,7 @@ class IgnoredFields:
         self.names: list[str] = []
         self._length = 0
 
-    def add(self, name: str, known: Sequence[str] = ()) -> None:
+    def add(self, name: str, known: Sequence[str]) -> None:
         """Report `name`. `known` has the names that its object may have."""
         if self._length > MAX_HEADER_LENGTH or (name := _escaped(name)) in self.names:
             return
@@ -77,16 +77,10 @@ class IgnoredFields:
         return headers
 
 
-def ignored_fields(request: Request) -> IgnoredFields:
-    """Return the list that `RequestMiddleware` gave the request."""
-    found: IgnoredFields = request.state.ignored_fields
-    return found
+def note_ignored(request: Request, *names: str, known: Sequence[str] = ()) -> None:
+    """Report fields that are not acted on. This never fails a request, even with `--strict-fields`.
 
-
-def note_ignored(request: Request, *names: str) -> None:
-    """Report fields that a route knows, and does not act on. They never fail a request, even with `--strict-fields`.
-
-    Call it before the response begins, or the names reach only the log.
+    Call it before the response begins, or the names reach only the log. The log suggests the nearest of `known`.
     """
     for name in names:
-        ignored_fields(request).add(name)
+        request.state.ignored_fields.add(name, known)

@@ -6,9 +6,11 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 
+from fastapi import Request, Response
+
 from llamasrv import AsyncStream, Choice, Event, Result
-from llamasrv.server.http.encoding import PIECE_BYTES, sse
-from llamasrv.server.http.responses import DONE, Json
+from llamasrv.server.http.encoding import PIECE_BYTES, LazyList, sse
+from llamasrv.server.http.responses import DONE, Json, lazy_json_response
 from llamasrv.server.protocol.fields import CommonFields
 
 # The logprobs in one chunk of a stream, alternatives included.
@@ -85,6 +87,11 @@ def _split_logprobs(event: Event) -> Iterator[Event]:
     for start in range(size, len(entries), size):
         finish_reason = event.finish_reason if start + size >= len(entries) else None
         yield Event(event.choice, logprobs=entries[start : start + size], finish_reason=finish_reason)
+
+
+def whole_response(request: Request, head: Json, choices: LazyList, result: Result) -> Response:
+    """Return a completion that is not streamed."""
+    return lazy_json_response(request, {**head, "choices": choices, "usage": usage(result), "timings": timings(result)})
 
 
 def final_chunks(head: Json, final: Json, result: Result, body: CommonFields) -> bytes:

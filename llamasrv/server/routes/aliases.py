@@ -5,7 +5,8 @@ from __future__ import annotations
 from fastapi import APIRouter
 
 from llamasrv.server.http.auth import AnyContentTypeRoute
-from llamasrv.server.routes.openai import chat_completions, embeddings, model_list, responses
+from llamasrv.server.routes import models
+from llamasrv.server.routes.openai import chat_completions, embeddings, responses
 
 # `/completions` and `/embeddings` are not among them, since llama-server has formats of its own there.
 ALIASES = (
@@ -15,7 +16,7 @@ ALIASES = (
     ("POST", "/rerank", embeddings.rerank),
     ("POST", "/reranking", embeddings.rerank),
     ("POST", "/v1/reranking", embeddings.rerank),
-    ("GET", "/models", model_list.list_models),
+    ("GET", "/models", models.list_models),
 )
 
 router = APIRouter(route_class=AnyContentTypeRoute)

@@ -11,7 +11,7 @@ from llamasrv._options import StrictDict
 from llamasrv.server.http.responses import json_response
 from llamasrv.server.protocol.bodies import read_body
 from llamasrv.server.routes import dependencies
-from llamasrv.server.routes.openai.model_list import list_models
+from llamasrv.server.routes.models import list_models
 
 router = APIRouter(include_in_schema=False)
 router.add_api_route("/page/models", list_models)

@@ -30,7 +30,7 @@ class CompletionFields(CommonFields, SharedOptions, total=False):
     return_tokens: bool
     response_fields: Annotated[
         list[Annotated[str, Field(max_length=256)]],
-        Field(max_length=64, description="CompletionReply with only these, such as `timings/prompt_n`."),
+        Field(max_length=64, description="Reply with only these, such as `timings/prompt_n`."),
     ]
     n_indent: Annotated[int, Field(ge=0, le=2**16, description="End at a line with less indentation than this.")]
     t_max_predict_ms: Annotated[

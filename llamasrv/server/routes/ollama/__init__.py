@@ -5,11 +5,11 @@ from __future__ import annotations
 from fastapi import APIRouter, HTTPException
 
 from llamasrv.server.routes.ollama import embeddings, generation, model_list
-from llamasrv.server.routes.ollama.protocol import ERROR_RESPONSES, error_response
 
-__all__ = ["error_response", "router"]
+_ERROR = {"type": "object", "required": ["error"], "properties": {"error": {"type": "string"}}}
+_ERROR_RESPONSE = {"description": "An error", "content": {"application/json": {"schema": _ERROR}}}
 
-router = APIRouter(responses=ERROR_RESPONSES)
+router = APIRouter(responses={"4XX": _ERROR_RESPONSE, "5XX": _ERROR_RESPONSE})
 for routes in (generation, embeddings, model_list):
     router.include_router(routes.router)
 

@@ -1,32 +1,23 @@
-"""What Ollama's routes share: model names, the error format, and streams of newline-delimited JSON (NDJSON)."""
+"""What Ollama's routes share: model names, options and times."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import Collection
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Annotated, Any
 
-from fastapi import Request, Response
+from fastapi import Request
 from pydantic import Field
 
 from llamasrv._options import StrictDict
-from llamasrv.server.http.encoding import json_parts, pieces
-from llamasrv.server.http.responses import describe_error, event_stream, json_response
 from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.registry.model_registry import registry
 from llamasrv.server.registry.specs import MAX_NAME_CHARACTERS
 
 DEFAULT_TAG = ":latest"
-NDJSON = "application/x-ndjson"
 # More than the response's header can list.
 _MAX_REPORTED_OPTIONS = 256
-
-_ERROR = {"type": "object", "required": ["error"], "properties": {"error": {"type": "string"}}}
-ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
-    statuses: {"description": "An error", "content": {"application/json": {"schema": _ERROR}}}
-    for statuses in ("4XX", "5XX")
-}
 
 ModelName = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS + len(DEFAULT_TAG))]
 
@@ -71,23 +62,3 @@ def timestamp(seconds: float | None = None) -> str:
 
 def nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
-
-
-def error_response(error: Exception) -> Response:
-    """Return `error` in Ollama's format."""
-    status, fields = describe_error(error)
-    return json_response({"error": fields["message"]}, status, getattr(error, "headers", None))
-
-
-def line(document: Any) -> bytes:
-    """Encode one line of a stream."""
-    return b"".join(pieces([*json_parts(document), b"\n"]))
-
-
-def line_stream(request: Request, lines: AsyncGenerator[bytes, None], keep_alive: Callable[[], bytes]) -> Response:
-    """Stream `lines`, and the result of `keep_alive` at each `ping_interval`. An error becomes the last line."""
-
-    def error_line(error: Exception) -> bytes:
-        return line({"error": describe_error(error)[1]["message"]})
-
-    return event_stream(request, lines, error_line, media_type=NDJSON, ping=keep_alive)

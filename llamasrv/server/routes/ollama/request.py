@@ -16,7 +16,7 @@ from llamasrv.api.options import MAX_TOP_LOGPROBS
 from llamasrv.errors import RequestError
 from llamasrv.server.http.request_context import request_context
 from llamasrv.server.http.responses import Json
-from llamasrv.server.protocol.fields import ANY_OBJECT
+from llamasrv.server.protocol.fields import ANY_OBJECT, logprobs_option
 from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.routes.ollama.protocol import ModelFields, read_options
 
@@ -87,10 +87,8 @@ def generation_options(request: Request, body: GenerationFields) -> Json:
     note_ignored(request, *filter(body.get, ("truncate", "shift")))
     if (limit := checked(_Limit, {"num_predict": options.pop("num_predict", 0)})["num_predict"]) > 0:
         options["max_tokens"] = limit
-    if body.get("logprobs"):
-        options["logprobs"] = body.get("top_logprobs", 0)
-    elif body.get("top_logprobs"):
-        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    if (logprobs := logprobs_option(body)) is not None:
+        options["logprobs"] = logprobs
     return options
 
 

@@ -11,12 +11,12 @@ from pydantic_core import from_json
 
 from llamasrv import AsyncStream, Event, Logprob, Result
 from llamasrv.api.output.openai_format import scored_token
-from llamasrv.server.http.encoding import LazyList
+from llamasrv.server.http.encoding import LazyList, json_parts, pieces
 from llamasrv.server.http.request_context import request_context
-from llamasrv.server.http.responses import Json, lazy_json_response
+from llamasrv.server.http.responses import Json, describe_error, event_stream, lazy_json_response
 from llamasrv.server.protocol.replies import encode_stream
 from llamasrv.server.routes import dependencies
-from llamasrv.server.routes.ollama.protocol import line, line_stream, nanoseconds, timestamp
+from llamasrv.server.routes.ollama.protocol import nanoseconds, timestamp
 
 
 class OllamaReply:
@@ -52,20 +52,20 @@ class OllamaReply:
         def encode(event: Event) -> bytes:
             data = b""
             if event.text or event.reasoning or event.logprobs:
-                data = line(self._document(event.text, event.reasoning, logprobs=event.logprobs))
+                data = _line(self._document(event.text, event.reasoning, logprobs=event.logprobs))
             if event.finish_reason:
                 result, self._is_done = stream.result, True
                 # Calls are never sent in pieces, and some clients read only the statistics from the last line.
-                data += line(self._document(calls=calls)) if (calls := _tool_calls(result)) else b""
-                data += line(self._document() | final_fields(result))
+                data += _line(self._document(calls=calls)) if (calls := _tool_calls(result)) else b""
+                data += _line(self._document() | final_fields(result))
             return data
 
         def keep_alive() -> bytes:
             # Clients parse every line, a blank one too, so the only filler is a part without text.
-            return b"" if self._is_done else line(self._document())
+            return b"" if self._is_done else _line(self._document())
 
         lines = encode_stream(await dependencies.start(self._request, stream), encode)
-        return line_stream(self._request, lines, keep_alive)
+        return event_stream(self._request, lines, _error_line, media_type="application/x-ndjson", ping=keep_alive)
 
     def _document(
         self, text: str = "", thinking: str = "", calls: Sequence[Json] = (), logprobs: Sequence[Logprob] = ()
@@ -94,6 +94,15 @@ class OllamaReply:
             "eval_count": result.usage.completion_tokens,
             "eval_duration": max(1, nanoseconds(result.timings.decode)),
         }
+
+
+def _line(document: Json) -> bytes:
+    """Encode one line of a stream of newline-delimited JSON."""
+    return b"".join(pieces([*json_parts(document), b"\n"]))
+
+
+def _error_line(error: Exception) -> bytes:
+    return _line({"error": describe_error(error)[1]["message"]})
 
 
 def _tool_calls(result: Result) -> list[Json]:

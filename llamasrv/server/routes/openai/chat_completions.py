@@ -11,13 +11,12 @@ from llamasrv import AsyncStream, Choice, Event
 from llamasrv._options import only
 from llamasrv.api.options import ChatOptions
 from llamasrv.api.output.openai_format import chat_delta, chat_logprobs, envelope, scored_token
-from llamasrv.errors import RequestError
 from llamasrv.server.http.encoding import LazyList, sse
-from llamasrv.server.http.responses import Json, event_stream, lazy_json_response
+from llamasrv.server.http.responses import Json, event_stream
 from llamasrv.server.protocol.bodies import documented, read_body
-from llamasrv.server.protocol.fields import ChatBody, output_constraint
+from llamasrv.server.protocol.fields import ChatBody, logprobs_option, output_constraint
 from llamasrv.server.protocol.ignored import note_ignored
-from llamasrv.server.protocol.replies import encode_stream, final_chunks, probabilities, timings, usage
+from llamasrv.server.protocol.replies import encode_stream, final_chunks, probabilities, whole_response
 from llamasrv.server.protocol.validation import MAX_UNKNOWN
 from llamasrv.server.routes import dependencies
 
@@ -41,10 +40,7 @@ async def create_chat_completion(request: Request) -> Response:
         return event_stream(request, _chunks(await dependencies.start(request, stream), header, body))
     result = await dependencies.wait(request, stream)
     choices = LazyList(lambda index: _choice(index, result.choices[index], body), range(len(result.choices)))
-    header = envelope("chatcmpl", "chat.completion", model)
-    return lazy_json_response(
-        request, {**header, "choices": choices, "usage": usage(result), "timings": timings(result)}
-    )
+    return whole_response(request, envelope("chatcmpl", "chat.completion", model), choices, result)
 
 
 def _unused_fields(body: ChatBody) -> list[str]:
@@ -56,15 +52,11 @@ def _unused_fields(body: ChatBody) -> list[str]:
 
 def _options(body: ChatBody, overrides: dependencies.Overrides) -> ChatOptions:
     """Translate the body into the options of the Python API."""
-    if body.get("top_logprobs") and not body.get("logprobs"):
-        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     predicted = body["prediction"]["content"] if "prediction" in body else ""
     return only(ChatOptions, {**body, **overrides}) | {
         "max_tokens": body.get("max_completion_tokens", body.get("max_tokens")),
-        "logprobs": body.get("top_logprobs", 0) if body.get("logprobs") else None,
-        "prediction": predicted
-        if isinstance(predicted, str)
-        else "".join(delta_choice["text"] for delta_choice in predicted),
+        "logprobs": logprobs_option(body),
+        "prediction": predicted if isinstance(predicted, str) else "".join(part["text"] for part in predicted),
     }
 
 

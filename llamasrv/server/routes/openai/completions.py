@@ -16,10 +16,10 @@ from llamasrv.api.output.openai_format import envelope
 from llamasrv.engine.output.detokenizer import Detokenizer
 from llamasrv.errors import RequestError
 from llamasrv.server.http.encoding import LazyList, sse
-from llamasrv.server.http.responses import Json, event_stream, lazy_json_response
+from llamasrv.server.http.responses import Json, event_stream
 from llamasrv.server.protocol.bodies import documented, read_body
 from llamasrv.server.protocol.fields import CommonFields, output_constraint
-from llamasrv.server.protocol.replies import encode_stream, final_chunks, probabilities, timings, usage
+from llamasrv.server.protocol.replies import encode_stream, final_chunks, probabilities, whole_response
 from llamasrv.server.routes import dependencies
 
 router = APIRouter()
@@ -59,10 +59,7 @@ async def create_completion(request: Request) -> Response:
         logprobs = _logprobs(choice.logprobs, Detokenizer(), body)
         return _choice(index, choice.text, logprobs, choice.finish_reason) | probabilities(choice)
 
-    choices = LazyList(whole_choice, range(len(result.choices)))
-    return lazy_json_response(
-        request, {**header, "choices": choices, "usage": usage(result), "timings": timings(result)}
-    )
+    return whole_response(request, header, LazyList(whole_choice, range(len(result.choices))), result)
 
 
 def _choice(index: int, text: str, logprobs: Json | None, finish_reason: str | None) -> Json:

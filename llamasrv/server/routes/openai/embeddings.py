@@ -21,7 +21,6 @@ from llamasrv.server.routes import dependencies
 
 router = APIRouter()
 
-# OpenAI's limit. The response grows by a whole vector for each input, however short.
 
 Truncate = Annotated[bool, Field(description="Cut a text that exceeds the context length, instead of refusing it.")]
 

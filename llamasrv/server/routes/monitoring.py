@@ -1,4 +1,4 @@
-"""`/extras/trace/start` and `/extras/trace/stop`, which record a running server for `llamasrv profile trace`."""
+"""`/metrics`, and `/extras/trace/start` and `stop`, which record a running server for `llamasrv profile trace`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.responses import PlainTextResponse
 
 from llamasrv import LLM
 from llamasrv._options import StrictDict
@@ -62,6 +63,16 @@ class LiveTrace:
                 self._observing.close()
                 models = Path(root).iterdir()
                 return {one.name: {file.name: file.read_text() for file in one.glob("*.jsonl")} for one in models}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def scrape(request: Request) -> Response:
+    """The server's metrics in Prometheus's text format."""
+    # Imported at the first scrape, so that a server which nobody scrapes starts sooner.
+    from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, generate_latest
+
+    text = generate_latest(request.app.state.metrics) + generate_latest(PROCESS_COLLECTOR)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.post("/extras/trace/start", openapi_extra=documented(TraceBody))

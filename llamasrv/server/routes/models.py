@@ -1,4 +1,4 @@
-"""`/models/load` and `/models/unload`, as in llama-server's router mode."""
+"""OpenAI's `/v1/models`, and `/models/load` and `/models/unload` as in llama-server's router mode."""
 
 from __future__ import annotations
 
@@ -18,6 +18,19 @@ router = APIRouter()
 
 class ModelBody(StrictDict, total=False):
     model: str
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> Response:
+    """Every model and LoRA adapter. Listing them loads none."""
+    models = registry(request)
+    return json_response({"object": "list", "data": list(map(models.card, models.names))})
+
+
+@router.get("/v1/models/{name:path}")
+async def retrieve_model(request: Request, name: str) -> Response:
+    """A server with one model and no adapters answers to any name."""
+    return json_response(registry(request).card(name))
 
 
 @router.post("/models/load", openapi_extra=documented(ModelBody))
