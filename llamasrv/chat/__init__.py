@@ -3,11 +3,10 @@
 Start at `format.ChatFormat`. Nothing in this package does I/O.
 """
 
-from llamasrv.chat.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
 from llamasrv.chat.format import ChatFormat, ChatPrompt
 from llamasrv.chat.functions import FunctionTool, function_tool
 from llamasrv.chat.options import Choices, Gbnf, JsonSchema, Output, PromptOptions, Regex
-from llamasrv.chat.parser import Parser
+from llamasrv.chat.parser import Event, Parser, ReasoningDelta, TextDelta, ToolCallDelta
 from llamasrv.chat.prompt.images import ImagePart
 
 __all__ = [

@@ -72,11 +72,6 @@ class ChatFormat:
         self._compiler_lock = threading.Lock()
         self._built_compiler: ConstraintCompiler | None = None
 
-    @property
-    def tool_format_name(self) -> str:
-        """The name of the syntax in which the model calls tools."""
-        return self._for_tools.tool_format_name if self._for_tools else self._tool_format.name
-
     def thinks(self, *, with_tools: bool = False) -> bool:
         """Return whether the template has reasoning."""
         return self._for_tools.thinks() if with_tools and self._for_tools else self._reasoning is not None

@@ -11,10 +11,9 @@ import re
 import secrets
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
-
-from llamasrv.chat.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
 
 T = TypeVar("T")
 ParseCoroutine = Generator[None, None, T]
@@ -23,6 +22,36 @@ ParseFunction = Callable[["Scanner"], ParseCoroutine[None]]
 Sink = Callable[[str], object]
 
 _JSON_STRUCTURE = re.compile(r'["\\{}\[\]]')
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    """The next piece of the answer."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta:
+    """The next piece of the reasoning that comes before the answer."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """The next piece of the tool call at `index`.
+
+    Only a call's first delta has `id` and `name`. The `arguments` of all its deltas concatenate to JSON.
+    """
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+Event = TextDelta | ReasoningDelta | ToolCallDelta
 
 
 class Parser:

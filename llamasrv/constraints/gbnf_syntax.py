@@ -60,14 +60,13 @@ class _Lexeme:
 
 
 class ParsedGbnf:
-    """A grammar's rules, and where each starts in its text. Raises `RequestError` for one that is malformed."""
+    """A grammar's rules. Raises `RequestError` for one that is malformed."""
 
     def __init__(self, text: str, vocab: native.Vocab) -> None:
         if not isinstance(text, str) or len(text) > MAX_GBNF_BYTES:
             raise RequestError(f"grammar must be GBNF text of at most {MAX_GBNF_BYTES:,} characters", "grammar")
         text = text.removeprefix("\ufeff")
         self.rules: Rules = {}
-        self.positions: dict[str, int] = {}
         self._text = text
         self._vocab = vocab
         self._size = 0
@@ -87,7 +86,6 @@ class ParsedGbnf:
             if name.kind != "name" or self._unread.pop().text != "::=":
                 self.refuse(name.position, "expected a rule, such as `name ::= ...`")
             self.rules[name.text] = self._alternatives(0)
-            self.positions[name.text] = name.position
             if self._peek().kind not in ("newline", "end"):
                 self.refuse(self._peek().position, f"unexpected `{self._peek().text}`")
         for used, position in self._uses.items():
@@ -157,7 +155,7 @@ class ParsedGbnf:
         alternatives = self._alternatives(depth + 1)
         if self._unread.pop().text != ")":
             self.refuse(part.position, "this `(` is never closed")
-        return [self._add_rule(alternatives, part)]
+        return [self._add_rule(alternatives)]
 
     def _tokens(self, part: _Lexeme) -> Characters:
         """Return the tokens of `<text>` or `<[id,id-id]>`, or after `!` all others. None of them ends generation."""
@@ -183,12 +181,12 @@ class ParsedGbnf:
             self.refuse(part.position, f"the bounds of a repetition must be in order, and at most {MAX_REPETITIONS}")
         self._count_symbols((1 + len(symbols) // 16) * (max_count or min_count + 1), part)
         if len(symbols) > 1 or isinstance(item := symbols[0], Repeat):
-            item = self._add_rule([symbols], part)
+            item = self._add_rule([symbols])
         return Repeat(item, min_count, max_count)
 
-    def _add_rule(self, alternatives: list[list[Symbol]], part: _Lexeme) -> str:
+    def _add_rule(self, alternatives: list[list[Symbol]]) -> str:
         name = f"({len(self.rules)})"
-        self.rules[name], self.positions[name] = alternatives, part.position
+        self.rules[name] = alternatives
         return name
 
     def _count_symbols(self, symbols: int, part: _Lexeme) -> None:

@@ -95,7 +95,7 @@ def family(request, sources, tmp_path_factory):
 
 
 def test_calls_are_constrained_and_parsed_in_the_templates_own_syntax(family):
-    assert family.chat.tool_format_name != "generic"
+    assert not family.chat.describe_tools().startswith("generic: ")
     search = ("search", dict(reversed(ARGUMENTS.items())) | {"query": 'a "b" \\ {c}: [d],\n<e> '})
     calls = [search, ("now", {})] if family.chat._tool_format.syntax.separator is not None else [search]
     family.check(calls, tool_choice="required")

@@ -77,7 +77,7 @@ def harness(request, formats, vocabs):
 def test_a_rendered_call_parses_back_at_every_split(harness):
     calls = [("search", ARGUMENTS), ("now", {})][: 1 + harness.family.parallel]
     text, turn = harness.rendered_calls(*calls), harness.turn()
-    assert harness.chat.tool_format_name == harness.family.format
+    assert harness.chat.describe_tools().startswith(f"{harness.family.format}: ")
     for chunks in [text, *([text[:cut], text[cut:]] for cut in range(len(text)))]:
         reply = parse(turn, chunks)
         assert (reply.text, reply.reasoning, reply.decoded) == ("", "", calls)
@@ -380,7 +380,7 @@ def test_a_python_call_may_use_either_quote(formats, vocabs):
 def test_a_named_format_replaces_the_templates_own(vocabs, sources):
     chat = ChatFormat(vocabs("qwen35"), sources("Qwen3-Coder"), tool_format="hermes")
     prompt = vocabs("qwen35").decode(chat.prepare(history([("now", {})]), PromptOptions(TOOLS)).tokens, special=True)
-    assert chat.tool_format_name == "hermes"
+    assert chat.describe_tools().startswith("hermes: ")
     assert '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>' in prompt
     with pytest.raises(RequestError, match="tool_format must be one of"):
         ChatFormat(vocabs("qwen35"), None, tool_format="unknown")

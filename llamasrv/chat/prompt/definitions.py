@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from llamasrv.chat.prompt.marks import Marks, renders_whole
-from llamasrv.chat.prompt.template import Template
+from llamasrv.chat.prompt.template import Template, tojson
 from llamasrv.chat.tools.repair import repair
 from llamasrv.constraints.schema.tree import MAX_SCHEMA_DEPTH, NESTING, Node, lookup, walk
 
@@ -169,7 +169,7 @@ def _as_text(node: Node) -> Node:
         return str(given[0] if isinstance(given, list) and given else given)
 
     schema = {keyword: value for keyword, value in node.items() if keyword != "description"}
-    reduced = {"type": type_of(node), "description": _joined(node.get("description", ""), f"Schema: {_dump(schema)}")}
+    reduced = {"type": type_of(node), "description": _joined(node.get("description", ""), f"Schema: {tojson(schema)}")}
     return reduced | ({"items": {"type": type_of(node.get("items"))}} if reduced["type"] == "array" else {})
 
 
@@ -179,13 +179,13 @@ def _without_keywords(function: Function) -> Function:
     function = _described(function)
     kept = {name: node for name, node in function["parameters"]["properties"].items() if name not in moved}
     function["parameters"]["properties"] = kept
-    return _with_note(function, f"It also takes these parameters: {_dump(moved)}") if moved else function
+    return _with_note(function, f"It also takes these parameters: {tojson(moved)}") if moved else function
 
 
 def _in_description(function: Function) -> Function:
     """Move the whole schema to the tool's description."""
     emptied = {**function, "parameters": {"type": "object", "properties": {}}}
-    return _with_note(emptied, f"Its parameters have this schema: {_dump(function['parameters'])}")
+    return _with_note(emptied, f"Its parameters have this schema: {tojson(function['parameters'])}")
 
 
 def _with_note(function: Function, note: str) -> Function:
@@ -195,10 +195,6 @@ def _with_note(function: Function, note: str) -> Function:
 def _joined(text: Any, more: Any) -> str:
     # A space joins them, because some templates write a description as a comment of one line.
     return str(text) if str(more) in str(text) else f"{text} {more}".strip()
-
-
-def _dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 # From the least changed to the most.

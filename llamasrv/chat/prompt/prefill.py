@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable
-from typing import Literal, NamedTuple, NoReturn, Protocol
+from typing import Literal, NoReturn, Protocol
 
 from llamasrv.chat.options import PromptOptions
 from llamasrv.chat.prompt.template import Message
@@ -18,13 +18,6 @@ class Render(Protocol):
     def __call__(self, chat: list[Message], *, add_generation_prompt: bool = True) -> str: ...
 
 
-class RenderedPrompt(NamedTuple):
-    """A prompt, and the part of the assistant's message that it ends inside, if any."""
-
-    text: str
-    ends_in: Literal["reasoning", "answer"] | None = None
-
-
 def render_prompt(
     chat: list[Message],
     options: PromptOptions,
@@ -32,13 +25,14 @@ def render_prompt(
     answer_header: str,
     render: Render,
     escape: Callable[[str], str],
-) -> RenderedPrompt:
+) -> tuple[str, Literal["reasoning", "answer"] | None]:
     """Render `chat` for a new assistant message or, under `continue_final_message`, for the rest of the last one.
 
+    Returns the prompt, and the part of the assistant's message that it ends inside, if any.
     The message's trailing whitespace stays, even if the template trims, so that it and the reply join up exactly.
     """
     if not options.continue_final_message:
-        return RenderedPrompt(render(chat))
+        return render(chat), None
     *history, final = chat
     if final["role"] != "assistant" or not history:
         _refuse("needs a conversation that ends with an assistant message, after at least one other")
@@ -47,8 +41,8 @@ def render_prompt(
     thought, answer = _read_final(final, reasoning)
     if answer is None:
         if reasoning is None or thought is None:
-            return RenderedPrompt(render(history))
-        return RenderedPrompt(_open_block(render(history), reasoning) + escape(thought), "reasoning")
+            return render(history), None
+        return _open_block(render(history), reasoning) + escape(thought), "reasoning"
     if options.output is not None or options.tool_choice not in ("auto", "none"):
         demand = "structured output" if options.output is not None else "a required tool call"
         _refuse(f"cannot continue an answer under {demand}, which starts at its first character. Leave out one of them")
@@ -59,7 +53,7 @@ def render_prompt(
         # counts, as it is the usual way to skip reasoning.
         closing = reasoning.newline + reasoning.end + reasoning.suffix + answer_header
         prompt = _open_block(render(history), reasoning) + escape(thought.rstrip("\n")) + closing + escape(answer)
-    return RenderedPrompt(prompt, "answer")
+    return prompt, "answer"
 
 
 def _read_final(message: Message, reasoning: ReasoningFormat | None) -> tuple[str | None, str | None]:

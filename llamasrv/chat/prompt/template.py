@@ -16,6 +16,7 @@ from jinja2 import ext, nodes, parser, runtime, sandbox
 from llamasrv.errors import RequestError
 
 Message = dict[str, Any]
+_Adapter = Callable[[Message], Message]
 
 MAX_RENDER_SECONDS = 5
 MAX_PROMPT_CHARACTERS = 64 << 20
@@ -92,39 +93,27 @@ class Template:
     @cached_property
     def _needs_content_parts(self) -> bool:
         """Whether content must be a list of parts: some vision models' templates ignore a string."""
-
-        def is_rendered(message: Message) -> bool:
-            with suppress(RequestError):
-                return _PROBE in self._execute({"messages": [message], "tools": self._empty_tools})
-            return False
-
         (message,) = _chat(user=_PROBE)
-        return not is_rendered(message) and is_rendered(_with_content_parts(message))
+        return _PROBE not in self._probe_as_is(message) and _PROBE in self._probe_as_is(_with_content_parts(message))
 
     @cached_property
-    def _assistant_adapter(self) -> Callable[[Message], Message]:
+    def _assistant_adapter(self) -> _Adapter:
         """The change that an assistant's message needs, if any, before the template will render its calls."""
         function = {"name": _PROBE, "arguments": {"a": 1}}
         call = {"id": "a1b2c3d4e", "type": "function", "function": function}
         message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        for adapt in (dict, _with_reasoning, _with_text_arguments, _with_text_arguments_only):
-            with suppress(RequestError):
-                if _PROBE in self._execute(
-                    {"messages": [*_chat(user="a"), adapt(message)], "tools": self._empty_tools}
-                ):
-                    return adapt
-        return dict
+        forms: list[_Adapter] = [dict, _with_reasoning, _with_text_arguments, _with_text_arguments_only]
+        return next((adapt for adapt in forms if _PROBE in self._probe_as_is(*_chat(user="a"), adapt(message))), dict)
 
     @cached_property
-    def _reasoning_adapter(self) -> Callable[[Message], Message]:
+    def _reasoning_adapter(self) -> _Adapter:
         """The change that an assistant's message needs, if any, before the template will render its reasoning."""
         message = {"role": "assistant", "content": "b", "reasoning_content": _PROBE}
         for adapt in (dict, _with_thinking_field, _with_thinking_part):
-            with suppress(RequestError):
-                prompt = self._execute({"messages": [*_chat(user="a"), adapt(message)], "tools": self._empty_tools})
-                # A template that does not know of parts may print their list.
-                if _PROBE in prompt and "'thinking'" not in prompt and '"thinking"' not in prompt:
-                    return adapt
+            prompt = self._probe_as_is(*_chat(user="a"), adapt(message))
+            # A template that does not know of parts may print their list.
+            if _PROBE in prompt and "'thinking'" not in prompt and '"thinking"' not in prompt:
+                return adapt
         return dict
 
     @cached_property
@@ -135,6 +124,12 @@ class Template:
         except RequestError as error:
             return [] if isinstance(error.__cause__, TypeError) else None
         return None
+
+    def _probe_as_is(self, *messages: Message) -> str:
+        """Render `messages` without adapting them, or return "" if the template rejects them."""
+        with suppress(RequestError):
+            return self._execute({"messages": list(messages), "tools": self._empty_tools})
+        return ""
 
     def _render(
         self,
@@ -169,7 +164,7 @@ class Template:
             return f"This model has no chat template. {_ADVICE}"
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols])
         # Jinja's own `safe` makes the text that is added to its result escaped for HTML.
-        environment.filters.update(tojson=_tojson, safe=str, check_deadline=_check_deadline)
+        environment.filters.update(tojson=tojson, safe=str, check_deadline=_check_deadline)
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
             tree = environment.parse(self.source)
@@ -243,28 +238,30 @@ def _with_reasoning(message: Message) -> Message:
     return {"reasoning_content": "", **message}
 
 
-def _with_text_arguments(message: Message) -> Message:
+def map_calls(message: Message, convert: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+    """Return `message` with `convert` applied to the `function`, a name and arguments, of each of its tool calls."""
     if "tool_calls" not in message:
         return message
-    calls = [
-        {**call, "function": {**call["function"], "arguments": _tojson(call["function"]["arguments"])}}
-        for call in message["tool_calls"]
-    ]
+    calls = [{**call, "function": convert(call["function"])} for call in message["tool_calls"]]
     return {**message, "tool_calls": calls}
+
+
+def _with_text_arguments(message: Message) -> Message:
+    return map_calls(message, lambda function: {**function, "arguments": tojson(function["arguments"])})
 
 
 def _with_text_arguments_only(message: Message) -> Message:
     return {**_with_text_arguments(message), "content": None} if "tool_calls" in message else message
 
 
-def _tojson(
+def tojson(
     value: Any,
     ensure_ascii: bool = False,
     indent: int | None = None,
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    # Jinja's own filter escapes for HTML and sorts keys.
+    """Return `value` as JSON, as transformers' filter does. Jinja's own escapes for HTML and sorts keys."""
     value = list(value) if isinstance(value, Iterator) else value
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 

@@ -55,7 +55,7 @@ class PromptTokenizer:
         }
         self._marker_tokens = frozenset(self.markers.values())
         self._marker_lengths = sorted({len(text) for text in self.markers}, reverse=True)
-        self._marker_starts = _any_of({text[:2] for text in self.markers})
+        self._marker_starts = re.compile("|".join(sorted({re.escape(text[:2]) for text in self.markers})) or "(?!)")
         self._opening_chars = {text[0] for text in self.markers if not text[0].isalnum() and not text[0].isspace()}
         # A break after each such first character would hide ordinary words and spaces from the template.
         self._wordlike_markers = [text for text in self.markers if text[0] not in self._opening_chars]
@@ -76,7 +76,11 @@ class PromptTokenizer:
 
     def encode(self, prompt: str) -> list[int]:
         """Tokenize a prompt rendered from escaped values, with exactly one BOS if the model adds one."""
-        return self._with_one_bos(self.encode_fragment(prompt))
+        tokens, bos = self.encode_fragment(prompt), self._vocab.bos
+        if bos is None or not self._vocab.adds_bos:
+            return tokens
+        first = next((index for index, token in enumerate(tokens) if token != bos), len(tokens))
+        return [bos, *tokens[first:]]
 
     def encode_fragment(self, prompt: str) -> list[int]:
         """Like `encode`, but without adding a BOS, as for the text that follows an image."""
@@ -190,14 +194,3 @@ class PromptTokenizer:
                 yield before, text[position:start], marker
                 before, position = marker, start + len(marker)
         yield before, text[position:], ""
-
-    def _with_one_bos(self, tokens: list[int]) -> list[int]:
-        bos = self._vocab.bos
-        if bos is None or not self._vocab.adds_bos:
-            return tokens
-        first = next((index for index, token in enumerate(tokens) if token != bos), len(tokens))
-        return [bos, *tokens[first:]]
-
-
-def _any_of(texts: set[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts))) or "(?!)")

@@ -29,7 +29,7 @@ from llamasrv.chat.tools.generic import GENERIC
 from llamasrv.chat.tools.harmony import HARMONY
 from llamasrv.chat.tools.json_calls import JsonCalls
 from llamasrv.chat.tools.pythonic import PYTHONIC
-from llamasrv.chat.tools.syntax import CallSyntax, Trigger
+from llamasrv.chat.tools.syntax import json_objects
 from llamasrv.chat.tools.toolset import Toolset
 
 __all__ = ["NAMED_FORMATS", "ToolFormat", "ToolFormatName", "Toolset", "find_tool_format", "renders_tools"]
@@ -37,15 +37,10 @@ __all__ = ["NAMED_FORMATS", "ToolFormat", "ToolFormatName", "Toolset", "find_too
 ToolFormatName = Literal["generic", "hermes", "granite-3", "pythonic", "gemma", "harmony"]
 
 
-def _json_objects(name: str, tag: str, start: str, separator: str, closing: str) -> JsonCalls:
-    """Return a format whose calls are `{"name": ..., "arguments": ...}`, for templates that do not render calls."""
-    key = '{"name": "'
-    syntax = CallSyntax(tag + start + key, '", "arguments": ', f"}}{separator}{key}", "}" + closing)
-    return JsonCalls(name, replace(syntax, triggers=(Trigger(tag, start + key),)), renders_calls=False)
-
-
-_HERMES = _json_objects("hermes", "<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
-_GRANITE_3 = _json_objects("granite-3", "<|tool_call|>", "[", ", ", "]")
+_HERMES = JsonCalls(
+    "hermes", json_objects("<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"), renders_calls=False
+)
+_GRANITE_3 = JsonCalls("granite-3", json_objects("<|tool_call|>", "[", ", ", "]"), renders_calls=False)
 
 # The formats that cannot be derived, by a text in the source of their templates.
 _SIGNATURES = {

@@ -15,7 +15,8 @@ _VALIDATION_KEYWORDS = {
     *("additionalProperties", "patternProperties", "minProperties", "maxProperties"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
-OBJECT_KEYWORDS = ("type", "properties", "required", "additionalProperties")
+# Some templates print JSON's constants as Python does, so the models may too.
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def validation_keywords(root: Node, node: Any) -> Node:
@@ -63,10 +64,11 @@ def allowed_values(node: Node) -> list[Any] | None:
     return [node["const"]] if "const" in node else node.get("enum")
 
 
+def length_range(node: Node) -> str:
+    """Return the regex quantifier for the `minLength` and `maxLength` of `node`."""
+    return f"{{{int(node.get('minLength', 0))},{int(node['maxLength']) if 'maxLength' in node else ''}}}"
+
+
 def text_regex(node: Node) -> str:
     """Return a regex for any text within the `minLength` and `maxLength` of `node`."""
-    if not node.keys() & {"minLength", "maxLength"}:
-        return ANY_TEXT
-    min_length = int(node.get("minLength", 0))
-    max_length = int(node["maxLength"]) if "maxLength" in node else ""
-    return f"/(?s:.{{{min_length},{max_length}}})/"
+    return f"/(?s:.{length_range(node)})/" if node.keys() & {"minLength", "maxLength"} else ANY_TEXT

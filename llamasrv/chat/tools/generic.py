@@ -9,7 +9,7 @@ from typing import Any
 
 from llamasrv.chat.prompt.template import Message
 from llamasrv.chat.tools.json_calls import JsonCalls
-from llamasrv.chat.tools.syntax import CallSyntax, Trigger
+from llamasrv.chat.tools.syntax import json_objects
 
 # Small changes of wording decide whether a small model calls a tool for everything, or repeats a call for ever.
 # tests/chat/test_round_trip.py checks these on SmolLM2-1.7B-Instruct.
@@ -38,16 +38,7 @@ class Generic(JsonCalls):
         return results_as_text(list(map(self.calls_as_text, chat)))
 
 
-GENERIC = Generic(
-    "generic",
-    CallSyntax(
-        '<tool_call>[{"name": "',
-        '", "arguments": ',
-        '}, {"name": "',
-        "}]</tool_call>",
-        (Trigger("<tool_call>", '[{"name": "'),),
-    ),
-)
+GENERIC = Generic("generic", json_objects("<tool_call>", "[", ", ", "]</tool_call>"))
 
 
 def result_as_text(message: Message) -> str:

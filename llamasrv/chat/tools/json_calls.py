@@ -14,7 +14,7 @@ from llamasrv.chat.tools.base import ToolFormat
 from llamasrv.chat.tools.members import Member, any_order
 from llamasrv.chat.tools.toolset import Tool
 from llamasrv.constraints.schema.normalize import json_rule
-from llamasrv.constraints.schema.tree import detach
+from llamasrv.constraints.schema.tree import OBJECT_KEYWORDS, detach
 
 _PYTHON_TAG = "<|python_tag|>"
 
@@ -28,7 +28,7 @@ class JsonCalls(ToolFormat):
         root = tool.enforceable_schema()
         node = fields.validation_keywords(root, root)
         properties = fields.named_properties(node)
-        is_plain = node.keys() <= set(fields.OBJECT_KEYWORDS) and node.get("additionalProperties") is False
+        is_plain = node.keys() <= OBJECT_KEYWORDS and node.get("additionalProperties") is False
         if not is_plain or len(properties) < 2:
             return lark.rule(json_rule(root, "inline"))
         members = []

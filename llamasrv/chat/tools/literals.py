@@ -11,12 +11,12 @@ from llamasrv.chat.tools import fields
 from llamasrv.chat.tools.members import Member, any_order
 from llamasrv.chat.tools.toolset import Tool
 from llamasrv.constraints.schema.normalize import json_rule
-from llamasrv.constraints.schema.tree import Node
+from llamasrv.constraints.schema.tree import OBJECT_KEYWORDS, Node, has_type
 
 _TYPES = ("object", "array", "string", "number", "boolean", "null")
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _SUPPORTED_KEYWORDS = (
-    *fields.OBJECT_KEYWORDS,
+    *OBJECT_KEYWORDS,
     *_NUMBER_KEYWORDS,
     "items",
     "minItems",
@@ -55,7 +55,7 @@ class LiteralGrammar(ABC):
 
     def arguments(self) -> str:
         """Return the expression for the arguments, with no brackets, and define every rule that it needs."""
-        node = fields.check_keywords(self._tool, self._root, self._root, "#", fields.OBJECT_KEYWORDS)
+        node = fields.check_keywords(self._tool, self._root, self._root, "#", OBJECT_KEYWORDS)
         expression = self._members(node, "#", is_argument=True)
         # A work list, since references may chain further than Python recurses.
         for name, schema, schema_path in self._pending:
@@ -76,13 +76,14 @@ class LiteralGrammar(ABC):
         node = fields.validation_keywords(self._root, schema)
         if (values := fields.allowed_values(node)) is not None:
             self._check_keywords(schema, path, "type", "const" if "const" in node else "enum")
-            return [self._constant(value, path) for value in values if _has_type(value, node)]
+            return [self._constant(value, path) for value in values if has_type(value, node)]
         if "anyOf" in node:
             self._check_keywords(schema, path, "anyOf")
             branches = enumerate(node["anyOf"])
             return [self._value(branch, f"{path}/anyOf/{index}") for index, branch in branches if branch is not False]
         self._check_keywords(schema, path, *_SUPPORTED_KEYWORDS)
-        return [self._typed(name, node, path) for name in _types(node)]
+        types = node.get("type", _TYPES)
+        return [self._typed(name, node, path) for name in ([types] if isinstance(types, str) else types)]
 
     def _typed(self, name: str, node: Node, path: str) -> str:
         if name == "object":
@@ -137,20 +138,3 @@ class LiteralGrammar(ABC):
 
     def _check_keywords(self, schema: Any, path: str, *supported: str) -> None:
         fields.check_keywords(self._tool, self._root, schema, path, supported)
-
-
-def _types(node: Node) -> list[str]:
-    types = node.get("type", _TYPES)
-    return [types] if isinstance(types, str) else list(types)
-
-
-def _has_type(value: Any, node: Node) -> bool:
-    names = {
-        bool: ["boolean"],
-        int: ["integer", "number"],
-        float: ["number"],
-        str: ["string"],
-        list: ["array"],
-        dict: ["object"],
-    }
-    return any(name in _types(node) for name in names.get(type(value), ["null"]))

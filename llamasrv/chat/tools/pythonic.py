@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 from llamasrv.chat.lark import LarkBuilder, one_of, quote
 from llamasrv.chat.parser import ParseCoroutine, Scanner
 from llamasrv.chat.tools.base import ToolFormat
+from llamasrv.chat.tools.fields import PYTHON_WORDS, length_range
 from llamasrv.chat.tools.literals import LiteralGrammar
 from llamasrv.chat.tools.syntax import CallSyntax, Trigger
 from llamasrv.chat.tools.toolset import Tool
 from llamasrv.constraints.schema.tree import Node
 
-_WORDS = {"True": "true", "False": "false", "None": "null"}
 _ARGUMENT_NAME = re.compile(r"[^\s=(),][^=]*")
 # The escapes that mean the same in Python and in JSON, and Python's for a single quote.
 _ESCAPE = r"""\\([\\'"bfnrt]|u([0-9a-cA-CeEfF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2})"""
@@ -37,12 +37,12 @@ class Pythonic(ToolFormat):
             if found == "," and depth == 0 and not (yield from scanner.peek(")")):
                 key, _ = yield from scanner.collect_until("=")
                 scanner.emit_arguments(json.dumps(key.strip(), ensure_ascii=False) + ": ")
-            found = yield from scanner.read_until(*_WORDS, *"'\"{}[],)", sink=scanner.emit_arguments)
+            found = yield from scanner.read_until(*PYTHON_WORDS, *"'\"{}[],)", sink=scanner.emit_arguments)
             if found in ("'", '"'):
                 yield from _parse_string(scanner, found)
             else:
                 depth += (found in "{[") - (found in "}]")
-                scanner.emit_arguments("}" if found == ")" else _WORDS.get(found, found))
+                scanner.emit_arguments("}" if found == ")" else PYTHON_WORDS.get(found, found))
 
 
 # The templates print strings without escaping them, or no calls at all.
@@ -55,11 +55,10 @@ PYTHONIC = Pythonic(
 
 class _Grammar(LiteralGrammar):
     comma = "/, ?/"
-    python_words: ClassVar = {json_word: word for word, json_word in _WORDS.items()}
+    python_words: ClassVar = {json_word: word for word, json_word in PYTHON_WORDS.items()}
 
     def string(self, node: Node) -> str:
-        count = f"{{{int(node.get('minLength', 0))},{int(node['maxLength']) if 'maxLength' in node else ''}}}"
-        return one_of(rf"/{mark}([^{mark}\\]|{_ESCAPE}){count}{mark}/" for mark in "'\"")
+        return one_of(rf"/{mark}([^{mark}\\]|{_ESCAPE}){length_range(node)}{mark}/" for mark in "'\"")
 
     def constant_string(self, value: str, path: str) -> str:
         inner = _write(value)[1:-1]

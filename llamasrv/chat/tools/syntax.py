@@ -40,6 +40,13 @@ class CallSyntax:
         return [self.opening, self.head, self.separator or "", self.closing, *triggers]
 
 
+def json_objects(tag: str, start: str, separator: str, closing: str) -> CallSyntax:
+    """Return the syntax of calls that are `{"name": ..., "arguments": ...}`. `tag` and `start` precede the first."""
+    key = '{"name": "'
+    triggers = (Trigger(tag, start + key),)
+    return CallSyntax(tag + start + key, '", "arguments": ', "}" + separator + key, "}" + closing, triggers)
+
+
 def literal_start(text: str) -> str:
     """Return `text` up to its first placeholder."""
     return _PLACEHOLDER.split(text)[0]

@@ -10,18 +10,16 @@ from typing import Any
 
 from llamasrv.chat.lark import ANY_TEXT, LarkBuilder, one_of, quote
 from llamasrv.chat.parser import ParseCoroutine, Scanner
-from llamasrv.chat.prompt.template import Message
+from llamasrv.chat.prompt.template import Message, map_calls, tojson
 from llamasrv.chat.tools import fields
 from llamasrv.chat.tools.base import ToolFormat
 from llamasrv.chat.tools.members import Member, any_order
 from llamasrv.chat.tools.toolset import Tool
 from llamasrv.constraints.schema.normalize import json_rule
-from llamasrv.constraints.schema.tree import Node, detach
+from llamasrv.constraints.schema.tree import OBJECT_KEYWORDS, Node, detach
 
 QWEN_OPENING = "<tool_call>\n<function="
 
-# Some templates print these as Python does, so the models may too.
-_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 _NULLS = ("null", "None")
 
 
@@ -86,7 +84,7 @@ class TaggedCalls(ToolFormat):
 
     def arguments_grammar(self, lark: LarkBuilder, tool: Tool) -> str:
         root, parameters, tags = tool.enforceable_schema(), tool.parameters, self.arguments
-        node = fields.check_keywords(tool, root, root, "#", fields.OBJECT_KEYWORDS)
+        node = fields.check_keywords(tool, root, root, "#", OBJECT_KEYWORDS)
         spaces = [quote(gap) for gap in tags.gaps if gap]
         gap = lark.terminal(one_of(spaces)) + ("?" if "" in tags.gaps else "") if spaces else ""
         key_start, last_tag = lark.with_markers(tags.key_start), ""
@@ -127,7 +125,7 @@ class TaggedCalls(ToolFormat):
     def write_arguments(self, arguments: Mapping[str, Any]) -> str:
         tags, gap = self.arguments, self.arguments.gaps[0]
         values = {
-            key: tags.text_start + value if isinstance(value, str) else tags.json_starts[0] + _dump(value)
+            key: tags.text_start + value if isinstance(value, str) else tags.json_starts[0] + tojson(value)
             for key, value in arguments.items()
         }
         written = "".join(tags.key_start + key + value + tags.value_end + gap for key, value in values.items())
@@ -136,7 +134,7 @@ class TaggedCalls(ToolFormat):
     def format_history(self, chat: list[Message]) -> list[Message]:
         chat = super().format_history(chat)
         # Some templates would print lists and objects as Python does, which the model would then copy.
-        return chat if self.arguments.is_typed else list(map(_with_json_containers, chat))
+        return chat if self.arguments.is_typed else [map_calls(message, _with_json_containers) for message in chat]
 
     def _encoding_of(self, tool: Tool, parameters: Node, name: str) -> _Encoding:
         """Choose an argument's encoding from the caller's original schema, so that grammar and parser agree."""
@@ -199,8 +197,8 @@ class TaggedCalls(ToolFormat):
         if encoding is _Encoding.TEXT_OR_NULL and (found := (yield from scanner.consume(*nulls))):
             scanner.emit_arguments("null")
         elif encoding is _Encoding.JSON:
-            if word := (yield from scanner.consume(*_PYTHON_LITERALS)):
-                scanner.emit_arguments(_PYTHON_LITERALS[word])
+            if word := (yield from scanner.consume(*fields.PYTHON_WORDS)):
+                scanner.emit_arguments(fields.PYTHON_WORDS[word])
             found = yield from scanner.read_until(*ends, sink=scanner.emit_arguments)
         elif tags.wrapper and (yield from scanner.consume(tags.wrapper[0])):
             found = yield from scanner.read_raw_string(*(tags.wrapper[1] + end for end in ends), *ends)
@@ -223,17 +221,10 @@ def _word_grammar(lark: LarkBuilder, word: str, end: str) -> str:
     return f"{quote(word)} {markers}" if word else markers
 
 
-def _with_json_containers(message: Message) -> Message:
-    def convert(call: Mapping[str, Any]) -> dict[str, Any]:
-        given = call["function"]["arguments"]
-        arguments = {key: _dump(value) if isinstance(value, dict | list) else value for key, value in given.items()}
-        return {**call, "function": {**call["function"], "arguments": arguments}}
-
-    return {**message, "tool_calls": list(map(convert, message["tool_calls"]))} if "tool_calls" in message else message
-
-
-def _dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _with_json_containers(function: dict[str, Any]) -> dict[str, Any]:
+    given = function["arguments"]
+    arguments = {key: tojson(value) if isinstance(value, dict | list) else value for key, value in given.items()}
+    return {**function, "arguments": arguments}
 
 
 def _branches(root: Node, schema: Any) -> list[Node]:
@@ -259,6 +250,6 @@ def _is_text(node: Node, strict: bool, end: str) -> bool:
 def _as_json(text: str) -> str:
     """Return `text` as JSON: the value that it parses to, or else a string."""
     try:
-        return json.dumps(json.loads(_PYTHON_LITERALS.get(text, text)), ensure_ascii=False, allow_nan=False)
+        return json.dumps(json.loads(fields.PYTHON_WORDS.get(text, text)), ensure_ascii=False, allow_nan=False)
     except (ValueError, RecursionError):
         return json.dumps(text, ensure_ascii=False)

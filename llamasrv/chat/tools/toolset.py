@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llamasrv.chat.options import PromptOptions
-from llamasrv.chat.prompt.template import Message
+from llamasrv.chat.prompt.template import Message, map_calls
 from llamasrv.chat.tools.repair import repair
 from llamasrv.constraints.schema.narrowing import has_free_keys
 from llamasrv.constraints.schema.normalize import MAX_SCHEMA_BYTES, Schema
@@ -96,13 +96,7 @@ class Toolset:
         def renamed(named: Message) -> Message:
             return {**named, "name": aliases[named["name"]]} if named.get("name") in aliases else named
 
-        def convert(message: Message) -> Message:
-            if "tool_calls" in message:
-                calls = [{**call, "function": renamed(call["function"])} for call in message["tool_calls"]]
-                return {**message, "tool_calls": calls}
-            return renamed(message) if message["role"] == "tool" else message
-
-        return list(map(convert, chat)) if aliases else chat
+        return [renamed(one) if one["role"] == "tool" else map_calls(one, renamed) for one in chat] if aliases else chat
 
 
 def _chosen_name(choice: Any) -> str:

@@ -12,9 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llamasrv.constraints.schema.numbers import is_read_exactly
-from llamasrv.constraints.schema.tree import Node, children, detach, lookup, walk_all
-
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+from llamasrv.constraints.schema.tree import OBJECT_KEYWORDS, Node, children, detach, has_type, lookup, walk_all
 
 
 class UnsupportedError(Exception):
@@ -65,13 +63,13 @@ class Writer:
         keywords = node.keys() - {"$defs", "definitions"}
         if keywords - {"type"} in ({"const"}, {"enum"}):
             values = [node["const"]] if "const" in node else node["enum"]
-            if allowed := [value for value in values if _has_type(value, node.get("type"))]:
+            if allowed := [value for value in values if has_type(value, node)]:
                 return " | ".join(map(self._constant, allowed))
         elif keywords == {"$ref"}:
             return self._value(lookup(self._root, node["$ref"]))
         elif keywords == {"anyOf"} or (keywords == {"allOf"} and len(node["allOf"]) == 1):
             return " | ".join(self._value(branch) for branch in node[keywords.pop()] if branch is not False)
-        elif keywords <= _OBJECT_KEYWORDS and node.get("type", "object") == "object":
+        elif keywords <= OBJECT_KEYWORDS and node.get("type", "object") == "object":
             return f'"{{" {self._gap} {self._members(node)} "}}"'
         elif keywords <= {"type", "items", "minItems", "maxItems"} and node.get("type", "array") == "array":
             return f'"[" {self._gap} {self._items(node)} "]"'
@@ -125,8 +123,3 @@ def _leading_to_long_numbers(root: Node) -> set[int]:
     for node in found:  # A work list: it grows as parents are found.
         found += parents.pop(id(node), ())
     return set(map(id, found))
-
-
-def _has_type(value: Any, types: str | list[str] | None) -> bool:
-    names = {bool: "boolean", int: "integer number", float: "number", str: "string", list: "array", dict: "object"}
-    return types is None or any(name in types for name in names.get(type(value), "null").split())

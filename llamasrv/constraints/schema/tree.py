@@ -17,6 +17,7 @@ SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _SCHEMAS = ("items", "additionalItems", "additionalProperties")
 NESTING = {*SCHEMA_MAPS, *_SCHEMA_LISTS, *_SCHEMAS, "$ref"}
+OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 
 
 def walk(node: Any, path: str = "#") -> Iterator[tuple[str, Node]]:
@@ -110,6 +111,12 @@ def children(node: Node) -> Iterator[tuple[str, Any]]:
                 yield f"{keyword}/{index}", child
         elif keyword in _SCHEMAS:
             yield keyword, value
+
+
+def has_type(value: Any, node: Node) -> bool:
+    """Return whether the `type` of `node` allows the JSON value `value`."""
+    names = {bool: "boolean", int: "integer number", float: "number", str: "string", list: "array", dict: "object"}
+    return node.get("type") is None or any(name in node["type"] for name in names.get(type(value), "null").split())
 
 
 def without(node: Node, keyword: str) -> Node:
