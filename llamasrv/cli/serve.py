@@ -47,13 +47,10 @@ _GROUPS = {
 }
 
 
-class _ConfigFlag(StrictDict, total=False):
+class _PathFlags(StrictDict, total=False):
     config: Annotated[
         Path | None, Field(default=None, description="A TOML file of these options, and of settings for each model.")
     ]
-
-
-class _TraceFlag(StrictDict, total=False):
     trace: Annotated[
         Path | None,
         Field(default=None, description="Record timings, and no text, in this folder for `llamasrv profile trace`."),
@@ -67,7 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Each flag is also a variable: --n-ctx is LLAMASRV_N_CTX.\nA flag beats its variable, and both beat --config.\n"
     )
     add_words(parser, "[MODEL ...]", "As --model.")
-    kinds = {name: kind for kind in (_ConfigFlag, ServerFlags, _TraceFlag) for name in kind.__annotations__}
+    kinds = {name: kind for kind in (_PathFlags, ServerFlags) for name in kind.__annotations__}
     for title, patterns in _GROUPS.items():
         group = parser.add_argument_group(title)
         for pattern in patterns.split():
@@ -81,7 +78,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     options = server_options(arguments)
-    if folder := given_options(arguments, _TraceFlag).get("trace"):
+    if folder := given_options(arguments, _PathFlags).get("trace"):
         folder.mkdir(parents=True, exist_ok=True)
         os.environ.pop(tracing.VARIABLE, None)  # Or each model would also start a recording of its own.
     serve(options, partial(_traced, folder) if folder else nullcontext)
@@ -92,7 +89,7 @@ def server_options(arguments: argparse.Namespace) -> ServerOptions:
     if arguments.words:
         arguments.model, arguments.words = [*arguments.words, *getattr(arguments, "model", [])], []
     is_legacy = legacy.translate(arguments)
-    path = given_options(arguments, _ConfigFlag).get("config")
+    path = given_options(arguments, _PathFlags).get("config")
     from_file = _read(path, "JSON" if is_legacy else "TOML") if path else {}
     given = {**given_options(arguments, ServerFlags), **given_options(arguments, RequestDefaults)}
     if is_legacy and not (given.get("api_key") or from_file.get("api_key")):

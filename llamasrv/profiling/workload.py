@@ -1,11 +1,15 @@
-"""The generation workload that `trace` and `flame` profile. Run as a module, it is the process that py-spy starts."""
+"""What `trace` and `flame` run: a workload or a user's program. As a script, it is the process that py-spy starts."""
 
 from __future__ import annotations
 
 import json
+import os
+import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,9 +19,11 @@ from pydantic import Field
 from llamasrv import LLM, Result
 from llamasrv._options import StrictDict, only
 from llamasrv.api.options import LLMOptions
-from llamasrv.errors import LlamasrvError
+from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.profiling.options import refuse
 from llamasrv.recording.provenance import provenance
+
+_STANDARD_ERROR = 2
 
 
 class Workload(StrictDict, total=False):
@@ -66,6 +72,23 @@ def generate(llm: LLM, workload: Workload, done: Callable[[float], None]) -> tup
                 shown += 1
                 done(share)
     return {sequence_id: choice for choice, sequence_id in enumerate(stream.processor.handle.ids)}, stream.result
+
+
+def run_program(command: Sequence[str], variables: Mapping[str, str] = {}) -> int:
+    """Run `command` to its end, and return its exit status. Ctrl-C ends the program, and not the profiler.
+
+    Its output goes to standard error, as the profiler's result has standard output.
+    """
+    if isinstance(command, str) or not command:
+        raise RequestError('command is a list of words, such as ["python", "app.py"].', "command")
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            # A handler, as a child would inherit SIG_IGN.
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, lambda *_: None))
+        try:
+            return subprocess.call(command, env={**os.environ, **variables}, stdout=_STANDARD_ERROR)
+        except OSError as error:
+            raise RequestError(f"Cannot run {command[0]}: {error.strerror}.", "command") from None
 
 
 def _main(task_file: Path) -> None:

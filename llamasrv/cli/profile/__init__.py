@@ -1,6 +1,7 @@
 """`llamasrv profile`: the profiling and benchmarking commands.
 
-Each subcommand is a module here, with `configure(parser)` for its own flags and `run(arguments)`.
+A tool is a row in `benchmarks.py`, or a module here with `configure(parser)` and `run(arguments)`. `configure` may set
+the default `without` to the options of `LLM` that the tool has no use for, or has a flag of its own for.
 """
 
 from __future__ import annotations
@@ -37,42 +38,36 @@ TOOLS = {
 _WITH_REPORT = ("trace", "compare", "quality", "flame")
 
 
-def _without(tool: ModuleType) -> set[str]:
-    """Return the options of `LLM` that a tool gets no flag for.
-
-    A tool names in `WITHOUT` those that it has no use for, or has a flag of its own for.
-    """
-    return {*NEVER_USED, *getattr(tool, "WITHOUT", ())}
+def _module(tool: str) -> ModuleType:
+    return import_module(f"{__name__}.{tool if tool in ('trace', 'flame', 'ops') else 'benchmarks'}")
 
 
 class _ToolParser(argparse.ArgumentParser):
     """Imports its tool only when that is the one asked for."""
 
     def parse_known_args(self, *arguments: Any, **keywords: Any) -> Any:
-        tool = import_module(f"{__name__}.{self.prog.rpartition(' ')[2]}")
-        self.set_defaults(parser=self)
         add_words(self)
-        tool.configure(self)
+        _module(self.get_default("tool")).configure(self)
         self.add_argument("--json", action="store_true", help="Print one JSON document instead of tables.")
         self.add_argument("--out", type=Path, metavar="DIR", help="Write the result's files into this folder.")
-        add_flags(self.add_argument_group("model"), NamedModel, without=_without(tool))
+        add_flags(self.add_argument_group("model"), NamedModel, without=(*NEVER_USED, *self.get_default("without")))
         return super().parse_known_args(*arguments, **keywords)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     subparsers = parser.add_subparsers(dest="tool", required=True, metavar="TOOL", parser_class=_ToolParser)
     for name, summary in TOOLS.items():
-        subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(parser=subparser, tool=name, without=())
 
 
 def run(arguments: argparse.Namespace) -> int:
     take_model(arguments)
-    tool = import_module(f"{__name__}.{arguments.tool}")
     is_own_folder = arguments.out is None and arguments.tool in _WITH_REPORT and not arguments.json
     if is_own_folder:
         arguments.out = Path(tempfile.mkdtemp(prefix=f"llamasrv-{arguments.tool}-"))
     try:
-        status = int(tool.run(arguments) or 0)
+        status = int(_module(arguments.tool).run(arguments) or 0)
     except BaseException:
         if is_own_folder:
             shutil.rmtree(arguments.out)
@@ -97,7 +92,7 @@ def add_program(parser: argparse.ArgumentParser) -> None:
 def model_and_options(arguments: argparse.Namespace, default: str = DEFAULT_MODEL) -> tuple[str, LLMOptions]:
     """Return the model, and those options of `LLM` that a flag or an environment variable sets."""
     given = given_options(arguments, NamedModel)
-    without = _without(import_module(f"{__name__}.{arguments.tool}"))
+    without = {*NEVER_USED, *arguments.without}
     options = only(LLMOptions, {name: value for name, value in given.items() if name not in without})
     return given.get("model", default), options
 

@@ -13,11 +13,11 @@ from llamasrv.profiling.bench.ops import OpsOptions, PassOptions, ops
 from llamasrv.profiling.documents import Document, cell_text, print_table
 from llamasrv.recording.provenance import describe
 
-WITHOUT = LLMOptions.__annotations__.keys() - OpsOptions.__annotations__.keys()
 MAX_ROWS = 10
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(without=LLMOptions.__annotations__.keys() - OpsOptions.__annotations__.keys())
     add_flags(parser, PassOptions)
 
 

@@ -190,3 +190,7 @@ def markdown(document: Document) -> str:
     return table + "".join(
         f"\n{documents.markdown_text(describe(origin))}.\n" for origin in document["models"].values()
     )
+
+
+def show(document: Document) -> None:
+    print(markdown(document), end="")

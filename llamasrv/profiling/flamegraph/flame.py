@@ -29,10 +29,9 @@ from llamasrv.profiling.documents import Document
 from llamasrv.profiling.flamegraph import stacks
 from llamasrv.profiling.flamegraph.viewer import viewer_page
 from llamasrv.profiling.options import refuse_never_used
-from llamasrv.profiling.program import run_program
 from llamasrv.profiling.report import charts, write_report
 from llamasrv.profiling.schemas import Flame, Stack
-from llamasrv.profiling.workload import Workload, WorkloadOptions, refuse_unused
+from llamasrv.profiling.workload import Workload, WorkloadOptions, refuse_unused, run_program
 from llamasrv.recording.provenance import provenance
 
 MAX_FUNCTIONS = 12

@@ -93,6 +93,16 @@ def self_shares(stacks: Sequence[Stack]) -> dict[str, float]:
     return {name: count / all_samples for name, count in counts.most_common()}
 
 
+def prefix_counts(stacks: Sequence[Stack], max_depth: int) -> Counter[tuple[str, ...]]:
+    """Count the samples under each prefix of the stacks, which starts with the thread. Callers precede callees."""
+    counts: Counter[tuple[str, ...]] = Counter()
+    for stack in stacks:
+        path = (stack["thread"], *stack["frames"])[:max_depth]
+        for depth in range(len(path)):
+            counts[path[: depth + 1]] += stack["samples"]
+    return counts
+
+
 def changes(before: dict[str, float], after: dict[str, float]) -> list[dict[str, Any]]:
     """Return the change in each share, largest first, whether up or down."""
     pairs = {name: (before.get(name, 0.0), after.get(name, 0.0)) for name in before | after}

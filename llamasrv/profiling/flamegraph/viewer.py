@@ -26,14 +26,9 @@ def viewer_page(samples: Sequence[Stack]) -> str:
 def _tree(samples: Sequence[Stack]) -> dict[str, Any]:
     """Merge stacks into nested frames, each with the samples of itself and of its callees."""
     root: dict[str, Any] = {"name": "all", "value": stacks.total(samples), "colour": "#eef1f5", "children": []}
-    nodes: dict[tuple[int, str], dict[str, Any]] = {}
-    for stack in samples:
-        parent, path = root, [stack["thread"], *stack["frames"]][:MAX_DEPTH]
-        for depth, name in enumerate(path):
-            if not (node := nodes.get(key := (id(parent), name))):
-                colour = KIND_COLOURS[stacks.kind(path[1 : depth + 1])] if depth else root["colour"]
-                node = nodes[key] = {"name": name, "value": 0, "colour": colour, "children": []}
-                parent["children"].append(node)
-            node["value"] += stack["samples"]
-            parent = node
+    nodes: dict[tuple[str, ...], dict[str, Any]] = {(): root}
+    for path, count in stacks.prefix_counts(samples, MAX_DEPTH).items():
+        colour = KIND_COLOURS[stacks.kind(path[1:])] if path[1:] else root["colour"]
+        nodes[path] = {"name": path[-1], "value": count, "colour": colour, "children": []}
+        nodes[path[:-1]]["children"].append(nodes[path])
     return root

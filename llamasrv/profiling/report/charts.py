@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -148,21 +147,11 @@ def layers(rows: Sequence[ComparisonRow]) -> str:
         return _svg(figure)
 
 
-def _tree(samples: Sequence[Stack]) -> Counter[tuple[str, ...]]:
-    """Count the samples under each prefix of the stacks."""
-    counts: Counter[tuple[str, ...]] = Counter()
-    for stack in samples:
-        path = (stack["thread"], *stack["frames"])[:MAX_ROWS]
-        for depth in range(len(path)):
-            counts[path[: depth + 1]] += stack["samples"]
-    return counts
-
-
 def _boxes(samples: Sequence[Stack]) -> Iterator[tuple[tuple[str, ...], float, float]]:
     """Yield each frame's path, left edge and width. Sorted paths put a frame just before all that it calls."""
     total = stacks.total(samples)
     edges: dict[tuple[str, ...], float] = {(): 0.0}
-    for path, count in sorted(_tree(samples).items()):
+    for path, count in sorted(stacks.prefix_counts(samples, MAX_ROWS).items()):
         left = edges[path] = edges[path[:-1]]
         edges[path[:-1]] += count / total
         if count / total >= MIN_BOX_WIDTH:
@@ -185,7 +174,7 @@ def flamegraph(samples: Sequence[Stack], before: Sequence[Stack] | None = None) 
 
     boxes = list(_boxes(samples))
     titles: dict[str, str] = {}
-    earlier, earlier_total = _tree(before or ()), stacks.total(before or ())
+    earlier, earlier_total = stacks.prefix_counts(before or (), MAX_ROWS), stacks.total(before or ())
     rows = max((len(path) for path, _, _ in boxes), default=1)
     # A monospace letter is 0.6 em wide.
     letters = FULL_INCHES * 72 / (0.61 * LABEL_POINTS)

@@ -23,12 +23,11 @@ from llamasrv.models import DEFAULT_MODEL
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import refuse_never_used
-from llamasrv.profiling.program import run_program
 from llamasrv.profiling.report import write_report
 from llamasrv.profiling.tracing import device, findings, growth, timeline
 from llamasrv.profiling.tracing.recording import Recording, load, recordings_in
 from llamasrv.profiling.tracing.timeline import Slice, Token
-from llamasrv.profiling.workload import Workload, WorkloadOptions, generate, refuse_unused, warm_up
+from llamasrv.profiling.workload import Workload, WorkloadOptions, generate, refuse_unused, run_program, warm_up
 
 # The text of each token, by request and position.
 Pieces = Mapping[tuple[int, int], str]
