@@ -120,7 +120,7 @@ class ChatFormat:
             check_prompt(prompt, self._tokenizer.encode)
         reasoning = self._reasoning
         if reasoning is not None and (ends_in == "answer" or reasoning.is_closed(prompt)):
-            reasoning = None  # It is over, or the template has turned it off for this reply.
+            reasoning = None  # The reasoning is over, or the template has turned it off for this reply.
         is_open = reasoning is not None and (ends_in == "reasoning" or reasoning.is_open(prompt))
         if tools and ends_in == "answer" and not self._tool_format.allows_text_before:
             tools = None  # It is too late for a call.
@@ -213,7 +213,7 @@ class ChatFormat:
 
     @property
     def _compiler(self) -> ConstraintCompiler:
-        # Locked, unlike the cached properties: this is too costly to build twice when requests race.
+        # Unlike the cached properties, the compiler is too costly to build twice when requests race, so it is locked.
         if self._built_compiler is None:
             with self._compiler_lock:
                 self._built_compiler = self._built_compiler or ConstraintCompiler(self._vocab, self._tokenizer)

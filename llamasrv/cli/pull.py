@@ -17,5 +17,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     take_model(arguments)
     path = resolve(name := getattr(arguments, "model", DEFAULT_MODEL))
-    find_projector(name, path, None)  # So that the first load needs no network.
+    find_projector(name, path, None)  # This downloads any projector, so that the first load needs no network.
     print(path)

@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
     options = server_options(arguments)
     if folder := given_options(arguments, _PathFlags).get("trace"):
         folder.mkdir(parents=True, exist_ok=True)
-        os.environ.pop(tracing.VARIABLE, None)  # Or each model would also start a recording of its own.
+        os.environ.pop(tracing.VARIABLE, None)  # With it set, each model would start a second recording.
     serve(options, partial(_traced, folder) if folder else nullcontext)
 
 

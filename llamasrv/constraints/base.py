@@ -21,7 +21,7 @@ class Constraint(ABC):
         """Return the length of the longest prefix of `tokens` that could be accepted."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Do ahead what the next `mask` needs no logits for. It is called, if at all, while a GPU computes them."""
+        """Precompute the part of the next `mask` that needs no logits. The engine may call this while a GPU is busy."""
 
     @abstractmethod
     def mask(self, logits: NDArray[np.float32], keep: int) -> None:
@@ -48,5 +48,5 @@ class Constraint(ABC):
         return None
 
     def fork(self) -> Constraint:
-        """Return a constraint in the same state that advances by itself. Those for a whole output have this."""
+        """Return a constraint in the same state that advances by itself. Only those for a whole output can fork."""
         raise NotImplementedError

@@ -59,7 +59,7 @@ class Scorer:
         self.scores: dict[_Node, float] = {}
         """The log-likelihood of each choice that has been scored whole."""
         self._bounds = {start: 0.0}
-        """That of the way to each node that has been reached."""
+        """The log-likelihood of the tokens that lead to each node that has been reached."""
         self._expanded: set[_Node] = set()
         self._frontier: list[tuple[float, tuple[int, ...], _Node]] = []
         self._best, self._n_branches = -math.inf, 0

@@ -24,7 +24,7 @@ MAX_GRAMMAR_BYTES = 4 << 20
 _LIMITS = LLParserLimits(
     max_items_in_row=50_000, step_max_items=2_000_000, step_lexer_fuel=4_000_000, verbose_errors=False
 )
-# A matcher over bytes only saves passes, so it had better give up than take long over a great deal of fixed text.
+# A matcher over bytes only saves forward passes, so its lower limits make it give up on a great deal of fixed text.
 _BYTE_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=200_000, verbose_errors=False)
 # Only a mask renews the lexer's fuel, and greedy sampling may never need one. A long reply would then run out.
 _MAX_TOKENS_BETWEEN_MASKS = 16

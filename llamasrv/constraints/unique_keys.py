@@ -131,7 +131,7 @@ class UniqueKeys(Constraint):
         while pending:
             key, matcher = pending.pop()
             if matcher.is_error():
-                return True  # It has given up, and so knows nothing.
+                return True  # The matcher has hit its limits, so it cannot rule the key out.
             following = [key + bytes([byte]) for byte in next_bytes(matcher)]
             if not all(map(place.starts_seen_key, following)):
                 return True

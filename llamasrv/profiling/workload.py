@@ -83,7 +83,7 @@ def run_program(command: Sequence[str], variables: Mapping[str, str] = {}) -> in
         raise RequestError('command is a list of words, such as ["python", "app.py"].', "command")
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            # A handler, as a child would inherit SIG_IGN.
+            # The handler does nothing. With SIG_IGN, the child would ignore Ctrl-C too.
             stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, lambda *_: None))
         try:
             return subprocess.call(command, env={**os.environ, **variables}, stdout=_STANDARD_ERROR)

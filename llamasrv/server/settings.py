@@ -42,7 +42,7 @@ def _keys(given: Any) -> Any:
 
 
 def _location(text: str) -> str:
-    # Not `min_length`, which refuses a path that the locale could not decode.
+    # Pydantic's `min_length` would also refuse a path that the locale could not decode.
     if not text:
         raise ValueError("it is empty: name a GGUF file, a folder or a Hub repository")
     return text

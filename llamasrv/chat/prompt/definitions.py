@@ -197,5 +197,5 @@ def _joined(text: Any, more: Any) -> str:
     return str(text) if str(more) in str(text) else f"{text} {more}".strip()
 
 
-# From the least changed to the most.
+# The forms are tried in this order, from the least changed to the most.
 _FORMS: tuple[Callable[[Function], Function], ...] = (dict, _inlined, _described, _without_keywords, _in_description)

@@ -82,7 +82,7 @@ class Template:
         """Whether the prompt is the same whatever the user says, as it is for text that only looks like Jinja."""
         try:
             return self._render(_chat(user=_PROBE)) == self._render(_chat(user="Something else"))
-        except RequestError:  # It may take other messages, and says so itself when it does not.
+        except RequestError:  # The template may still take other messages than these.
             return False
 
     @cached_property
@@ -203,7 +203,7 @@ def _check_deadline(context: runtime.Context, items: Any) -> Any:
     """
     if time.thread_time() > context[_DEADLINE]:
         raise _LimitError(f"rendering them took more than {MAX_RENDER_SECONDS} s")
-    # A copy, or a loop that appends to its own list would never end.
+    # The loop gets a copy, because one that appends to its own list would never end.
     return items.copy() if isinstance(items, list) else items
 
 

@@ -57,7 +57,7 @@ class LiteralGrammar(ABC):
         """Return the expression for the arguments, with no brackets, and define every rule that it needs."""
         node = fields.check_keywords(self._tool, self._root, self._root, "#", OBJECT_KEYWORDS)
         expression = self._members(node, "#", is_argument=True)
-        # A work list, since references may chain further than Python recurses.
+        # This is a work list, since references may chain further than Python recurses.
         for name, schema, schema_path in self._pending:
             if not (alternatives := self._alternatives(schema, schema_path)):
                 self._tool.schema.refuse(schema_path, "no value is valid here")

@@ -32,7 +32,7 @@ def any_order(lark: LarkBuilder, members: Sequence[Member], separator: str = "")
     tracked = frozenset(range(len(members))) if len(members) <= MAX_TRACKED else required
     others = [rule for index, rule in enumerate(rules) if index not in tracked]
     other = lark.rule(one_of(others)) if others else ""
-    # Bounded, so that a model cannot repeat itself for ever.
+    # The repetition is bounded, so that a model cannot repeat itself for ever.
     more_others = lark.rule(f"({separator} {other}){{0,{len(others)}}}") if others else ""
 
     def next_members(left: frozenset[int]) -> list[str]:
@@ -46,7 +46,7 @@ def any_order(lark: LarkBuilder, members: Sequence[Member], separator: str = "")
         return lark.rule(f"{more_others} {following}")
 
     if len(tracked) > MAX_TRACKED:
-        # From the end, so that the recursion stays shallow.
+        # The rules are written from the last member back, so that the recursion stays shallow.
         for count in range(len(tracked)):
             rest(frozenset(sorted(tracked)[len(tracked) - count :]))
     first = next_members(tracked) + ([f"{other} {rest(tracked)}"] if others else [])

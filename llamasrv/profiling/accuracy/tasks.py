@@ -19,7 +19,7 @@ from llamasrv.profiling.client import Json
 Kind = Literal["extraction", "classification", "tools", "copying", "choices"]
 
 VARIANTS = 4
-# Of one kind. Every pairing of a subject and a wording has enough different prompts for this many.
+# Every pairing of a subject and a wording has enough different prompts for this many tasks of one kind.
 MAX_TASKS = 500
 # Room for indented JSON or a short preamble, so that no server loses for its layout.
 MAX_TOKENS = 64

@@ -138,7 +138,7 @@ def _row(llm: LLM, drafter: str, task: Task, own: SpeculativeOptions) -> dict[st
         with nullcontext() if drafting else llm.runtime.engine.speculating_with(None):
             return tasks.run(llm, task, predicting=drafting and _uses_prediction(drafter), max_tokens=own["max_tokens"])
 
-    # Untimed, to compile the grammar and let the engine learn what batches cost.
+    # The first run is not timed: it compiles the grammar, and lets the engine learn what batches cost.
     run(replace(task, prompts=task.prompts[: task.clients]), True)
     runs: dict[bool, list[Outcome]] = {False: [], True: []}
     for _ in range(own["rounds"]):

@@ -107,7 +107,7 @@ def sweep(
     rows = _measure_grid(points, measure, key, log)
     usual = {"flash_attn": True} | {name: value for name, value in origin["settings"].items() if value is not None}
     ranked = sorted((row for row in rows if not row["error"]), key=lambda row: -row["tokens_per_second"])
-    usual["draft"] = checked(LLMOptions, base)["draft"]  # Not what `auto` came to mean.
+    usual["draft"] = checked(LLMOptions, base)["draft"]  # The default is `auto` itself, not the drafters that it chose.
     if is_diffusion:  # Fewer passes can change the answer.
         with_defaults = measure({}).results[0].text
         ranked = [row for row in ranked if row["text"] == with_defaults]
@@ -175,7 +175,7 @@ def _measure_row(measure: Callable[[Point], tasks.Outcome], point: Point) -> dic
     try:
         outcome = measure(point)
     except (ModelError, RequestError) as error:  # Such as a quantized V cache without flash attention.
-        if isinstance(error, RequestError) and error.param != "diffusion_steps":  # More steps than the block has.
+        if isinstance(error, RequestError) and error.param != "diffusion_steps":  # Steps may exceed the block.
             raise
         blank = {name: None for name in _Row.__annotations__ if name not in ("key", "settings")}
         return {**blank, "text": None, "error": str(error)}

@@ -32,7 +32,7 @@ WARM_UP_ROUNDS = 1
 # Every layer has a KV cache of its own, so it is kept small.
 DEFAULT_N_CTX = 2048
 
-# Not the default model, which may change: a stored baseline holds only for the model that it was measured on.
+# The default model may change, and a stored baseline holds only for the model that it was measured on.
 GATE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 

@@ -101,7 +101,7 @@ def load(layer: str, setup: dict[str, Any]) -> tuple[Runner, Meter, dict[str, An
     context = native.Model(setup["model"], **setup["options"]).context(**setup["context"])
     if layer == "low-level":
         return low_level_runner(context), Meter(), {}
-    loop = Loop(Path(setup["loop"]), context)  # Before the meter, so that it gets the C function itself.
+    loop = Loop(Path(setup["loop"]), context)  # A loop made after the meter would get its wrapper, not C's function.
     return native_runner(context, loop, meter := Meter()), meter, {}
 
 

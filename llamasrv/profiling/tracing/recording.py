@@ -52,7 +52,7 @@ class Recording:
     launch: float = 0
     overlap: float = 0
     gpu_memory: GpuMemory = field(default_factory=dict)
-    """At its highest."""
+    """The peak of each GPU."""
     load_seconds: float | None = None
     """How long the model took to load, if the recording began with that."""
 

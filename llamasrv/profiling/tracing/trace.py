@@ -188,7 +188,7 @@ def _events(slices: Sequence[Slice], tokens: Sequence[Token], origin_time: float
     """Yield events in Chrome's Trace Event Format: a track for the engine, and one for each request."""
 
     def event(name: str, track: int, start: float, end: float, **details: object) -> dict[str, Any]:
-        # Whole microseconds, because a viewer drops a slice that overlaps its neighbour by a rounding error.
+        # Times are whole microseconds, because a viewer drops a slice that overlaps its neighbour by a rounding error.
         begins, ends = round(1e6 * (start - origin_time)), round(1e6 * (end - origin_time))
         return {"name": name, "ph": "X", "pid": 1, "tid": track, "ts": begins, "dur": ends - begins, "args": details}
 

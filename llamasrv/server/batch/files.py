@@ -60,7 +60,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _read_requests(file: IO[str], path: Path) -> Iterator[BatchRequest]:
-    """Yield the requests of a file. Raises, with its number, for a line that is none."""
+    """Yield the requests of a file. Raises, with its number, for a line that is not a request."""
     lines: dict[str, int] = {}
     with _naming(path):
         file.seek(0)
@@ -104,7 +104,7 @@ class Origin(NamedTuple):
     """What an earlier run answered with."""
 
     settings: dict[str, str] | None
-    """None in version 1."""
+    """None for a line of version 1, which recorded no settings."""
     model: str | None
 
 
@@ -166,7 +166,7 @@ class Output:
 @contextmanager
 def open_output(path: Path) -> Iterator[Output]:
     """Open an output file, new or of an earlier run, for this process alone."""
-    # Not beside the file, where it would be left behind among the user's own.
+    # The lock is a temporary file. Beside the output, it would be left behind among the user's own files.
     key = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
     try:
         with FileLock(Path(tempfile.gettempdir(), f"llamasrv-batch-{key}.lock"), timeout=0), ExitStack() as stack:

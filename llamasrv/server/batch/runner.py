@@ -26,7 +26,7 @@ from llamasrv.server.settings import ServerOptions
 
 logger = logging.getLogger("llamasrv.server")
 
-# Twice the sequences of a large GPU, so that a slot that falls free never waits.
+# This is twice what a large GPU runs at once, so that a request is always ready for a slot that falls free.
 REQUESTS_AT_ONCE = 128
 _RETRY_SECONDS = 0.2
 # Nothing here waits for a client, and a model may be busy for hours before another gets its memory.

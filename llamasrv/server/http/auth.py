@@ -22,7 +22,7 @@ from llamasrv.server.settings import ServerOptions
 
 # No public DNS serves these, so no web page can be loaded from them.
 _LOCAL_SUFFIXES = (".localhost", ".internal")
-# Nor these, which machines on a private network go by. Docker Compose's names have no dot at all.
+# Machines on a private network go by these, which public DNS does not serve either. Docker Compose's names have no dot.
 _NETWORK_SUFFIXES = (".local", ".home.arpa", ".lan", ".svc")
 
 
@@ -131,7 +131,7 @@ class CrossOriginGuard:
         self._refuse = refuse
         self._origins = options["cors_origins"]
         self._hosts = [host.lower() for host in options["allowed_hosts"]]
-        # A rebound page has no key.
+        # An API key makes the check of the host needless, because a page that uses DNS rebinding does not have the key.
         self._checks_host = "*" not in self._hosts and (not options["api_key"] or bool(self._hosts))
         self._takes_network_names = not (is_loopback(options["host"]) or self._hosts)
         if self._takes_network_names:

@@ -97,5 +97,5 @@ class GuardedConnection(HttpToolsProtocol):
             self.timeout_keep_alive / _CHECKS_PER_TIMEOUT, self._check_stall
         )
         if self._stalled_checks >= _CHECKS_PER_TIMEOUT:
-            # Not close(), which would wait for the client to read what is unsent.
+            # `close()` would wait for the client to read what is unsent.
             self.transport.abort()

@@ -37,7 +37,7 @@ class RequestMiddleware:
         ignored = scope["state"]["ignored_fields"] = IgnoredFields(self._ignored_log)
         sent_status = CLIENT_CLOSED_REQUEST
 
-        # Not a coroutine of its own: every chunk of a stream passes through here.
+        # Every chunk of a stream passes through this function, so it saves the cost of being a coroutine.
         def send_and_record(message: Message) -> Awaitable[None]:
             nonlocal sent_status
             if not message.get("more_body"):
@@ -58,7 +58,7 @@ class RequestMiddleware:
 
     def _report(self, scope: Scope, context: RequestContext, counts: dict[str, int]) -> None:
         seconds = perf_counter() - context.start
-        # The route's pattern and not the path, or any client could create unlimited label values.
+        # The label is the route's pattern. With the path, any client could create unlimited label values.
         route = getattr(scope.get("route"), "path", "other")
         is_poll = route in _POLLED_ROUTES and context.status == 200
         if not is_poll:

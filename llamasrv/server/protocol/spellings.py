@@ -69,7 +69,7 @@ def respell(fields: dict[str, Any], declared: Collection[str]) -> Respelled:
     """
     done = Respelled()
     foreign = fields.keys() - declared
-    # Only routes that generate have this.
+    # Only the routes that generate declare `temperature`.
     if foreign and "temperature" in declared:
         for name in sorted(foreign & _UNSUPPORTED.keys()):
             _refuse_unless_empty(name, fields.pop(name), _UNSUPPORTED[name])
@@ -191,7 +191,7 @@ def _special_values(fields: dict[str, Any], declared: Collection[str]) -> None:
     """Translate the values that llama-server takes in fields of the same name."""
     for name in _TOKEN_LIMITS:
         if fields.get(name) == -1:
-            # Not removed, which would bring back a default. The context's length still limits it.
+            # Removing the field would bring back a default limit. The context's length still limits the reply.
             fields[name] = INT32_MAX
     if fields.get("reasoning_budget") == -1:
         del fields["reasoning_budget"]

@@ -32,7 +32,7 @@ def validate(present: dict[str, Any], kind: type, *, strict: bool) -> tuple[dict
     """Return the valid fields of `present`, without defaults, and the unknown ones. Those are an error if `strict`."""
     unknown: UnknownFields = {}
     try:
-        # Always tried first: a clean body needs no search, and a union keeps the branch that has all of its fields.
+        # This validator goes first: a clean body needs no search, and a union keeps the branch with all its fields.
         body = _strict_validator(kind).validate_python(present)
     except ValidationError as error:
         if strict or not _may_have_unknown(error):
@@ -73,7 +73,7 @@ def _remove_unknown(value: dict[Any, Any] | list[Any], path: str, found: Unknown
             if not item.is_null and len(found) < MAX_UNKNOWN:
                 found[f"{path}.{name}" if path else name] = item.known
         elif item and isinstance(item, dict | list):
-            # Cut, as the keys of a free-form object are the client's, and may be long.
+            # The path is cut, because the keys of a free-form object are the client's, and may be long.
             _remove_unknown(item, (f"{path}.{name}" if path else name)[:200], found)
 
 

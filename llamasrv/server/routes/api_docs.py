@@ -86,7 +86,7 @@ async def openapi(request: Request) -> Response:
 
 @router.get("/docs")
 async def docs() -> Response:
-    # Relative, so that they are right with a proxy's prefix and without.
+    # The URLs are relative, so that they are right with a proxy's prefix and without.
     return get_swagger_ui_html(
         openapi_url="openapi.json",
         title="llamasrv API",

@@ -50,7 +50,7 @@ async def model_info(model: ModelEntry) -> ModelInfo | None:
         if isinstance(instance, LLM):
             settings = {**instance.options, "model": instance.name}
         path = instance.model.path if instance else local_path(settings["model"])
-        # Not on the model's own thread, where this would wait for a load or a download.
+        # On the model's own thread, reading the header would wait for a load or a download.
         info = await asyncio.to_thread(_read, path, settings, embeds=bool(model.embeds)) or info
         if info:
             _known[model] = loads, info

@@ -34,7 +34,7 @@ async def props(request: Request, model: str = "") -> Response:
         "default_generation_settings": {"params": generation_settings(llm, {}) if llm else {}, "n_ctx": instance.n_ctx},
         "total_slots": entry.slots,
         "model_alias": name,
-        # Without its directories, which clients should not see.
+        # Clients should not see the server's directories.
         "model_path": as_text(instance.model.path.name),
         "modalities": {"vision": bool(info and "vision" in info.capabilities), "video": False, "audio": False},
         "endpoint_slots": False,

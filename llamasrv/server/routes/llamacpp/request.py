@@ -19,7 +19,7 @@ from llamasrv.server.routes.llamacpp.tokens import Mixed, encode_mixed
 _FRAME_TOKENS, _FILE_FRAME_TOKENS = 32, 24
 # What is kept free for a reply that has no limit.
 _REPLY_TOKENS = 256
-# No code has more, so a longer text is known not to fit without being tokenized.
+# No code has more characters per token than this, so a very long text is known not to fit without being tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 32
 
 

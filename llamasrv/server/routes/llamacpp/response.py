@@ -20,7 +20,7 @@ from llamasrv.server.routes.llamacpp.line_limits import LineLimits
 from llamasrv.server.routes.llamacpp.props import generation_settings
 from llamasrv.server.routes.llamacpp.request import CompletionFields
 
-# Clients may send it back to ask for a slot, and this value asks for none.
+# Clients may send `id_slot` back to ask for a slot, and this value asks for none.
 _NO_SLOT = -1
 
 
@@ -63,7 +63,7 @@ class CompletionReply:
 
     async def _read_all(self) -> None:
         if max(self._limits) <= 0:
-            await self._stream.wait()  # It is woken only at the end, and leaves the events to be read.
+            await self._stream.wait()  # This wakes only at the end, and leaves the events to be read.
         async with aclosing(self.bursts()) as bursts:
             async for _ in bursts:
                 pass

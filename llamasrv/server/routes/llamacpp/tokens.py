@@ -80,7 +80,7 @@ async def apply_template(request: Request) -> Response:
     if min(tokens, default=0) < 0:
         raise RequestError("A prompt with an image has no text form.", "messages")
     vocab = llm.model.vocab
-    # `/completion` adds it again.
+    # The BOS token is dropped, because `/completion` adds it again.
     tokens = tokens[1:] if vocab.adds_bos else tokens
     return json_response({"prompt": await dependencies.in_thread(request, lambda: vocab.decode(tokens, special=True))})
 

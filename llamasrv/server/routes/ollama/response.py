@@ -89,7 +89,7 @@ class OllamaReply:
             "total_duration": nanoseconds(perf_counter() - self._start),
             "load_duration": nanoseconds(self._load_seconds),
             "prompt_eval_count": result.usage.prompt_tokens,
-            # Clients divide by both.
+            # Clients divide by the two durations below, so neither may be 0.
             "prompt_eval_duration": max(1, nanoseconds(result.timings.prefill)),
             "eval_count": result.usage.completion_tokens,
             "eval_duration": max(1, nanoseconds(result.timings.decode)),

@@ -31,7 +31,7 @@ class ResponseStore:
         self._capacity = capacity
         self._entries = defaultdict[int, OrderedDict[tuple[str, str], bytes]](OrderedDict)
         self._sizes = Counter[int]()
-        """Both are by API key. The one that has the most loses its entries first."""
+        """The bytes held for each API key. The key that holds the most loses its entries first."""
 
     @property
     def size(self) -> int:
