@@ -72,11 +72,6 @@ class ChatFormat:
         self._compiler_lock = threading.Lock()
         self._built_compiler: ConstraintCompiler | None = None
 
-    @property
-    def tool_format_name(self) -> str:
-        """The name of the syntax in which the model calls tools."""
-        return self._for_tools.tool_format_name if self._for_tools else self._tool_format.name
-
     def thinks(self, *, with_tools: bool = False) -> bool:
         """Return whether the template has reasoning."""
         return self._for_tools.thinks() if with_tools and self._for_tools else self._reasoning is not None
@@ -125,7 +120,7 @@ class ChatFormat:
             check_prompt(prompt, self._tokenizer.encode)
         reasoning = self._reasoning
         if reasoning is not None and (ends_in == "answer" or reasoning.is_closed(prompt)):
-            reasoning = None  # It is over, or the template has turned it off for this reply.
+            reasoning = None  # The reasoning is over, or the template has turned it off for this reply.
         is_open = reasoning is not None and (ends_in == "reasoning" or reasoning.is_open(prompt))
         if tools and ends_in == "answer" and not self._tool_format.allows_text_before:
             tools = None  # It is too late for a call.
@@ -218,7 +213,7 @@ class ChatFormat:
 
     @property
     def _compiler(self) -> ConstraintCompiler:
-        # Locked, unlike the cached properties: this is too costly to build twice when requests race.
+        # Unlike the cached properties, the compiler is too costly to build twice when requests race, so it is locked.
         if self._built_compiler is None:
             with self._compiler_lock:
                 self._built_compiler = self._built_compiler or ConstraintCompiler(self._vocab, self._tokenizer)

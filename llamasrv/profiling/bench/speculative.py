@@ -12,11 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from llamasrv import LLM
-from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._options import StrictDict, checked
 from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
@@ -47,8 +46,7 @@ COLUMNS = (
 )
 
 
-@with_config(STRICT_KEYS)
-class SpeculativeOptions(TypedDict, total=False):
+class SpeculativeOptions(StrictDict, total=False):
     """The models, drafters and tasks to measure."""
 
     also: Annotated[list[str], COMMAS, Field(default=[], description="More models to measure, joined by commas.")]
@@ -140,7 +138,7 @@ def _row(llm: LLM, drafter: str, task: Task, own: SpeculativeOptions) -> dict[st
         with nullcontext() if drafting else llm.runtime.engine.speculating_with(None):
             return tasks.run(llm, task, predicting=drafting and _uses_prediction(drafter), max_tokens=own["max_tokens"])
 
-    # Untimed, to compile the grammar and let the engine learn what batches cost.
+    # The first run is not timed: it compiles the grammar, and lets the engine learn what batches cost.
     run(replace(task, prompts=task.prompts[: task.clients]), True)
     runs: dict[bool, list[Outcome]] = {False: [], True: []}
     for _ in range(own["rounds"]):
@@ -192,3 +190,7 @@ def markdown(document: Document) -> str:
     return table + "".join(
         f"\n{documents.markdown_text(describe(origin))}.\n" for origin in document["models"].values()
     )
+
+
+def show(document: Document) -> None:
+    print(markdown(document), end="")

@@ -13,11 +13,10 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from llamasrv import LLM
-from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._options import StrictDict, checked
 from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError, RequestError
@@ -28,7 +27,7 @@ from llamasrv.profiling import documents
 from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import COMMAS, SEMICOLONS, flags, split
-from llamasrv.profiling.schemas import ALLOW_EXTRA
+from llamasrv.profiling.schemas import Stored
 from llamasrv.profiling.stats import format_interval, paired
 from llamasrv.recording.provenance import describe, provenance
 
@@ -56,8 +55,7 @@ USUAL_AXES: dict[str, list[Any]] = {
 USUAL_DIFFUSION_AXES: dict[str, list[Any]] = {"block_sizes": [16, 32], "steps": [8, 16], "thresholds": [None, 0.9]}
 
 
-@with_config(STRICT_KEYS)
-class SweepOptions(TypedDict, total=False):
+class SweepOptions(StrictDict, total=False):
     """The axes of the grid, and the workload to run at each point."""
 
     threads: Annotated[list[int], COMMAS, Field(default=[], description="Values of --n-threads, joined by commas.")]
@@ -76,8 +74,7 @@ class SweepOptions(TypedDict, total=False):
     ]
 
 
-@with_config(ALLOW_EXTRA)
-class _Row(TypedDict):
+class _Row(Stored):
     key: dict[str, Any]
     settings: dict[str, Any]
     error: str | None
@@ -110,7 +107,7 @@ def sweep(
     rows = _measure_grid(points, measure, key, log)
     usual = {"flash_attn": True} | {name: value for name, value in origin["settings"].items() if value is not None}
     ranked = sorted((row for row in rows if not row["error"]), key=lambda row: -row["tokens_per_second"])
-    usual["draft"] = checked(LLMOptions, base)["draft"]  # Not what `auto` came to mean.
+    usual["draft"] = checked(LLMOptions, base)["draft"]  # The default is `auto` itself, not the drafters that it chose.
     if is_diffusion:  # Fewer passes can change the answer.
         with_defaults = measure({}).results[0].text
         ranked = [row for row in ranked if row["text"] == with_defaults]
@@ -178,7 +175,7 @@ def _measure_row(measure: Callable[[Point], tasks.Outcome], point: Point) -> dic
     try:
         outcome = measure(point)
     except (ModelError, RequestError) as error:  # Such as a quantized V cache without flash attention.
-        if isinstance(error, RequestError) and error.param != "diffusion_steps":  # More steps than the block has.
+        if isinstance(error, RequestError) and error.param != "diffusion_steps":  # Steps may exceed the block.
             raise
         blank = {name: None for name in _Row.__annotations__ if name not in ("key", "settings")}
         return {**blank, "text": None, "error": str(error)}

@@ -17,11 +17,10 @@ from time import monotonic
 from typing import Annotated, Any, Unpack
 
 import psutil
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from llamasrv import errors
-from llamasrv._options import INT32_MAX, STRICT_KEYS, checked, only
+from llamasrv._options import INT32_MAX, StrictDict, checked, only
 from llamasrv._progress import progress
 from llamasrv.errors import LlamasrvError, RequestError
 from llamasrv.models import DEFAULT_MODEL, resolve
@@ -30,10 +29,9 @@ from llamasrv.profiling.documents import Document
 from llamasrv.profiling.flamegraph import stacks
 from llamasrv.profiling.flamegraph.viewer import viewer_page
 from llamasrv.profiling.options import refuse_never_used
-from llamasrv.profiling.program import run_program
 from llamasrv.profiling.report import charts, write_report
 from llamasrv.profiling.schemas import Flame, Stack
-from llamasrv.profiling.workload import Workload, WorkloadOptions, refuse_unused
+from llamasrv.profiling.workload import Workload, WorkloadOptions, refuse_unused, run_program
 from llamasrv.recording.provenance import provenance
 
 MAX_FUNCTIONS = 12
@@ -45,8 +43,7 @@ PTRACE_FIX = (
 )
 
 
-@with_config(STRICT_KEYS)
-class PySpyOptions(TypedDict, total=False):
+class PySpyOptions(StrictDict, total=False):
     """What py-spy samples, and how often."""
 
     pid: Annotated[
@@ -56,7 +53,6 @@ class PySpyOptions(TypedDict, total=False):
     rate: Annotated[int, Field(default=50, ge=1, le=1000, description="Samples a second. Each pauses the process.")]
 
 
-@with_config(STRICT_KEYS)
 class FlameOptions(PySpyOptions, WorkloadOptions, total=False):
     """All the options of `flame`."""
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from time import monotonic
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, with_config
-from typing_extensions import TypedDict
+from pydantic import BeforeValidator, Field
 
 from llamasrv import native
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
@@ -33,12 +32,11 @@ WARM_UP_ROUNDS = 1
 # Every layer has a KV cache of its own, so it is kept small.
 DEFAULT_N_CTX = 2048
 
-# Not the default model, which may change: a stored baseline holds only for the model that it was measured on.
+# The default model may change, and a stored baseline holds only for the model that it was measured on.
 GATE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-@with_config(STRICT_KEYS)
-class GateOptions(TypedDict, total=False):
+class GateOptions(StrictDict, total=False):
     """The gate's own options. `compare` also takes those of `LLM`."""
 
     budget: Annotated[

@@ -23,12 +23,11 @@ from llamasrv.models import DEFAULT_MODEL
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import refuse_never_used
-from llamasrv.profiling.program import run_program
 from llamasrv.profiling.report import write_report
 from llamasrv.profiling.tracing import device, findings, growth, timeline
 from llamasrv.profiling.tracing.recording import Recording, load, recordings_in
 from llamasrv.profiling.tracing.timeline import Slice, Token
-from llamasrv.profiling.workload import Workload, WorkloadOptions, generate, refuse_unused, warm_up
+from llamasrv.profiling.workload import Workload, WorkloadOptions, generate, refuse_unused, run_program, warm_up
 
 # The text of each token, by request and position.
 Pieces = Mapping[tuple[int, int], str]
@@ -189,7 +188,7 @@ def _events(slices: Sequence[Slice], tokens: Sequence[Token], origin_time: float
     """Yield events in Chrome's Trace Event Format: a track for the engine, and one for each request."""
 
     def event(name: str, track: int, start: float, end: float, **details: object) -> dict[str, Any]:
-        # Whole microseconds, because a viewer drops a slice that overlaps its neighbour by a rounding error.
+        # Times are whole microseconds, because a viewer drops a slice that overlaps its neighbour by a rounding error.
         begins, ends = round(1e6 * (start - origin_time)), round(1e6 * (end - origin_time))
         return {"name": name, "ph": "X", "pid": 1, "tid": track, "ts": begins, "dur": ends - begins, "args": details}
 

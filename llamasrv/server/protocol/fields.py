@@ -13,7 +13,7 @@ from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
 from llamasrv import Choices, Gbnf, JsonSchema, Regex
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.api.options import MAX_TOP_LOGPROBS, ChatFormatOptions
 from llamasrv.errors import RequestError
 from llamasrv.server.http.responses import Json
@@ -36,7 +36,7 @@ Unsupported = SkipJsonSchema[Any]
 """A field that would make the reply wrong if it were ignored. Declare it as `Annotated[Unsupported, refused(...)]`."""
 
 ANY_OBJECT = {"type": "object"}
-# The inputs of one request for embeddings.
+# OpenAI's limit on the inputs to embed at once. The response grows by a whole vector for each, however short.
 MAX_INPUTS = 2048
 _OPAQUE_FIELD = re.compile("encrypted_.*|id|.*_id|signature|cache_control")
 _BASE64 = re.compile(r"\A(?:data:[^,]{0,99},)?[\w+/-]{1000}", re.ASCII)
@@ -60,8 +60,7 @@ class ResponseFormat(TypedDict, total=False):
     schema: Annotated[dict[str, Any] | None, Field(description="Beside either JSON type, as in llama-server.")]
 
 
-@with_config(STRICT_KEYS)
-class CommonFields(TypedDict, total=False):
+class CommonFields(StrictDict, total=False):
     model: str
     stream: bool
     stream_options: StreamOptions
@@ -86,7 +85,6 @@ class Prediction(TypedDict):
     content: str | list[TextPart]
 
 
-@with_config(STRICT_KEYS)
 class ChatBody(CommonFields, ChatFormatOptions, total=False):
     messages: Required[Annotated[list[dict[str, Any]], Field(examples=[[{"role": "user", "content": "Hello"}]])]]
     tools: list[dict[str, Any]]
@@ -149,6 +147,13 @@ def output_constraint(body: CommonFields) -> JsonSchema | Regex | Choices | Gbnf
     if len(constraints) > 1:
         raise RequestError(f"Give only one of {' and '.join(constraints)}.", next(iter(constraints)))
     return next(iter(constraints.values()), None)
+
+
+def logprobs_option(body: Mapping[str, Any]) -> int | None:
+    """Return the Python API's `logprobs` for a body whose `logprobs` is a switch and `top_logprobs` a count."""
+    if body.get("top_logprobs") and not body.get("logprobs"):
+        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    return body.get("top_logprobs", 0) if body.get("logprobs") else None
 
 
 def hosted_as_text(item: Json) -> Json:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Annotated, Required, cast
 
-from pydantic import Field, with_config
+from pydantic import Field
 
 from llamasrv import LLM
-from llamasrv._options import STRICT_KEYS
 from llamasrv.api.input import prompt_length
 from llamasrv.api.input.choices import check_prompt_tokens
 from llamasrv.api.options import MAX_CHOICES, MAX_INFILL_FILES, MAX_TOP_LOGPROBS, InfillFile, SharedOptions
@@ -20,7 +19,7 @@ from llamasrv.server.routes.llamacpp.tokens import Mixed, encode_mixed
 _FRAME_TOKENS, _FILE_FRAME_TOKENS = 32, 24
 # What is kept free for a reply that has no limit.
 _REPLY_TOKENS = 256
-# No code has more, so a longer text is known not to fit without being tokenized.
+# No code has more characters per token than this, so a very long text is known not to fit without being tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 32
 
 
@@ -31,7 +30,7 @@ class CompletionFields(CommonFields, SharedOptions, total=False):
     return_tokens: bool
     response_fields: Annotated[
         list[Annotated[str, Field(max_length=256)]],
-        Field(max_length=64, description="CompletionReply with only these, such as `timings/prompt_n`."),
+        Field(max_length=64, description="Reply with only these, such as `timings/prompt_n`."),
     ]
     n_indent: Annotated[int, Field(ge=0, le=2**16, description="End at a line with less indentation than this.")]
     t_max_predict_ms: Annotated[
@@ -39,12 +38,10 @@ class CompletionFields(CommonFields, SharedOptions, total=False):
     ]
 
 
-@with_config(STRICT_KEYS)
 class LlamaCompletionBody(CompletionFields, total=False):
     prompt: Required[Annotated[str | Mixed | list[str | Mixed], Field(examples=["Once upon a time"])]]
 
 
-@with_config(STRICT_KEYS)
 class LlamaInfillBody(CompletionFields, total=False):
     input_prefix: Required[str]
     input_suffix: Required[str]

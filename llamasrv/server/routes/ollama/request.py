@@ -6,17 +6,17 @@ from collections import defaultdict, deque
 from typing import Annotated, Any, Literal, Required
 
 from fastapi import Request
-from pydantic import Field, StrictInt, with_config
+from pydantic import Field, StrictInt
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 from llamasrv import JsonSchema
-from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._options import checked
 from llamasrv.api.options import MAX_TOP_LOGPROBS
 from llamasrv.errors import RequestError
 from llamasrv.server.http.request_context import request_context
 from llamasrv.server.http.responses import Json
-from llamasrv.server.protocol.fields import ANY_OBJECT
+from llamasrv.server.protocol.fields import ANY_OBJECT, logprobs_option
 from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.routes.ollama.protocol import ModelFields, read_options
 
@@ -62,13 +62,11 @@ class GenerationFields(ModelFields, total=False):
     shift: NeverTrimmed
 
 
-@with_config(STRICT_KEYS)
 class OllamaChatBody(GenerationFields, total=False):
     messages: Annotated[list[OllamaMessage], Field(examples=[[{"role": "user", "content": "Hello"}]])]
     tools: list[dict[str, Any]]
 
 
-@with_config(STRICT_KEYS)
 class OllamaGenerateBody(GenerationFields, total=False):
     prompt: Annotated[str, Field(examples=["Hello"])]
     suffix: Annotated[str, Field(description="The text after the reply, for fill-in-the-middle.")]
@@ -89,10 +87,8 @@ def generation_options(request: Request, body: GenerationFields) -> Json:
     note_ignored(request, *filter(body.get, ("truncate", "shift")))
     if (limit := checked(_Limit, {"num_predict": options.pop("num_predict", 0)})["num_predict"]) > 0:
         options["max_tokens"] = limit
-    if body.get("logprobs"):
-        options["logprobs"] = body.get("top_logprobs", 0)
-    elif body.get("top_logprobs"):
-        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    if (logprobs := logprobs_option(body)) is not None:
+        options["logprobs"] = logprobs
     return options
 
 

@@ -1,14 +1,12 @@
-"""`/models/load` and `/models/unload`, as in llama-server's router mode."""
+"""OpenAI's `/v1/models`, and `/models/load` and `/models/unload` as in llama-server's router mode."""
 
 from __future__ import annotations
 
 import asyncio
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from pydantic import with_config
-from typing_extensions import TypedDict
 
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv.server.http.auth import has_isolated_keys
 from llamasrv.server.http.responses import json_response
 from llamasrv.server.protocol.bodies import documented, read_body
@@ -18,9 +16,21 @@ from llamasrv.server.routes import dependencies
 router = APIRouter()
 
 
-@with_config(STRICT_KEYS)
-class ModelBody(TypedDict, total=False):
+class ModelBody(StrictDict, total=False):
     model: str
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> Response:
+    """Every model and LoRA adapter. Listing them loads none."""
+    models = registry(request)
+    return json_response({"object": "list", "data": list(map(models.card, models.names))})
+
+
+@router.get("/v1/models/{name:path}")
+async def retrieve_model(request: Request, name: str) -> Response:
+    """A server with one model and no adapters answers to any name."""
+    return json_response(registry(request).card(name))
 
 
 @router.post("/models/load", openapi_extra=documented(ModelBody))
