@@ -37,7 +37,7 @@ NGRAM = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--sp
 BUILT_IN = ("llama-server", "control", "llama-server ngram", "llamasrv kernels off", "llamasrv")
 TASKS = {task.name: task for task in tasks.load()}
 UNITS = {name: f"{task.unit}/s" for name, task in TASKS.items()}
-UNITS |= {"agent": "s", "start-up": "s", "memory": "MiB", "turns": "ms", "embeddings": "texts/s"}
+UNITS |= {"busy": "tokens/s", "agent": "s", "start-up": "s", "memory": "MiB", "turns": "ms", "embeddings": "texts/s"}
 IMAGE_EVENTS = {"new image": "s", "same image": "s"}
 EVENTS = f"all, or any of {','.join(UNITS)} and loads such as 64x20x128: clients x prompt tokens x reply tokens"
 
@@ -116,6 +116,8 @@ def measure_round(
                 figures[name] = attempt(partial(events.throughput, client, TASKS[name]))
             for name in filter(events.LOAD.fullmatch, wanted):
                 figures |= attempt(partial(events.load, client, name)) or dict.fromkeys(events.load_units(name))
+            if "busy" in wanted:
+                figures["busy"] = attempt(partial(events.beside_busy_processes, client))
             figures["memory"] = events.resident_mib(process)
     if "turns" in wanted and server.context_flags is not None:
         with started(server, model, [*server.context_flags, str(events.SMALL_CONTEXT)]) as (_, client):
@@ -184,7 +186,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="The model to generate with.")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2", help="The model to embed with.")
     parser.add_argument("--mmproj", help="The model's projector. With it, the race is on images instead.")
-    parser.add_argument("--only", default=",".join(TASKS), help=f"{EVENTS}.")
+    parser.add_argument("--only", default=",".join([*TASKS, "busy"]), help=f"{EVENTS}.")
     parser.add_argument("--rounds", type=int, default=5, help="Times that each server is started and measured.")
     parser.add_argument(
         "--server",

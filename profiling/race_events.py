@@ -10,14 +10,17 @@ import re
 import shutil
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
+from llamasrv.native.devices import machine
 from llamasrv.profiling.bench import agent, tasks
 from llamasrv.profiling.client import Client, MeasurementError
 from llamasrv.profiling.servers import Process
@@ -27,6 +30,8 @@ SMALL_CONTEXT = 1024
 CONVERSATIONS = 6
 TURNS = 3
 TEXTS = 256
+# A server that stalls beside other programs would take minutes for a whole workload.
+BUSY_SECONDS, BUSY_TOKENS = 4, 16
 LOAD = re.compile("([1-9][0-9]*)x([1-9][0-9]*)x([1-9][0-9]*)")
 """Clients, the tokens of each prompt, and those of each reply."""
 # Each is one token in the common vocabularies.
@@ -89,6 +94,23 @@ def throughput(client: Client, task: tasks.Task) -> float:
     if task.schema and not all(_has_fields(reply.text, task.schema["required"]) for reply in replies):
         raise MeasurementError(f"{client.name} did not keep to the schema.")
     return (len(replies) if task.unit == "requests" else sum(reply.tokens for reply in replies)) / seconds
+
+
+def beside_busy_processes(client: Client) -> float:
+    """Tokens a second in short chats, from the moment that other processes take one core in eight, or at least one."""
+    (task,) = tasks.load(["chat"])
+    with ExitStack() as neighbours:
+        for _ in range(max(1, machine.usable_cores() // 8)):
+            process = neighbours.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            neighbours.callback(process.kill)
+        start, tokens = time.perf_counter(), 0
+        for prompt in cycle(task.prompts):
+            # The number keeps a prompt from repeating one that a cache or a drafter has seen.
+            messages = task.messages(f"{tokens}. {prompt}")
+            tokens += chat(client, messages, **{**task.options, "max_tokens": BUSY_TOKENS}).tokens
+            if (seconds := time.perf_counter() - start) > BUSY_SECONDS:
+                break
+    return tokens / seconds
 
 
 def load_units(name: str) -> dict[str, str]:

@@ -87,7 +87,9 @@ class InSubprocess:
         includes = ["-I", build.SOURCES, "-I", raw.library.include_folder()]
         self.compiler = [*compiler, "-O1", *WARNINGS, *build.program(name).flags, *includes]
         self.build, self.folder, self.emulator = name, folder, emulator
-        subprocess.run([*self.compiler, "-c", Path(__file__).with_name("run_node.c"), "-o", folder / "main.o"], check=True)
+        subprocess.run(
+            [*self.compiler, "-c", Path(__file__).with_name("run_node.c"), "-o", folder / "main.o"], check=True
+        )
 
     def program(self, type_name):
         """Return the program that has the matmul of this type."""

@@ -44,12 +44,16 @@ def random_mask(random, pattern, slices, tokens, columns):
     return np.where(visible, random.normal(size=shape), -np.inf).astype(np.float16)
 
 
-def operands(seed, slices=1, kv_heads=1, group=1, tokens=1, widths=(64, 64), columns=256, pattern="half", types=(Type.F16,) * 2):
+def operands(
+    seed, slices=1, kv_heads=1, group=1, tokens=1, widths=(64, 64), columns=256, pattern="half", types=(Type.F16,) * 2
+):
     random = np.random.default_rng(seed)
     queries = random.normal(0, 10 ** random.uniform(-1, 1.5), (slices, kv_heads * group, tokens, widths[0]))
     cache = [random.normal(size=(1, kv_heads, columns, width)).astype(np.float32) for width in widths]
     types = [type_ if width % 32 == 0 else Type.F16 for type_, width in zip(types, widths, strict=True)]
-    cache = [gguf.quantize(part, type_).view(BYTES.get(type_, np.float16)) for part, type_ in zip(cache, types, strict=True)]
+    cache = [
+        gguf.quantize(part, type_).view(BYTES.get(type_, np.float16)) for part, type_ in zip(cache, types, strict=True)
+    ]
     mask = random_mask(random, pattern, slices, tokens, columns)
     return queries.astype(np.float32), *cache, mask
 
@@ -62,7 +66,9 @@ def reference_attention(queries, keys, values, mask, cells, sinks, softcap, max_
     # ALiBi's slopes, for a number of heads that need not be a power of two.
     power = 2 ** int(np.log2(heads := queries.shape[1]))
     exponents = np.r_[np.arange(1, power + 1) / power, np.arange(1, 2 * (heads - power), 2) / (2 * power)]
-    scores = (softcap * np.tanh(scores / softcap) if softcap else scores) + 2 ** (-max_bias * exponents[:, None, None]) * mask
+    scores = (softcap * np.tanh(scores / softcap) if softcap else scores) + 2 ** (
+        -max_bias * exponents[:, None, None]
+    ) * mask
     sinks = np.full(queries.shape[1], -1e9) if sinks is None else sinks
     scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))], axis=3)
     weights = np.exp(scores - scores.max(axis=3, keepdims=True))

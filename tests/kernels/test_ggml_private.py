@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from source import source_folder
+from source import llama_cpp_source
 
 from llamasrv.native import raw
 from llamasrv.native.kernels import build
@@ -18,19 +18,22 @@ LAYOUTS = {
         | {"device": "device", "context": "context"},
     ),
     "device": ("ggml_backend_device", {"init_backend": "iface.init_backend", "reg": "reg"}),
-    "cpu_context": ("ggml_backend_cpu_context", {name: name for name in ("n_threads", "abort_callback", "abort_callback_data")}),
+    "cpu_context": (
+        "ggml_backend_cpu_context",
+        {name: name for name in ("n_threads", "abort_callback", "abort_callback_data")},
+    ),
     "compute_params": ("ggml_compute_params", {name: name for name in ("ith", "nth", "wsize", "wdata", "use_ref")}),
 }
 # The executor slices the first, and runs the others whole.
 OPERATIONS_THAT_WAIT = {
-    "flash_attn_ext", "acc", "add_rel_pos", "conv_2d", "conv_3d", "conv_transpose_1d", "conv_transpose_2d", "count_equal",
-    "cross_entropy_loss", "flash_attn_back", "gated_delta_net", "gla", "out_prod", "rwkv_wkv6", "set",
+    "flash_attn_ext", "acc", "add_rel_pos", "conv_2d", "conv_3d", "conv_transpose_1d", "conv_transpose_2d",
+    "count_equal", "cross_entropy_loss", "gated_delta_net", "gla", "out_prod", "rwkv_wkv6", "set",
 }  # fmt: skip
 
 
 @pytest.fixture(scope="module")
 def ggml():
-    return source_folder() / "ggml" / "src"
+    return llama_cpp_source() / "ggml" / "src"
 
 
 def test_our_structures_have_ggmls_offsets(ggml):
@@ -49,7 +52,9 @@ def test_our_structures_have_ggmls_offsets(ggml):
 
 def test_no_operation_that_we_divide_into_tasks_uses_ggmls_thread_pool(ggml):
     files = [ggml / "ggml-cpu" / f"{name}.cpp" for name in ("ops", "binary-ops", "unary-ops")]
-    functions = re.findall(r"^\w[^\n;(]*?(\w+)\([^;{]*\{(.*?)^\}", "".join(file.read_text() for file in files), re.S | re.M)
+    functions = re.findall(
+        r"^\w[^\n;(]*?(\w+)\([^;{]*\{(.*?)^\}", "".join(file.read_text() for file in files), re.S | re.M
+    )
     waiting = {"threadpool"}
     while callers := {name for name, body in functions if waiting.intersection(re.findall(r"\w+", body))} - waiting:
         waiting |= callers

@@ -30,7 +30,9 @@ def counts_of_one_pass(model):
         return {str(kind): count for kind, count in context.executor.counts().items()}
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * index) for index, name in enumerate(build.runnable_builds())])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * index) for index, name in enumerate(build.runnable_builds())]
+)
 def test_every_kind_of_node_agrees_with_ggml(name):
     library = build.KernelLibrary(name)
     types = library.load_types(range(raw.GGML_TYPE_COUNT))
@@ -70,7 +72,11 @@ def test_where_ggml_measures_faster_its_matmul_and_repacking_are_used(model_path
     monkeypatch.setattr(timing, "speedup", lambda *_: 0.8)
     with native.Model(model_path) as model:
         assert model._is_repacked
-        assert counts_of_one_pass(model) == {"q8_0 matmul": (0, 211), "f16 attention": (30, 0), "f32 row operation": (212, 0)}
+        assert counts_of_one_pass(model) == {
+            "q8_0 matmul": (0, 211),
+            "f16 attention": (30, 0),
+            "f32 row operation": (212, 0),
+        }
 
 
 def test_a_measurement_is_cached_and_a_damaged_one_is_repeated(library, tmp_path, monkeypatch):

@@ -43,7 +43,9 @@ def _expert_matmul_node(graph: Graph, type_: int) -> Any:
 def _attention_node(graph: Graph, type_: int) -> Any:
     """Return a node with every feature that the kernel supports: `kv_rows`, a mask, ALiBi, a soft cap, sinks."""
     # The first token sees few cells, so that its sinks matter.
-    mask = np.where(np.arange(CELLS) <= np.linspace(1, CELLS, TOKENS)[:, None], -np.arange(CELLS) / 30, -np.inf).astype(np.float16)
+    mask = np.where(np.arange(CELLS) <= np.linspace(1, CELLS, TOKENS)[:, None], -np.arange(CELLS) / 30, -np.inf).astype(
+        np.float16
+    )
     node = graph.node(
         raw.ggml_flash_attn_ext_rows,
         graph.random(raw.GGML_TYPE_F32, (HEAD_SIZE, TOKENS, HEADS)),
