@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <time.h>
 
-enum { MICROSECOND = 1000, MILLISECOND = 1000 * MICROSECOND };
+enum { MICROSECOND = 1000, MILLISECOND = 1000 * MICROSECOND, NO_CORE = -1 };
 
 // The nanoseconds that a thread has run, and that it has been ready to run while other threads had the cores.
 struct run_times {
@@ -60,6 +60,15 @@ static void move_to_core(const struct thread_id *id, int core) {
     if (!sched_setaffinity(number, sizeof only, &only)) sched_setaffinity(number, sizeof allowed, &allowed);
 }
 
+// Returns the next core after `core` that the calling thread is allowed on, going round, or NO_CORE if that is unknown.
+static int next_core(int core) {
+    cpu_set_t allowed;
+    if (core < 0 || sched_getaffinity(0, sizeof allowed, &allowed)) return NO_CORE;
+    do core = (core + 1) % CPU_SETSIZE;
+    while (!CPU_ISSET(core, &allowed));
+    return core;
+}
+
 static struct run_times run_times_of(const struct thread_id *id) {
     char text[80];
     long long running = 0, waiting = 0;
@@ -80,7 +89,8 @@ struct thread_id {
 };
 
 static void identify_this_thread(struct thread_id *id) {}
-static inline int this_core(void) { return -1; }
+static inline int this_core(void) { return NO_CORE; }
+static int next_core(int core) { return NO_CORE; }
 static bool is_running(const struct thread_id *id) { return false; }
 static void move_to_core(const struct thread_id *id, int core) {}
 static struct run_times run_times_of(const struct thread_id *id) { return (struct run_times){0}; }

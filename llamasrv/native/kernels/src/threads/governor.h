@@ -14,7 +14,7 @@ enum {
     MAX_PROBE_INTERVAL = 8 * WINDOW,
     // Beside a busy process of equal priority, a thread waits half of the time. A neighbour that takes less, such as a
     // process under `nice` or the server's own event loop, leaves more of the core than a shared core costs.
-    STARVED_PERCENT = 40,
+    STARVED_PERCENT = 38,
 };
 
 struct governor {

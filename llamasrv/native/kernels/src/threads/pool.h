@@ -19,7 +19,6 @@ enum {
     // An idle worker spins for this long before it sleeps, which covers the host's work between two forward passes.
     MAX_SPIN = MILLISECOND,
     PAUSES_PER_LOOK = 16,
-    NO_CORE = -1,
 };
 
 struct thread {
@@ -84,20 +83,40 @@ static void wake(struct thread *thread) {
     pthread_cond_signal(&thread->wakeup);
 }
 
+static bool has_thread_on(const struct pool *pool, int n_threads, int core) {
+    for (int i = 0; i < n_threads; i++)
+        if (pool->threads[i]->core == core) return true;
+    return false;
+}
+
+// Leaves a core that an earlier thread of the pool is on, and returns whether there was one. The scheduler sees no gain
+// in that while another program is on each of the other cores, however little it is owed.
+static bool make_way(struct thread *thread) {
+    const struct pool *pool = thread->pool;
+    const int ours = this_core(), n_threads = pool->n_threads;
+    if (!has_thread_on(pool, thread->index, ours)) return false;
+    thread->core = ours;
+    int core = next_core(ours);
+    for (int tries = 0; tries < n_threads && has_thread_on(pool, n_threads, core); tries++) core = next_core(core);
+    // Yielding comes last, as a process under `nice` would take a whole time slice.
+    if (has_thread_on(pool, n_threads, core)) sched_yield();
+    else move_to_core(&thread->id, thread->core = core);
+    return true;
+}
+
 // If the leader has lost its core, a worker trades cores with it.
 static void help_leader(struct thread *thread) {
     struct pool *pool = thread->pool;
     struct thread *leader = pool->threads[0];
-    if (pool->has_leader && is_running(&leader->id)) return;
     const int ours = this_core(), theirs = leader->core;
-    const bool trades = !pool->leader_movers++ && pool->has_leader && theirs != ours;
+    if (!pool->has_leader || is_running(&leader->id)) return;
+    const bool trades = !pool->leader_movers++ && pool->has_leader;
     if (trades) {
         leader->core = ours;
         move_to_core(&leader->id, ours);
     }
     pool->leader_movers--;
-    if (trades) move_to_core(&thread->id, theirs);
-    else sched_yield();
+    if (trades) move_to_core(&thread->id, thread->core = theirs);
 }
 
 // Returns when a stage after `seen` has started, or the worker has been woken.
@@ -111,7 +130,7 @@ static void wait_for_stage(struct thread *thread, uint32_t seen) {
         if (!start) start = time, next_look = time + PATIENCE;
         if (time - start > MAX_SPIN) break;
         if (time < next_look) continue;
-        help_leader(thread);
+        if (!make_way(thread)) help_leader(thread);
         next_look = time + (time - start) / 2;
     }
     sleep_until_woken(thread);
@@ -123,7 +142,8 @@ static void *run_worker(void *argument) {
     for (;;) {
         uint32_t seen = atomic_load_explicit(&thread->pool->stages_started, memory_order_acquire);
         work(thread);
-        if (thread->refuge != NO_CORE) move_to_core(&thread->id, atomic_exchange(&thread->refuge, NO_CORE));
+        if (thread->refuge != NO_CORE)
+            move_to_core(&thread->id, thread->core = atomic_exchange(&thread->refuge, NO_CORE));
         wait_for_stage(thread, seen);
     }
     return NULL;
@@ -145,17 +165,16 @@ static bool help_worker(struct pool *pool) {
 }
 
 static void wait_for_tasks(struct pool *pool) {
-    for (int64_t start = 0, next_look = 0, loans = 0;;) {
+    for (int64_t start = 0, next_look = 0;;) {
         for (int i = 0; i < PAUSES_PER_LOOK; i++, spin_pause())
             if (!atomic_load_explicit(&pool->unfinished_tasks, memory_order_acquire)) return;
         const int64_t time = now();
         if (!start) start = time, next_look = time + PATIENCE;
         if (time < next_look) continue;
         next_look = time + PATIENCE / 2;
-        if (!help_worker(pool)) continue;
-        // Yielding is quicker than sleeping, but the scheduler may ignore it, or the worker may be waiting for a disk.
-        if (loans++ < 2) sched_yield();
-        else nanosleep(&(struct timespec){.tv_nsec = PATIENCE}, NULL);
+        // It sleeps as briefly as the system allows. Yielding instead would earn the worker more than its fair share of
+        // the core that it goes back to.
+        if (help_worker(pool)) nanosleep(&(struct timespec){.tv_nsec = MICROSECOND}, NULL);
     }
 }
 
