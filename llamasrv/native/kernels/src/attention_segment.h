@@ -104,11 +104,11 @@ static __attribute__((flatten)) void unpack_keys(struct segment *segment, int64_
     const struct cache_view *keys = &segment->keys;
     const char *rows[PANEL_ROWS];
     for (int i = 0; i < PANEL_ROWS; i++) rows[i] = cell_at(segment, keys, first + i);
-    const int lines = prefetches_while_unpacking(segment) ? PREFETCHES_PER_32 : 0;
+    const int lines = prefetches_while_unpacking(segment) ? prefetches_for(32) : 0;
     const size_t step = keys->type == GGML_TYPE_F16 ? FLOAT_BLOCK : BLOCK;
     const size_t step_bytes = cache_block_bytes(keys->type) * step / BLOCK;
     for (int v = 0; v < PANEL_VECTORS; v++) {
-        struct reader reader = {rows + v * LANES, head * keys->head_stride, NULL};
+        struct reader reader = {.rows = rows + v * LANES, .offset = head * keys->head_stride};
         for (int64_t at = 0; at < keys->head_size; at += step, reader.offset += step_bytes) {
             prefetch_listed(&segment->upcoming, lines);
             if (keys->type == GGML_TYPE_F16) unpack_f16(reader, segment->unpacked + at, v);

@@ -45,8 +45,8 @@ static inline int64_t tile_size(int64_t remaining) {
 // Returns the prefetcher for super-block `index` of the next panel. Its prefetches are spread over the unpacking of this
 // panel's, and over the `tiles` that follow, which call it once for each block.
 ALWAYS_INLINE struct prefetcher plan_prefetches(const struct panel_task *task, int64_t index, int64_t tiles) {
-    const size_t row_bytes = SUPER_BLOCK / FORMAT.block_size * FORMAT.block_bytes, bytes = PANEL_ROWS * row_bytes;
-    const size_t prefetches = PANEL_VECTORS * ceil_div(row_bytes * PREFETCHES_PER_32, 32) + tiles * SUB_BLOCKS;
+    const size_t bytes = PANEL_ROWS * super_block_bytes(FORMAT);
+    const size_t prefetches = (PANEL_VECTORS * prefetches_per_block(FORMAT) + tiles) * SUB_BLOCKS;
     uintptr_t upcoming = (uintptr_t)task->next_panel + index * bytes / STREAMS;
     return (struct prefetcher){upcoming, task->panel_bytes / STREAMS, ceil_div(bytes / STREAMS, prefetches)};
 }
@@ -54,8 +54,9 @@ ALWAYS_INLINE struct prefetcher plan_prefetches(const struct panel_task *task, i
 // Unpacks super-block `index` of one vector of the panel, and returns how many blocks that is.
 ALWAYS_INLINE int unpack_vector(const struct panel_task *task, int64_t index, struct sink sink,
                                 struct prefetcher *prefetcher) {
-    const size_t offset = index * (SUPER_BLOCK / FORMAT.block_size) * FORMAT.block_bytes;
-    struct reader reader = {task->rows + sink.v * LANES, offset, prefetcher};
+    const size_t offset = index * super_block_bytes(FORMAT);
+    struct reader reader = {NULL, offset, task->first_rows[sink.v], task->row_stride};
+    sink.prefetcher = prefetcher;
     if (FORMAT.block_size == SUPER_BLOCK) return unpack(reader, sink), SUB_BLOCKS;
     const int blocks = min(SUB_BLOCKS, task->width / BLOCK - index * SUB_BLOCKS);
     for (; sink.first < blocks; sink.first++, reader.offset += FORMAT.block_bytes) unpack(reader, sink);
@@ -66,7 +67,7 @@ ALWAYS_INLINE int unpack_vector(const struct panel_task *task, int64_t index, st
 ALWAYS_INLINE int unpack_panel(struct panel_task *task, int64_t index, struct prefetcher *prefetcher) {
     int blocks = 0;
     for (int v = 0; v < PANEL_VECTORS; v++)
-        blocks = unpack_vector(task, index, (struct sink){{.format = FORMAT}, task->unpacked.blocks, v, 0}, prefetcher);
+        blocks = unpack_vector(task, index, (struct sink){.tile.format = FORMAT, .stored = task->unpacked.blocks, .v = v}, prefetcher);
     return blocks;
 }
 
@@ -78,7 +79,7 @@ ALWAYS_INLINE void gemm_quant_tile(struct panel_task *task, int64_t index, int b
     const struct quant_tile tile = {FORMAT, count, PANEL_VECTORS, inputs, sums};
     start_tile(tile, task->inputs + first, index * task->input_stride);
     for (int b = 0; b < blocks; b++) {
-        prefetch(prefetcher);
+        prefetch(prefetcher, 1);
         multiply_block(tile, task->unpacked.blocks[b], b);
     }
     finish_tile(tile, task->sums + first, 0);
@@ -94,7 +95,7 @@ ALWAYS_INLINE void gemm_quant_direct(struct panel_task *task, int count) {
         struct prefetcher prefetcher = plan_prefetches(task, index, 0);
         for (int v = 0; v < PANEL_VECTORS; v++) {
             start_tile(tile, task->inputs, index * task->input_stride);
-            unpack_vector(task, index, (struct sink){tile, NULL, v, 0}, &prefetcher);
+            unpack_vector(task, index, (struct sink){.tile = tile, .v = v}, &prefetcher);
             finish_tile(tile, task->sums, v);
         }
     }
@@ -128,7 +129,7 @@ static __attribute__((flatten)) void gemm_amx_panel(struct panel_task *task) {
         struct prefetcher prefetcher = plan_prefetches(task, index, rounds + 1);
         int blocks = unpack_panel(task, index, &prefetcher);
         for (int b = 0; b < blocks; b++) {
-            prefetch(&prefetcher);
+            prefetch(&prefetcher, 1);
             dequantize_block(FORMAT, task->unpacked.blocks[b], task->dequantized + b);
         }
         for (int64_t t = 0; t < tokens; t += 2 * TILE_ROWS) {
@@ -136,7 +137,7 @@ static __attribute__((flatten)) void gemm_amx_panel(struct panel_task *task) {
             bool is_double = tokens - t > TILE_ROWS;
             load_sums(task->sums + t, is_double);
             for (int b = 0; b < blocks; b++) {
-                prefetch(&prefetcher);
+                prefetch(&prefetcher, 1);
                 gemm_amx_block(task->dequantized + b, inputs + b * TILE_BYTES, tile_stride, is_double);
             }
             store_sums(task->sums + t, is_double);
@@ -147,14 +148,16 @@ static __attribute__((flatten)) void gemm_amx_panel(struct panel_task *task) {
 
 // As `gemm_quant_panel`, for floating-point weights.
 static __attribute__((flatten)) void gemm_float_panel(struct panel_task *task) {
+    const size_t bytes = FLOAT_BLOCK * FORMAT.block_bytes;
     struct prefetcher prefetcher = {(uintptr_t)task->next_panel, task->panel_bytes / STREAMS,
-                                    32 * LANES / (STREAMS * PREFETCHES_PER_32)};
+                                    bytes * LANES / STREAMS / prefetches_for(bytes)};
     struct float_column *panel = task->unpacked.columns;
     for (int64_t first = 0; first < task->width; first += FLOAT_COLUMNS) {
         int64_t columns = min(FLOAT_COLUMNS, task->width - first);
         for (int v = 0; v < PANEL_VECTORS; v++)
             for (int64_t column = 0; column < columns; column += FLOAT_BLOCK) {
-                struct reader reader = {task->rows + v * LANES, (first + column) * FORMAT.block_bytes, &prefetcher};
+                struct reader reader = {NULL, (first + column) * FORMAT.block_bytes, task->first_rows[v], task->row_stride};
+                prefetch(&prefetcher, prefetches_for(bytes));
                 unpack_floats(reader, panel + column, v);
             }
         struct float_gemm gemm = {panel, columns, task->inputs, first, (float *)task->sums, PANEL_ROWS, false};

@@ -16,6 +16,13 @@ struct quant_format {
     bool has_scale_per_16;  // Each 16 weights have a scale, instead of each BLOCK. Only for SUPER_BLOCK types.
 };
 
+// Returns the bytes of SUPER_BLOCK weights.
+ALWAYS_INLINE int super_block_bytes(struct quant_format format) { return SUPER_BLOCK / format.block_size * format.block_bytes; }
+
+ALWAYS_INLINE int prefetches_per_block(struct quant_format format) {
+    return prefetches_for(ceil_div(super_block_bytes(format), SUB_BLOCKS));
+}
+
 // Up to SUPER_BLOCK inputs of one token, as signed bytes.
 struct quant_inputs {
     _Alignas(CACHE_LINE) int32_t quads[SUB_BLOCKS][QUADS];
@@ -120,10 +127,12 @@ struct sink {
     struct quant_tile tile;
     struct quant_block (*stored)[PANEL_VECTORS];
     int v, first;  // The vector of the panel, and the number of the unpacker's first block.
+    struct prefetcher *prefetcher;
 };
 
 // Hands over an unpacker's block number `b`.
 ALWAYS_INLINE void emit(struct sink sink, int b, const struct quant_block *block) {
+    prefetch(sink.prefetcher, prefetches_per_block(sink.tile.format));
     if (sink.tile.tokens) return multiply_block(sink.tile, block, sink.first + b);
     struct quant_block *stored = &sink.stored[sink.first + b][sink.v];
     UNROLLED for (int q = 0; q < QUADS; q++) stored->quads[q] = block->quads[q];

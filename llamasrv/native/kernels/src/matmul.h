@@ -31,6 +31,7 @@ struct matrix {
     const struct weight_type *type;
     void (*gemm_panel)(struct panel_task *task);
     int64_t first_panel;  // Among the panels of all the matrices.
+    int64_t vector_rows;  // LANES, or 1 in a matrix with fewer rows, where each row then fills a vector.
     void *converted;  // The inputs: `struct quant_inputs` by super-block and then by row, or for AMX `bf16_inputs_of`.
     bool converts;    // If not, it reads what is converted for another matrix.
 };
@@ -83,10 +84,11 @@ static bool add_matrix(struct matmul *matmul, const struct ggml_tensor *node) {
     if (matmul->n_matrices && !(shares_inputs(matmul->matrices[0].node, node) && weights->ne[2] == matmul->experts &&
                                 type->is_quantized == matmul->is_quantized))
         return false;
+    const int64_t vector_rows = weights->ne[1] < LANES ? 1 : LANES;
     matmul->matrices[matmul->n_matrices++] =
         (struct matrix){.node = node, .weights = weights, .type = type, .gemm_panel = type->gemm_panel,
-                        .first_panel = matmul->panels};
-    matmul->panels += ceil_div(weights->ne[1], PANEL_ROWS);
+                        .first_panel = matmul->panels, .vector_rows = vector_rows};
+    matmul->panels += ceil_div(weights->ne[1], PANEL_VECTORS * vector_rows);
     matmul->inputs = node->src[1], matmul->ids = node->src[2];
     matmul->experts = weights->ne[2], matmul->is_quantized = type->is_quantized;
     return true;
@@ -237,7 +239,7 @@ static inline struct panel panel_of_task(const struct matmul *matmul, int64_t ta
     const struct expert_group *group = matmul->groups + task / matmul->panels;
     const struct matrix *matrix = matmul->matrices + matmul->n_matrices - 1;
     while (matrix->first_panel > task % matmul->panels) matrix--;
-    const int64_t first_row = (task % matmul->panels - matrix->first_panel) * PANEL_ROWS;
+    const int64_t first_row = (task % matmul->panels - matrix->first_panel) * PANEL_VECTORS * matrix->vector_rows;
     return (struct panel){matrix, group, first_row, row_at(matrix->weights, first_row, group->expert, 0)};
 }
 
@@ -268,17 +270,25 @@ static const char *predict_next_panel(const char *first_panel) {
 static void multiply_panel(struct panel panel, struct matmul_scratch *scratch) {
     struct panel_task *task = &scratch->task;
     const struct ggml_tensor *weights = panel.matrix->weights;
-    const int64_t first_row = panel.first_row, rows = min(PANEL_ROWS, weights->ne[1] - first_row);
-    // A short last panel repeats its last row.
-    for (int row = 0; row < PANEL_ROWS; row++) task->rows[row] = panel.weights + min(row, rows - 1) * weights->nb[1];
+    const int64_t first_row = panel.first_row, height = panel.matrix->vector_rows;
+    // A vector that would reach past the matrix is moved back. It then computes some rows again, but does not store them.
+    int64_t repeated[PANEL_VECTORS];
+    for (int v = 0; v < PANEL_VECTORS; v++) {
+        repeated[v] = max(0, first_row + (v + 1) * height - weights->ne[1]);
+        task->first_rows[v] = panel.weights + (v * height - repeated[v]) * (int64_t)weights->nb[1];
+    }
+    task->row_stride = height > 1 ? weights->nb[1] : 0;
     memset(task->sums, 0, task->tokens * sizeof task->sums[0]);
     for (int64_t t = 0; t < task->tokens; t++)
         for (size_t at = 0; at < PANEL_ROWS; at += CACHE_LINE / sizeof(float))
             __builtin_prefetch(scratch->results[t] + first_row + at, 1, 2);
     panel.matrix->gemm_panel(task);
     for (int64_t t = 0; t < task->tokens; t++)
-        if (rows == PANEL_ROWS) memcpy(scratch->results[t] + first_row, task->sums[t], sizeof task->sums[t]);
-        else memcpy(scratch->results[t] + first_row, task->sums[t], rows * sizeof(float));
+        for (int v = 0; v < PANEL_VECTORS; v++) {
+            float *results = scratch->results[t] + first_row + v * height;
+            if (height == LANES && !repeated[v]) store(results, task->sums[t][v]);
+            else for (int64_t lane = repeated[v]; lane < height; lane++) *results++ = task->sums[t][v][lane];
+        }
 }
 
 static void multiply_panels(const void *work, struct task_queue *queue) {

@@ -14,51 +14,76 @@
 struct prefetcher {
     uintptr_t address;
     size_t stream_bytes;
-    size_t step;  // Bytes for each call, at most a cache line.
+    size_t step;  // Bytes from one prefetch of a stream to its next, at most a cache line.
 };
 
 enum {
-    STREAMS = 4,                            // Of prefetches. Unrelated to the streams of llama.cpp's KV cache.
-    PREFETCHES_PER_32 = LANES > 8 ? 2 : 1,  // Calls that keep up with reading 32 bytes of LANES rows.
+    STREAMS = 4,        // Of prefetches. Unrelated to the streams of llama.cpp's KV cache.
+    L1_DISTANCE = 160,  // About one super-block.
 };
 
-ALWAYS_INLINE void prefetch(struct prefetcher *prefetcher) {
-    if (!prefetcher) return;
-    UNROLLED for (int i = 0; i < STREAMS; i++)
-        __builtin_prefetch((const void *)(prefetcher->address + i * prefetcher->stream_bytes), 0, 2);
-    prefetcher->address += prefetcher->step;
+// Returns how many prefetches of each stream keep up with reading `bytes` of each of LANES rows.
+static inline int prefetches_for(size_t bytes) { return ceil_div(bytes * LANES, STREAMS * CACHE_LINE); }
+
+ALWAYS_INLINE void prefetch(struct prefetcher *prefetcher, int count) {
+    UNROLLED for (int n = 0; n < count; n++, prefetcher->address += prefetcher->step)
+        UNROLLED for (int i = 0; i < STREAMS; i++)
+            __builtin_prefetch((const void *)(prefetcher->address + i * prefetcher->stream_bytes), 0, 2);
 }
 
-// A cursor at the same byte offset in each of LANES rows.
+// A cursor at the same byte offset in each of LANES rows, which are either listed or evenly spaced.
 struct reader {
-    const char *const *rows;
+    const char *const *rows;  // If NULL, they are `stride` apart from `first` on.
     size_t offset;
-    struct prefetcher *prefetcher;  // May be NULL.
+    const char *first;
+    size_t stride;
 };
+
+// Finds the cursor in each row. Evenly spaced rows are addressed from one register for each four. The empty asm
+// statements keep the compiler from holding a pointer for each row instead, which it would have to spill.
+ALWAYS_INLINE void locate(struct reader reader, const char **rows) {
+    size_t stride = reader.stride, triple = 3 * stride;
+    const char *group = reader.rows ? NULL : reader.first + reader.offset;
+    if (!reader.rows) __asm__("" : "+r"(triple));
+    UNROLLED for (int i = 0; i < LANES; i++) {
+        if (!reader.rows && i % 4 == 0) {
+            if (i) group += 4 * stride;
+            __asm__("" : "+r"(group));
+        }
+        rows[i] = reader.rows ? reader.rows[i] + reader.offset : group + (i % 4 == 3 ? triple : i % 4 * stride);
+    }
+}
 
 // Read 16 or 32 bytes of each row, from `offset` past the cursor, as 4 or 8 vectors: lane r of `quads[q]` is bytes
 // 4q to 4q + 3 of row r. They must lie within the block, or the last block of a tensor would be read past its end.
 ALWAYS_INLINE void read_16(struct reader reader, size_t offset, vuint *quads) {
-    prefetch(reader.prefetcher);
-    transpose_16(reader.rows, reader.offset + offset, quads);
+    const char *rows[LANES];
+    locate(reader, rows);
+    transpose_16(rows, offset, quads);
 }
 
 ALWAYS_INLINE void read_32(struct reader reader, size_t offset, vuint *quads) {
-    UNROLLED for (int i = 0; i < PREFETCHES_PER_32; i++) prefetch(reader.prefetcher);
-    transpose_32(reader.rows, reader.offset + offset, quads);
+    const char *rows[LANES];
+    reader.offset += offset;
+    locate(reader, rows);
+    transpose_32(rows, 0, quads);
+    // Once in each cache line, fetch what follows from L2 into L1. The processor does not follow so many streams.
+    if (!reader.rows && offset & 32) {
+        UNROLLED for (int i = 0; i < LANES; i++) __builtin_prefetch(rows[i] + L1_DISTANCE, 0, 3);
+    }
 }
 
 // Returns the first four bytes of each row's block. It loads 16, so the block must be at least that long.
 ALWAYS_INLINE vuint read_first_word(struct reader reader) {
     vuint quads[4];
-    transpose_16(reader.rows, reader.offset, quads);
+    read_16(reader, 0, quads);
     return quads[0];
 }
 
 // Returns the last four bytes of each row's block, which has `block_bytes`.
 ALWAYS_INLINE vuint read_last_word(struct reader reader, size_t block_bytes) {
     vuint quads[4];
-    transpose_16(reader.rows, reader.offset + block_bytes - 16, quads);
+    read_16(reader, block_bytes - 16, quads);
     return quads[3];
 }
 

@@ -26,7 +26,8 @@ struct panel_task {
 #ifdef __AMX_BF16__
     struct bf16_block dequantized[SUB_BLOCKS];
 #endif
-    const char *rows[PANEL_ROWS];
+    const char *first_rows[PANEL_VECTORS];
+    size_t row_stride;
     const char *next_panel;  // To prefetch.
     size_t panel_bytes;
     int64_t width, tokens;                 // `width` is the length of a row: the GEMM's k.

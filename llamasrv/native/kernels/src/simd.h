@@ -5,7 +5,7 @@
 //   LANES                       floats in a vector
 //   QUANT_TILE, FLOAT_TILE      tile width of each GEMM micro-kernel: the tokens whose sums fit in registers
 //   DIRECT_TILE                 up to this many tokens multiply quantized weights as those are unpacked
-//   SIGNED_ZERO_POINT           what `dot_quads` needs added to weights that are signed bytes
+//   SIGNED_ZERO_POINT           what `dot_quads` needs added to signed weights. If not 0, it takes any unsigned byte.
 //   vfloat, vint, vuint         vectors of float, int32_t and uint32_t
 //   fmadd, vmax, round_to_ints  a × b + c, the maximum, and the nearest integer, in each lane
 //   reduce_max, reduce_sum      across the lanes

@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-enum { LANES = 8, QUANT_TILE = 4, DIRECT_TILE = 2, FLOAT_TILE = 6, SIGNED_ZERO_POINT = 0 };
+enum { LANES = 8, QUANT_TILE = 4, DIRECT_TILE = 1, FLOAT_TILE = 6, SIGNED_ZERO_POINT = 0 };
 
 typedef float vfloat __attribute__((vector_size(32)));
 typedef int32_t vint __attribute__((vector_size(32)));

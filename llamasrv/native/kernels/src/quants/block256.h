@@ -22,10 +22,13 @@ ALWAYS_INLINE void unpack_q4_or_q5_k(struct reader reader, struct sink sink, boo
         read_32(reader, 16 + 32 * (has_fifth_bits + pair), packed);
         UNROLLED for (int half = 0; half < 2; half++) {
             struct quant_block block;
-            block.scales[0] = scale * unsigned_byte(scales, half);
-            block.minimums[0] = minimum * unsigned_byte(minimums, half);
+            // Bits are masked but not shifted down where a power of two in a factor can make up for it.
+            const bool keeps_place = half && !has_fifth_bits && SIGNED_ZERO_POINT;
+            const float place = half ? 1.0f / 256 : 1;
+            block.scales[0] = scale * (keeps_place ? place / 16 : place) * to_floats((vint)(scales & 0xFF << 8 * half));
+            block.minimums[0] = minimum * place * to_floats((vint)(minimums & 0xFF << 8 * half));
             UNROLLED for (int q = 0; q < QUADS; q++) {
-                block.quads[q] = half ? high_nibbles(packed[q]) : low_nibbles(packed[q]);
+                block.quads[q] = keeps_place ? packed[q] & 0xF0F0F0F0 : half ? high_nibbles(packed[q]) : low_nibbles(packed[q]);
                 if (has_fifth_bits) block.quads[q] |= fifth_bits[q] << (4 - half) & 0x10101010;
                 if (has_fifth_bits && half) fifth_bits[q] >>= 2;
             }
