@@ -94,9 +94,8 @@ class InSubprocess:
     def program(self, type_name):
         """Return the program that has the matmul of this type."""
         if not (program := self.folder / type_name).exists():
-            names = [f"-DTYPE={type_name}", f"-Dweight_type_{type_name}=code", f"-Dcodebook_{type_name}=codebook_of"]
             files = [build.SOURCES / "gemm_panel.c", self.folder / "main.o"]
-            subprocess.run([*self.compiler, *names, *files, "-lm", "-o", program], check=True)
+            subprocess.run([*self.compiler, f"-DTYPE=GGML_TYPE_{type_name}", *files, "-lm", "-o", program], check=True)
         return program
 
     def __call__(self, node, threads=1):

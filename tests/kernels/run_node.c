@@ -9,8 +9,7 @@
 
 enum { DECLINED = 3 };
 
-extern const struct weight_type code;
-uint16_t *codebook_of(void);
+const struct weight_type *describe_type(void);
 
 static struct ggml_tensor node, sources[GGML_MAX_SRC];
 static struct executor executor;
@@ -30,12 +29,12 @@ static int64_t read_tensor(struct ggml_tensor *tensor) {
 int main(void) {
     struct { int64_t threads, type, codebook_bytes; } header;
     read_exactly(&header, sizeof header);
-    read_exactly(codebook_of(), header.codebook_bytes);
+    read_exactly(describe_type()->codebook, header.codebook_bytes);
     int64_t result_bytes = read_tensor(&node);
     for (int i = 0; i < GGML_MAX_SRC; i++)
         if (node.src[i]) read_tensor(node.src[i] = sources + i);
 
-    weight_types[header.type] = &code;
+    weight_types[header.type] = describe_type();
     memset(executor.is_enabled, true, sizeof executor.is_enabled);
     if (choose_kernel(&executor, &node) == NO_KERNEL) return DECLINED;
     node.flags |= GGML_TENSOR_FLAG_COMPUTE;

@@ -77,7 +77,7 @@ def program(build: str, type_name: str | None = None) -> Program:
     """Return the sources and compiler flags of a build's main library, or of its library for one weight type."""
     # If the compiler chose where to use fused multiply-adds, a token's result could depend on the width of its tile.
     flags = [*BUILDS[build].compiler_flags.split(), "-ffp-contract=off"]
-    source, flag = ("gemm_panel.c", f"-DTYPE={type_name}") if type_name else ("ggml_backend.c", "-pthread")
+    source, flag = ("gemm_panel.c", f"-DTYPE=GGML_TYPE_{type_name}") if type_name else ("ggml_backend.c", "-pthread")
     return Program(SOURCES / source, sorted(SOURCES.rglob("*.h")), [*flags, flag])
 
 
@@ -115,7 +115,7 @@ class KernelLibrary:
         self.count = bind("executor_count", ctypes.c_int64, pointer, integer, integer, boolean)
         self.waits = bind("executor_waits", ctypes.c_int64, pointer)
         self.threads = bind("executor_threads", integer, pointer)
-        self._add_weight_type = bind("add_weight_type", None, integer, pointer)
+        self._add_weight_type = bind("add_weight_type", None, integer, pointer, ctypes.c_char_p, integer)
         device = raw.ggml_backend_dev_by_type(raw.GGML_BACKEND_DEVICE_TYPE_CPU)
         sample = Handle(raw.ggml_backend_dev_init(device, None), raw.ggml_backend_free)
         wrap_device = bind("wrap_device", boolean, pointer, pointer, pointer)
@@ -137,8 +137,8 @@ class KernelLibrary:
             logger.warning("Multiplying %s weights with llama.cpp's kernels. %s", name, error)
             return
         codebook = codebooks.encoded(name)
-        ctypes.memmove(ctypes.CFUNCTYPE(ctypes.c_void_p)((f"codebook_{name}", library))(), codebook, len(codebook))
-        self._add_weight_type(type_, ctypes.addressof(ctypes.c_char.in_dll(library, f"weight_type_{name}")))
+        code = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("describe_type", library))()
+        self._add_weight_type(type_, code, codebook, len(codebook))
         self._loaded_types.add(type_)
 
 

@@ -27,13 +27,13 @@ static bool can_run_delta_net(const struct ggml_tensor *node) {
 }
 
 // Returns the floats in the result that come before the snapshots.
-static int64_t delta_output_count(const struct ggml_tensor *node) { return node->src[2]->ne[0] * row_count(node->src[2]); }
+static int64_t delta_output_count(const struct ggml_tensor *node) { return element_count(node->src[2]); }
 
 // Returns whether `copy` moves exactly the snapshots of `node` elsewhere, so that the kernel can write them there.
 static bool copies_snapshots(const struct ggml_tensor *copy, const struct ggml_tensor *node, int32_t n_snapshots) {
     if (!copy || copy->op != GGML_OP_CPY) return false;
-    const struct ggml_tensor *from = copy->src[0], *to = copy->src[1], *values = node->src[2];
-    int64_t shape[] = {values->ne[0] * values->ne[0] * values->ne[1], values->ne[3], min(values->ne[2], n_snapshots), 1};
+    const struct ggml_tensor *from = copy->src[0], *to = copy->src[1];
+    const int64_t *ne = node->src[2]->ne, shape[] = {ne[0] * ne[0] * ne[1], ne[3], min(ne[2], n_snapshots), 1};
     return from->view_src == node && from->view_offs == delta_output_count(node) * sizeof(float) &&
            is_contiguous(from) && has_float_rows(to) && !memcmp(from->ne, shape, sizeof shape) &&
            !memcmp(to->ne, shape, sizeof shape);

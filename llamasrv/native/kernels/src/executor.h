@@ -45,7 +45,8 @@ static enum kernel choose_kernel(const struct executor *executor, const struct g
     static bool (*const allows[])(const struct ggml_tensor *) = {can_multiply, can_multiply, can_attend,
                                                                  can_run_delta_net, is_row_op};
     const enum kernel kernel = node ? kernel_for(node->op) : NO_KERNEL;
-    return kernel != NO_KERNEL && executor->is_enabled[kernel][type_of(node)] && allows[kernel](node) ? kernel : NO_KERNEL;
+    if (kernel == NO_KERNEL || !executor->is_enabled[kernel][type_of(node)]) return NO_KERNEL;
+    return allows[kernel](node) ? kernel : NO_KERNEL;
 }
 
 // Moves past the node that `peek_node` gave, and counts it.

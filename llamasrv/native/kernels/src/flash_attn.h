@@ -74,12 +74,14 @@ static void plan_tiles(struct attention *attention, int n_threads) {
     const int64_t kv_heads = attention->k->ne[2], group_size = attention->group_size;
     const int64_t min_tiles = ceil_div(TASKS_PER_THREAD * n_threads, attention->is_split ? attention->segments : 1);
     int64_t tokens = min(min(attention->tokens, MAX_QUERIES / group_size), MAX_TILE_SLICES * attention->q->ne[1]);
-    while (tokens > 1 && tokens * group_size > 4 * FLOAT_TILE && kv_heads * ceil_div(attention->tokens, tokens) < min_tiles)
+    while (tokens > 1 && tokens * group_size > 4 * FLOAT_TILE &&
+           kv_heads * ceil_div(attention->tokens, tokens) < min_tiles)
         tokens = ceil_div(tokens, 2);
     const int64_t max_heads = min(MAX_QUERIES / (tokens * group_size), kv_heads);
     attention->tile_tokens = tokens;
     attention->token_tiles = ceil_div(attention->tokens, tokens);
-    attention->head_tiles = max(ceil_div(kv_heads, max_heads), min(kv_heads, ceil_div(min_tiles, attention->token_tiles)));
+    const int64_t wanted = min(kv_heads, ceil_div(min_tiles, attention->token_tiles));
+    attention->head_tiles = max(ceil_div(kv_heads, max_heads), wanted);
 }
 
 // Fills in `attention`, and returns whether there is memory for it.
@@ -162,8 +164,8 @@ static void accumulate(const struct attention *attention, const struct query_til
     }
 }
 
-// Returns the factor for a head's mask. With ALiBi the mask holds distances, and the factors are a geometric series over
-// the largest power of two of the heads. The remaining heads' lie in between.
+// Returns the factor for a head's mask. With ALiBi the mask holds distances, and the factors are a geometric series
+// over the largest power of two of the heads. The remaining heads' lie in between.
 static inline float slope_of(const struct attention *attention, int64_t head) {
     if (attention->max_bias <= 0) return 1;
     const int64_t power = 1ll << (63 - __builtin_clzll(attention->heads));
@@ -241,7 +243,8 @@ static void attend_tile(const struct attention *attention, const struct query_ti
 
 static void attend_tiles(const void *work, struct task_queue *queue) {
     const struct attention *attention = work;
-    const int64_t kv_heads = attention->k->ne[2], token_tiles = attention->token_tiles, head_tiles = attention->head_tiles;
+    const int64_t kv_heads = attention->k->ne[2];
+    const int64_t token_tiles = attention->token_tiles, head_tiles = attention->head_tiles;
     do {
         int64_t token_tile = queue->task % token_tiles, head_tile = queue->task / token_tiles % head_tiles;
         struct query_tile tile = {.first_token = token_tile * attention->tile_tokens};

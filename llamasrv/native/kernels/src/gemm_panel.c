@@ -1,29 +1,19 @@
 // Multiplies one panel of weights by a group of tokens.
 //
-// This file is compiled once for each weight type that a model has, with the type's name in the macro TYPE. So all that
-// differs between types is constant here, and nobody waits for the compiler to build the types that they do not use.
+// This file is compiled once for each weight type that a model has, with ggml's name for it in the macro TYPE. So all
+// that differs between types is constant here, and nobody waits for the compiler to build types that they do not use.
 
 #include "gemm_float.h"
 #include "panel_task.h"
 #include "weight_types.h"
 
-#define JOIN(a, b) a##b
-#define WITH_TYPE(prefix, name) JOIN(prefix, name)
-#define IS_OURS(name) (GGML_TYPE_##name == WITH_TYPE(GGML_TYPE_, TYPE))
+#define IS_OURS(name) (GGML_TYPE_##name == TYPE)
 
-// Each of these picks our type's entry from one column of the table.
-#define BLOCK_SIZE(name, unpacker, size, ...) + IS_OURS(name) * size
-#define BLOCK_BYTES(name, unpacker, size, bytes, ...) + IS_OURS(name) * bytes
-#define MAX_LEVEL(name, unpacker, size, bytes, level, ...) + IS_OURS(name) * level
-#define ZERO_POINT(name, unpacker, size, bytes, level, zero, ...) + IS_OURS(name) * zero
-#define MINIMUMS(name, unpacker, size, bytes, level, zero, minimums, ...) + IS_OURS(name) * minimums
-#define PER_16(name, unpacker, size, bytes, level, zero, minimums, per_16) + IS_OURS(name) * per_16
-#define FIELDS                                                                                       \
-    QUANTIZED_TYPES(BLOCK_SIZE) FLOAT_TYPES(BLOCK_SIZE), QUANTIZED_TYPES(BLOCK_BYTES) FLOAT_TYPES(BLOCK_BYTES), \
-        QUANTIZED_TYPES(MAX_LEVEL), QUANTIZED_TYPES(ZERO_POINT), QUANTIZED_TYPES(MINIMUMS), QUANTIZED_TYPES(PER_16)
-
-static const struct quant_format FORMAT = {FIELDS};
-enum { IS_QUANTIZED = (QUANTIZED_TYPES(BLOCK_SIZE)) > 0 };
+// Of the chain of conditions that the table expands to, only our type's holds.
+#define FORMAT_IF_OURS(name, unpacker, ...) IS_OURS(name) ? (struct quant_format){__VA_ARGS__} :
+#define FORMAT (QUANTIZED_TYPES(FORMAT_IF_OURS) FLOAT_TYPES(FORMAT_IF_OURS)(struct quant_format){0})
+#define OR_IS_OURS(name, ...) || IS_OURS(name)
+enum { IS_QUANTIZED = false QUANTIZED_TYPES(OR_IS_OURS) };
 
 ALWAYS_INLINE void unpack(struct reader reader, struct sink sink) {
 #define UNPACK(name, unpacker, ...) if (IS_OURS(name)) unpacker(reader, sink);
@@ -42,8 +32,8 @@ static inline int64_t tile_size(int64_t remaining) {
     return remaining >= QUANT_TILE ? QUANT_TILE : min(remaining, 2);
 }
 
-// Returns the prefetcher for super-block `index` of the next panel. Its prefetches are spread over the unpacking of this
-// panel's, and over the `tiles` that follow, which call it once for each block.
+// Returns the prefetcher for super-block `index` of the next panel. Its prefetches are spread over the unpacking of
+// this panel's, and over the `tiles` that follow, which call it once for each block.
 ALWAYS_INLINE struct prefetcher plan_prefetches(const struct panel_task *task, int64_t index, int64_t tiles) {
     const size_t bytes = PANEL_ROWS * super_block_bytes(FORMAT);
     const size_t prefetches = (PANEL_VECTORS * prefetches_per_block(FORMAT) + tiles) * SUB_BLOCKS;
@@ -66,8 +56,8 @@ ALWAYS_INLINE int unpack_vector(const struct panel_task *task, int64_t index, st
 // Unpacks the panel's super-block `index` into the task, and returns how many blocks that is.
 ALWAYS_INLINE int unpack_panel(struct panel_task *task, int64_t index, struct prefetcher *prefetcher) {
     int blocks = 0;
-    for (int v = 0; v < PANEL_VECTORS; v++)
-        blocks = unpack_vector(task, index, (struct sink){.tile.format = FORMAT, .stored = task->unpacked.blocks, .v = v}, prefetcher);
+    for (struct sink sink = {.tile.format = FORMAT, .stored = task->unpacked.blocks}; sink.v < PANEL_VECTORS; sink.v++)
+        blocks = unpack_vector(task, index, sink, prefetcher);
     return blocks;
 }
 
@@ -156,7 +146,8 @@ static __attribute__((flatten)) void gemm_float_panel(struct panel_task *task) {
         int64_t columns = min(FLOAT_COLUMNS, task->width - first);
         for (int v = 0; v < PANEL_VECTORS; v++)
             for (int64_t column = 0; column < columns; column += FLOAT_BLOCK) {
-                struct reader reader = {NULL, (first + column) * FORMAT.block_bytes, task->first_rows[v], task->row_stride};
+                const size_t offset = (first + column) * FORMAT.block_bytes;
+                struct reader reader = {NULL, offset, task->first_rows[v], task->row_stride};
                 prefetch(&prefetcher, prefetches_for(bytes));
                 unpack_floats(reader, panel + column, v);
             }
@@ -165,13 +156,15 @@ static __attribute__((flatten)) void gemm_float_panel(struct panel_task *task) {
     }
 }
 
-const struct weight_type WITH_TYPE(weight_type_, TYPE) = {
-    .gemm_panel = IS_QUANTIZED ? gemm_quant_panel : gemm_float_panel,
+const struct weight_type *describe_type(void) {
+    static struct weight_type type = {
+        .gemm_panel = IS_QUANTIZED ? gemm_quant_panel : gemm_float_panel,
 #ifdef __AMX_BF16__
-    .gemm_amx_panel = IS_QUANTIZED ? gemm_amx_panel : NULL,
+        .gemm_amx_panel = IS_QUANTIZED ? gemm_amx_panel : NULL,
 #endif
-    .is_quantized = IS_QUANTIZED,
-    .format = {FIELDS},
-};
-
-uint16_t *WITH_TYPE(codebook_, TYPE)(void) { return codebook; }
+        .is_quantized = IS_QUANTIZED,
+        .codebook = codebook,
+    };
+    type.format = FORMAT;
+    return &type;
+}

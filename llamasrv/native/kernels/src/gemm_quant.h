@@ -17,7 +17,9 @@ struct quant_format {
 };
 
 // Returns the bytes of SUPER_BLOCK weights.
-ALWAYS_INLINE int super_block_bytes(struct quant_format format) { return SUPER_BLOCK / format.block_size * format.block_bytes; }
+ALWAYS_INLINE int super_block_bytes(struct quant_format format) {
+    return SUPER_BLOCK / format.block_size * format.block_bytes;
+}
 
 ALWAYS_INLINE int prefetches_per_block(struct quant_format format) {
     return prefetches_for(ceil_div(super_block_bytes(format), SUB_BLOCKS));
@@ -86,7 +88,8 @@ ALWAYS_INLINE void start_tile(struct quant_tile tile, const void *const *inputs,
 // Multiplies one block of each vector by block `b` of each token's inputs, and adds the results to the sums.
 ALWAYS_INLINE void multiply_block(struct quant_tile tile, const struct quant_block *blocks, int b) {
     const struct quant_format format = tile.format;
-    const int parts = format.has_scale_per_16 ? 2 : 1, quads = QUADS / parts, tokens = tile.tokens, vectors = tile.vectors;
+    const int parts = format.has_scale_per_16 ? 2 : 1, quads = QUADS / parts;
+    const int tokens = tile.tokens, vectors = tile.vectors;
     UNROLLED for (int part = 0; part < parts; part++) {
         const int32_t *inputs[QUANT_TILE];
         const vuint *weights[PANEL_VECTORS];
@@ -122,7 +125,7 @@ ALWAYS_INLINE void finish_tile(struct quant_tile tile, vfloat (*totals)[PANEL_VE
 }
 
 // An unpacker reads one of ggml's blocks from each of LANES rows, and emits a block for each BLOCK weights, in order.
-// This is where the blocks go. A tile multiplies each straight from the registers. If it has no tokens, they are stored.
+// They go here: the tile multiplies each straight from the registers, or if it has no tokens they are stored.
 struct sink {
     struct quant_tile tile;
     struct quant_block (*stored)[PANEL_VECTORS];

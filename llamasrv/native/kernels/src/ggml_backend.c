@@ -85,4 +85,9 @@ int64_t executor_count(const struct executor *executor, enum ggml_op op, enum gg
 
 int64_t executor_waits(const struct executor *executor) { return executor->waits; }
 int executor_threads(const struct executor *executor) { return executor->n_threads; }
-void add_weight_type(enum ggml_type type, const struct weight_type *code) { weight_types[type] = code; }
+
+// Lets the matmul take weights of a type, given what the library for that type describes.
+void add_weight_type(enum ggml_type type, const struct weight_type *code, const void *codebook, int codebook_bytes) {
+    memcpy(code->codebook, codebook, codebook_bytes);
+    weight_types[type] = code;
+}

@@ -127,7 +127,7 @@ static int64_t plan_slices(const struct ggml_tensor *node, int n_threads, int64_
     const int64_t *ne = node->ne;
     memcpy(slice, ne, sizeof node->ne);
     if (node->op == GGML_OP_FLASH_ATTN_EXT) {
-        // ggml writes a contiguous result, so a slice is whole tokens or one query. ALiBi's slopes go by a head's index.
+        // ggml writes a contiguous result, so a slice is whole tokens or one query. ALiBi needs all heads.
         const bool has_alibi = node->op_params[1], has_few_tokens = ne[2] * ne[3] < 2 * n_threads;
         slice[2] = ne[2] < SLICE_TOKENS * n_threads ? ceil_div(ne[2], 2 * n_threads) : SLICE_TOKENS;
         if (has_few_tokens && !has_alibi) slice[1] = slice[2] = 1;
@@ -161,7 +161,8 @@ static int64_t work_of(const struct ggml_tensor *node) {
 static void compute_with_ggml(struct pass *pass, struct ggml_tensor *node) {
     const bool is_matmul = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
     const bool is_hadamard = node->op == GGML_OP_MUL_MAT && node->op_params[1] == GGML_HINT_SRC0_IS_HADAMARD;
-    struct ggml_work work = {.pass = pass, .node = node, .forward = is_hadamard ? ggml.hadamard : ggml.forward[node->op]};
+    struct ggml_work work = {.pass = pass, .node = node};
+    work.forward = is_hadamard ? ggml.hadamard : ggml.forward[node->op];
     if (work.forward) {
         const int tasks = pass->max_threads == 1 ? 1 : min(2 * pass->max_threads, ceil_div(work_of(node), SMALL_WORK));
         const struct graph graph = {.size = 1, .n_nodes = 1, .nodes = &node};

@@ -118,8 +118,8 @@ static void plan_for_amx(struct matmul *matmul) {
 }
 #endif
 
-// Returns the index of the matrix whose converted inputs matrix `index` reads. A type that needs no offsets can read any
-// other's of its block size, so those that need some are preferred.
+// Returns the index of the matrix whose converted inputs matrix `index` reads. A type that needs no offsets can read
+// any other's of its block size, so those that need some are preferred.
 static int converter_for(const struct matmul *matmul, int index) {
     if (matmul->uses_amx) return 0;
     const struct quant_format *ours = &matmul->matrices[index].type->format;
@@ -157,7 +157,8 @@ static bool plan_matmul(struct pass *pass, struct matmul *matmul) {
     const size_t index_bytes = (matmul->experts + matmul->result_rows) * sizeof(int32_t);
     if (!reserve(pass, inputs_end + max_groups * sizeof(struct expert_group) + index_bytes)) return false;
     char *memory = pass->workspace->memory;
-    for (int i = 0; i < matmul->n_matrices; i++) matmul->matrices[i].converted = memory + offsets[converter_for(matmul, i)];
+    for (int i = 0; i < matmul->n_matrices; i++)
+        matmul->matrices[i].converted = memory + offsets[converter_for(matmul, i)];
     matmul->groups = (struct expert_group *)(memory + inputs_end);
     matmul->expert_ends = (int32_t *)(matmul->groups + max_groups);
     matmul->sorted_rows = matmul->expert_ends + matmul->experts;
@@ -187,8 +188,8 @@ static void group_by_expert(struct matmul *matmul) {
         int32_t expert = expert_of(matmul, row);
         if (expert >= 0) ends[expert]++;
         else
-            for (const struct matrix *matrix = matmul->matrices; matrix < matmul->matrices + matmul->n_matrices; matrix++)
-                memset(flat_row(matrix->node, row), 0, matrix->node->ne[0] * sizeof(float));
+            for (int i = 0; i < matmul->n_matrices; i++)
+                memset(flat_row(matmul->matrices[i].node, row), 0, matmul->matrices[i].node->ne[0] * sizeof(float));
     }
     for (int32_t expert = 0; expert < matmul->experts; expert++) {
         int32_t count = ends[expert];
@@ -271,7 +272,7 @@ static void multiply_panel(struct panel panel, struct matmul_scratch *scratch) {
     struct panel_task *task = &scratch->task;
     const struct ggml_tensor *weights = panel.matrix->weights;
     const int64_t first_row = panel.first_row, height = panel.matrix->vector_rows;
-    // A vector that would reach past the matrix is moved back. It then computes some rows again, but does not store them.
+    // A vector that would reach past the matrix is moved back. The rows that it repeats are not stored.
     int64_t repeated[PANEL_VECTORS];
     for (int v = 0; v < PANEL_VECTORS; v++) {
         repeated[v] = max(0, first_row + (v + 1) * height - weights->ne[1]);

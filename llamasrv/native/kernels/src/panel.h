@@ -102,8 +102,8 @@ ALWAYS_INLINE vuint spread_nibble(vuint words, int shift, int bit) {
     return (words >> shift & 15) * (0x00204081u << bit) & 0x01010101u << bit;
 }
 
-// BLOCK columns of LANES rows of quantized weights. A weight is scale × (level - zero point) - minimum. Its level is its
-// quantized value (ggml's "quant"), as one byte of `quads`. The zero point is a constant of the type.
+// BLOCK columns of LANES rows of quantized weights. A weight is scale × (level - zero point) - minimum. Its level is
+// its quantized value (ggml's "quant"), as one byte of `quads`. The zero point is a constant of the type.
 struct quant_block {
     vuint quads[QUADS];
     vfloat scales[2], minimums[2];  // The second of each is for the last 16 columns, in types with `has_scale_per_16`.

@@ -35,10 +35,11 @@ struct panel_task {
     size_t input_stride;                   // Bytes from one `struct quant_inputs` of a token to its next.
 };
 
-// What the library that `gemm_panel.c` becomes for one type exports.
+// What the library that `gemm_panel.c` becomes for one type gives.
 struct weight_type {
     void (*gemm_panel)(struct panel_task *task);
     void (*gemm_amx_panel)(struct panel_task *task);  // Only for quantized types, in the AMX build.
     bool is_quantized;
     struct quant_format format;  // Only `block_size` and `block_bytes` apply to floating-point weights.
+    uint16_t *codebook;          // To be filled before use, in the types that have one.
 };

@@ -28,5 +28,8 @@
     X(IQ2_XS, unpack_iq2_xs, SUPER_BLOCK, 74, 107, 64, false, true)                            \
     X(IQ2_XXS, unpack_iq2_xxs, SUPER_BLOCK, 66, 107, 64, false, false)
 
-// X(name after GGML_TYPE_, unpacker, the values that it unpacks at once, the bytes of one).
-#define FLOAT_TYPES(X) X(F32, unpack_f32, FLOAT_BLOCK, 4) X(F16, unpack_f16, FLOAT_BLOCK, 2) X(BF16, unpack_bf16, FLOAT_BLOCK, 2)
+// For these, `block_size` is the values that are unpacked at once, and `block_bytes` the size of one.
+#define FLOAT_TYPES(X)                                                  \
+    X(F32, unpack_f32, .block_size = FLOAT_BLOCK, .block_bytes = 4)     \
+    X(F16, unpack_f16, .block_size = FLOAT_BLOCK, .block_bytes = 2)     \
+    X(BF16, unpack_bf16, .block_size = FLOAT_BLOCK, .block_bytes = 2)

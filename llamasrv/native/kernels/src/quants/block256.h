@@ -4,9 +4,9 @@
 
 #include "block32.h"
 
-// Q4_K and Q5_K begin with float16 `d` and `dmin`, and eight scales and eight minimums of six bits each. They end with 128
-// bytes, each 32 of which hold one sub-block in their low nibbles and the next in their high ones. Q5_K has 32 bytes
-// in between, and bit b of each is the fifth bit of a weight in sub-block b.
+// Q4_K and Q5_K begin with float16 `d` and `dmin`, and eight scales and eight minimums of six bits each. They end with
+// 128 bytes, each 32 of which hold one sub-block in their low nibbles and the next in their high ones. Q5_K has 32
+// bytes in between, and bit b of each is the fifth bit of a weight in sub-block b.
 ALWAYS_INLINE void unpack_q4_or_q5_k(struct reader reader, struct sink sink, bool has_fifth_bits) {
     vuint header[4], fifth_bits[QUADS], packed[QUADS];
     vfloat scale, minimum;
@@ -28,7 +28,7 @@ ALWAYS_INLINE void unpack_q4_or_q5_k(struct reader reader, struct sink sink, boo
             block.scales[0] = scale * (keeps_place ? place / 16 : place) * to_floats((vint)(scales & 0xFF << 8 * half));
             block.minimums[0] = minimum * place * to_floats((vint)(minimums & 0xFF << 8 * half));
             UNROLLED for (int q = 0; q < QUADS; q++) {
-                block.quads[q] = keeps_place ? packed[q] & 0xF0F0F0F0 : half ? high_nibbles(packed[q]) : low_nibbles(packed[q]);
+                block.quads[q] = keeps_place ? packed[q] & 0xF0F0F0F0 : low_nibbles(packed[q] >> 4 * half);
                 if (has_fifth_bits) block.quads[q] |= fifth_bits[q] << (4 - half) & 0x10101010;
                 if (has_fifth_bits && half) fifth_bits[q] >>= 2;
             }
@@ -51,7 +51,8 @@ ALWAYS_INLINE void unpack_q6_k(struct reader reader, struct sink sink) {
         UNROLLED for (int b = 0; b < 4; b++) {
             struct quant_block block;
             if (b < 2) read_32(reader, 64 * half + 32 * b, packed[b]);
-            UNROLLED for (int i = 0; i < 2; i++) block.scales[i] = super_scale * signed_byte(scales[b / 2], b % 2 * 2 + i);
+            UNROLLED for (int i = 0; i < 2; i++)
+                block.scales[i] = super_scale * signed_byte(scales[b / 2], b % 2 * 2 + i);
             UNROLLED for (int q = 0; q < QUADS; q++)
                 block.quads[q] = b < 2 ? low_nibbles(packed[b][q]) | (top_bits[q] << (4 - 2 * b) & 0x30303030)
                                        : high_nibbles(packed[b - 2][q]) | (top_bits[q] >> (2 * b - 4) & 0x30303030);

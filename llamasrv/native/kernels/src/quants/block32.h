@@ -18,7 +18,8 @@ static const uint8_t MXFP4_LEVELS[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 1
 
 // Unpacks 16 bytes whose low nibbles are a block's first 16 weights, and whose high nibbles are the others.
 // With `levels`, a nibble is an index into that table.
-ALWAYS_INLINE void unpack_nibbles(struct reader reader, size_t offset, const uint8_t *levels, struct quant_block *block) {
+ALWAYS_INLINE void unpack_nibbles(struct reader reader, size_t offset, const uint8_t *levels,
+                                  struct quant_block *block) {
     vuint packed[4];
     read_16(reader, offset, packed);
     UNROLLED for (int q = 0; q < 4; q++) {

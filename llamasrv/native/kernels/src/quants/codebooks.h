@@ -55,7 +55,8 @@ ALWAYS_INLINE void decode_iq2(int size, vuint indices, int group, int step, vuin
 }
 
 // Fills in quads `q` and `q + 2` from two indices.
-ALWAYS_INLINE void decode_iq3(const uint8_t *levels, int size, vuint indices, int q, vuint signs, struct quant_block *block) {
+ALWAYS_INLINE void decode_iq3(const uint8_t *levels, int size, vuint indices, int q, vuint signs,
+                              struct quant_block *block) {
     const vuint entries = lookup_pairs(codebook, size, indices);
     UNROLLED for (int i = 0; i < 2; i++)
         set_quad(block, q + 2 * i, levels, low_nibbles(spread_entry(entries, i, 4)), signs);
