@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Required
 
-from pydantic import Field, SkipValidation, with_config
-from typing_extensions import TypedDict
+from pydantic import Field, SkipValidation
 
-from llamasrv._options import STRICT_KEYS, CommaList, checked, checked_given
+from llamasrv._options import CommaList, StrictDict, checked, checked_given
 from llamasrv.api.input.adapters import MAX_SCALE
 from llamasrv.api.input.callbacks import LogitsProcessor
 from llamasrv.api.input.defaults import Defaults, RequestDefaults, with_defaults
@@ -31,7 +30,6 @@ LoraScale = Annotated[
 ]
 
 
-@with_config(STRICT_KEYS)
 class LLMOptions(LoadOptions, total=False):
     """The options with which an `LLM` loads and runs its model."""
 
@@ -77,14 +75,12 @@ def llm_options(keywords: LLMKeywords) -> LLMOptions:
     return checked(LLMOptions, gather_defaults(given), list(LLMKeywords.__annotations__))
 
 
-@with_config(STRICT_KEYS)
 class NamedModel(LLMOptions, total=False):
     """What a command line needs to load a model."""
 
     model: Annotated[str, Field(default=DEFAULT_MODEL, description="A GGUF file, a folder or a Hub repository.")]
 
 
-@with_config(STRICT_KEYS)
 class SharedOptions(SamplingOptions, total=False):
     """The options that are spelled the same in Python and over HTTP."""
 
@@ -102,7 +98,6 @@ class SharedOptions(SamplingOptions, total=False):
     lora_scale: LoraScale
 
 
-@with_config(STRICT_KEYS)
 class GenerationOptions(SharedOptions, total=False):
     """The options of every call that generates, as Python spells them."""
 
@@ -117,15 +112,13 @@ class GenerationOptions(SharedOptions, total=False):
     ]
 
 
-@with_config(STRICT_KEYS)
-class InfillFile(TypedDict, total=False):
+class InfillFile(StrictDict, total=False):
     """Another file, or a part of one, that the model sees while it fills in the middle."""
 
     filename: Annotated[str, Field(default="tmp")]
     text: Required[str]
 
 
-@with_config(STRICT_KEYS)
 class CompletionOptions(GenerationOptions, total=False):
     """The keyword arguments of `LLM.complete`."""
 
@@ -139,7 +132,6 @@ class CompletionOptions(GenerationOptions, total=False):
     ]
 
 
-@with_config(STRICT_KEYS)
 class ChatFormatOptions(SharedOptions, total=False):
     """The options of a chat that are spelled the same in Python and over HTTP. The chat layer checks their content."""
 
@@ -153,7 +145,6 @@ class ChatFormatOptions(SharedOptions, total=False):
     ]
 
 
-@with_config(STRICT_KEYS)
 class ChatOptions(GenerationOptions, ChatFormatOptions, total=False):
     """The keyword arguments of `LLM.chat`."""
 

@@ -6,9 +6,8 @@ import argparse
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, with_config
+from pydantic import Field
 
-from llamasrv._options import STRICT_KEYS
 from llamasrv.cli.flags import add_flags, add_words, given_options, take_model
 from llamasrv.cli.profile import present
 from llamasrv.cli.show import print_plan
@@ -16,7 +15,6 @@ from llamasrv.profiling.diagnosis import DoctorOptions, doctor
 from llamasrv.profiling.documents import Document, cell_text
 
 
-@with_config(STRICT_KEYS)
 class _Options(DoctorOptions, total=False):
     model: Annotated[str | None, Field(default=None, description="A model, to see whether it fits.")]
 

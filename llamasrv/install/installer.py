@@ -11,11 +11,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, with_config
-from typing_extensions import TypedDict
+from pydantic import BeforeValidator, Field
 
 from llamasrv._cache import announce
-from llamasrv._options import STRICT_KEYS
+from llamasrv._options import StrictDict
 from llamasrv._progress import progress
 from llamasrv.errors import LibraryError, RequestError
 from llamasrv.install.backends import BACKENDS, suitable_backends, wheel_variants
@@ -24,8 +23,7 @@ from llamasrv.install.source import unpack_source
 from llamasrv.install.wheels import DEFAULT_INDEX, check_wheel, fetch_wheel
 
 
-@with_config(STRICT_KEYS)
-class InstallOptions(TypedDict, total=False):
+class InstallOptions(StrictDict, total=False):
     """The flags of `llamasrv install-backend`."""
 
     backend: Annotated[

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, with_config
+from pydantic import BeforeValidator, Field
 
-from llamasrv._options import STRICT_KEYS, split_commas
+from llamasrv._options import split_commas
 from llamasrv.native.context import ComputeOptions
 from llamasrv.native.rope import MAX_CONTEXT
 from llamasrv.native.weights import ModelOptions
@@ -44,7 +44,6 @@ def split_scale(given: str) -> tuple[str, float]:
         return given, 1.0
 
 
-@with_config(STRICT_KEYS)
 class LoadOptions(ModelOptions, ComputeOptions, total=False):
     """The options that decide which files are loaded, where, and with how much memory."""
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field, with_config
+from pydantic import BeforeValidator, Field
 
-from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._options import checked
 from llamasrv.errors import CacheFullError, DecodeError, ModelError, RequestError
 from llamasrv.native import raw, rope
 from llamasrv.native.batch import Batch, Limits, NativeBatch
@@ -34,7 +34,6 @@ DEFAULT_BATCH = 512
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 
-@with_config(STRICT_KEYS)
 class ComputeOptions(rope.RopeOptions, total=False):
     """The options that a `Context` and an `LLM` have in common."""
 
@@ -70,7 +69,6 @@ class ComputeOptions(rope.RopeOptions, total=False):
     type_v: Annotated[CacheType, Field(default="f16", description="KV cache data type for values.")]
 
 
-@with_config(STRICT_KEYS)
 class ContextOptions(ComputeOptions, total=False):
     n_seq: Annotated[int, Field(default=4, ge=1, le=256, description="Sequences that the cache can tell apart.")]
     n_outputs: Annotated[int, Field(default=64, ge=1, le=2**17, description="The most rows of logits in one batch.")]

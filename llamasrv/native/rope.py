@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, with_config
-from typing_extensions import TypedDict
+from pydantic import BeforeValidator, Field
 
-from llamasrv._options import INT32_MAX, STRICT_KEYS
+from llamasrv._options import INT32_MAX, StrictDict
 from llamasrv.native import raw
 from llamasrv.native.runtime import logs
 
@@ -16,8 +15,7 @@ MAX_CONTEXT = 2**26
 _YARN_FACTORS = ("yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow")
 
 
-@with_config(STRICT_KEYS)
-class RopeOptions(TypedDict, total=False):
+class RopeOptions(StrictDict, total=False):
     rope_freq_base: Annotated[
         float | None, Field(default=None, gt=0, description="RoPE base frequency. Default: the model's.")
     ]

@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Unpack, cast
 
-from pydantic import BeforeValidator, Field, with_config
+from pydantic import BeforeValidator, Field
 
-from llamasrv._options import STRICT_KEYS, checked
+from llamasrv._options import checked
 from llamasrv.errors import DecodeError, LlamasrvError, ModelError
 from llamasrv.native import raw
 from llamasrv.native.devices import attention, machine
@@ -27,7 +27,6 @@ from llamasrv.native.runtime.handles import Owner
 from llamasrv.native.vocab import Vocab
 
 
-@with_config(STRICT_KEYS)
 class ModelOptions(PlacementOptions, total=False):
     mmap: Annotated[
         bool | None,

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Unpack
 
 import psutil
-from pydantic import Field, with_config
+from pydantic import Field
 
 from llamasrv import native
-from llamasrv._options import INT32_MAX, STRICT_KEYS, checked, only
+from llamasrv._options import INT32_MAX, checked, only
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import LibraryError, LlamasrvError, ModelError, RequestError
 from llamasrv.install.backends import unused_gpu
@@ -47,7 +47,6 @@ HOST_WORKLOAD = {"requests": 32, "max_tokens": 32, "n_parallel": 32}
 MAX_IDLE_SHARE = 0.1
 
 
-@with_config(STRICT_KEYS)
 class DoctorOptions(LoadOptions, total=False):
     """The settings to check."""
 
@@ -142,7 +141,7 @@ def _check_threads(n_threads: int) -> Check:
     if n_threads <= cores:
         return Check("threads", "ok", detail)
     fix = f"Pass --n-threads {cores}, or set neither it nor LLAMASRV_N_THREADS."
-    return Check("threads", "problem", f"{detail} Threads spin, so one without a core stalls them all.", fix)
+    return Check("threads", "problem", f"{detail} The others gain nothing, and stall llama.cpp's kernels.", fix)
 
 
 def _check_instructions() -> Check:
@@ -313,5 +312,9 @@ def _check_load(loads: list[float], n_threads: int) -> Check:
     # More threads than CPUs is the finding about threads, and no fault of other processes.
     if min(n_threads, len(loads)) <= (free := round(len(loads) - busy)):
         return Check("load", "ok", detail)
-    fix = f"Stop them, or pass --n-threads {free}." if free else "Stop them. If one is your server, give its --pid."
+    fix = (
+        f"Stop them. If you cannot, and own_kernels is off, pass --n-threads {free}."
+        if free
+        else "Stop them. If one is your server, give its --pid."
+    )
     return Check("load", "problem", f"{detail} Too few are left for n_threads={n_threads}.", fix)

@@ -41,6 +41,22 @@ def test_the_host_works_during_a_pass_only_if_no_layer_needs_it(tiny, options, o
     assert_as_uncached(tiny("moe"), words(1, 20), result)
 
 
+@pytest.mark.usefixtures("our_kernels")
+@pytest.mark.parametrize(
+    ("options", "kind", "count"),
+    [({"n_gpu_layers": 3}, "f16 attention", 2), ({"n_cpu_moe": 3}, "f32 expert matmul", 9), ({}, "f32 matmul", 0)],
+)
+def test_our_kernels_compute_what_is_left_on_the_cpu(tiny, options, kind, count):
+    def logits(**options):
+        with native.Model(tiny("moe"), **options) as model, model.context(n_ctx=256) as context:
+            row = context.slot().eval(words(0, 5))
+            return row, {str(kind): count.taken for kind, count in context.executor.counts().items()}
+
+    row, taken = logits(**options)
+    assert taken.get(kind, 0) == count
+    assert row == pytest.approx(logits(device="none")[0], abs=5 * TOLERANCE)
+
+
 def test_a_mixture_that_does_not_fit_moves_experts_by_itself(tiny, gpu, monkeypatch):
     monkeypatch.setattr(machine, "gpus", lambda: [gpu])
     with LLM(tiny("moe"), n_ctx=256) as whole:

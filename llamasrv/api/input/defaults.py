@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator, with_config
+from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from llamasrv import chat
-from llamasrv._options import STRICT_KEYS, as_text, from_json
+from llamasrv._options import as_text, from_json
 from llamasrv.chat.prompt.effort import Effort
 from llamasrv.errors import RequestError
 from llamasrv.native.sampling.options import SamplerChainOptions
@@ -25,7 +25,6 @@ _REASONING_VARIABLES = ("enable_thinking", "reasoning_effort")
 _REASONING_OFF = {"reasoning_effort": "none", "reasoning_budget": 0, "enable_thinking": False}
 
 
-@with_config(STRICT_KEYS)
 class RequestDefaults(SamplerChainOptions, total=False):
     """The options that may have a default. A seed may not: seeded requests give up most of the prefix cache."""
 

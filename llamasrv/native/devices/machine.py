@@ -64,10 +64,7 @@ def cpu_quota() -> float | None:
 
 
 def usable_cores() -> int:
-    """Return the least of the physical cores, the CPU affinity and the CPU quota.
-
-    ggml's threads spin at barriers, so a single thread more than this stalls them all.
-    """
+    """Return the least of the physical cores, the CPU affinity and the CPU quota."""
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     limits = [psutil.cpu_count(logical=False), affinity, cpu_quota()]
     return max(1, int(min((limit for limit in limits if limit), default=1)))

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, with_config
-from typing_extensions import TypedDict
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from llamasrv._options import INT32_MAX, STRICT_KEYS, CommaList, split_commas
+from llamasrv._options import INT32_MAX, CommaList, StrictDict, split_commas
 
 
 def _check_endpoints(value: list[str]) -> list[str]:
@@ -46,8 +45,7 @@ def _check_patterns(rules: dict[str, str]) -> dict[str, str]:
     return rules
 
 
-@with_config(STRICT_KEYS)
-class PlacementOptions(TypedDict, total=False):
+class PlacementOptions(StrictDict, total=False):
     n_gpu_layers: Annotated[
         int | None,
         Field(default=None, ge=-1, le=INT32_MAX, description="Layers on the GPU; -1 is all. Default: all that fit."),

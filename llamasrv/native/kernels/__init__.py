@@ -1,4 +1,4 @@
-"""llamasrv's CPU kernels for matmul and flash attention.
+"""llamasrv's CPU kernels, and the threads that compute a graph with them.
 
 `src/` has them in C. These modules compile them, check and time them against ggml's, and hook them into a context.
 """

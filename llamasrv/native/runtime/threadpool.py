@@ -1,4 +1,4 @@
-"""Creates ggml's thread pools, and divides the CPU's cores among the contexts that compute at the same time."""
+"""ggml's own threads, for contexts without an executor: creates their pools, and divides the cores among them."""
 
 from __future__ import annotations
 

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Literal, cast
 
-from pydantic import AfterValidator, BeforeValidator, Field, with_config
-from typing_extensions import TypedDict
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from llamasrv._options import INT32_MAX, STRICT_KEYS, checked, from_json
+from llamasrv._options import INT32_MAX, StrictDict, checked, from_json
 from llamasrv.errors import RequestError
 from llamasrv.native import raw
 
@@ -21,8 +20,7 @@ RANDOM_SEEDS = (-1, raw.LLAMA_DEFAULT_SEED)
 BANNED_BIAS = -1e9
 
 
-@with_config(STRICT_KEYS)
-class SamplerChainOptions(TypedDict, total=False):
+class SamplerChainOptions(StrictDict, total=False):
     """The sampling options that many requests can share."""
 
     temperature: Annotated[float, Field(default=0.8, ge=0, le=100, description="0 is greedy sampling.")]
@@ -61,7 +59,6 @@ class SamplerChainOptions(TypedDict, total=False):
     mirostat_eta: Annotated[Probability, Field(default=0.1)]
 
 
-@with_config(STRICT_KEYS)
 class SamplingOptions(SamplerChainOptions, total=False):
     logit_bias: Annotated[
         dict[int, Annotated[float, Field(ge=BANNED_BIAS, le=-BANNED_BIAS)]],

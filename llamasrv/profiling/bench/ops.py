@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Annotated, Any, Unpack
 
 import numpy as np
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from llamasrv import native
-from llamasrv._options import STRICT_KEYS, checked, only
+from llamasrv._options import StrictDict, checked, only
 from llamasrv._progress import progress
 from llamasrv.errors import DecodeError, RequestError
 from llamasrv.loading import build
@@ -33,8 +32,7 @@ COLUMNS = (
 )
 
 
-@with_config(STRICT_KEYS)
-class PassOptions(TypedDict, total=False):
+class PassOptions(StrictDict, total=False):
     """The sizes of the two forward passes, and how often to time them."""
 
     prompt_tokens: Annotated[int, Field(default=32, ge=1, le=2**17, description="Tokens in the prefill pass.")]
@@ -42,7 +40,6 @@ class PassOptions(TypedDict, total=False):
     repeat: Annotated[int, Field(default=10, ge=1, le=10_000, description="Passes to take each median over.")]
 
 
-@with_config(STRICT_KEYS)
 class OpsOptions(PassOptions, ModelOptions, ComputeOptions, total=False):
     """All the options of `ops`."""
 

@@ -12,11 +12,10 @@ from time import perf_counter
 from typing import Annotated, Any, cast
 
 import numpy as np
-from pydantic import Field, with_config
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from llamasrv import native
-from llamasrv._options import STRICT_KEYS, checked, only
+from llamasrv._options import StrictDict, checked, only
 from llamasrv._progress import progress
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import DecodeError, RequestError
@@ -63,8 +62,7 @@ COLUMNS = {
 Size = Annotated[int, Field(ge=1, le=256)]
 
 
-@with_config(STRICT_KEYS)
-class StepOptions(TypedDict, total=False):
+class StepOptions(StrictDict, total=False):
     """The grid of depths, batch sizes and tokens per sequence."""
 
     depth: Annotated[
