@@ -156,13 +156,16 @@ def test_ctrl_c_cancels_the_call_and_leaves_the_llm_usable(tiny):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.usefixtures("our_kernels")
 def test_after_a_fork_a_call_works_or_raises_at_once(tiny):
     script = """
         import warnings; warnings.simplefilter("ignore")
-        llm, slot = LLM(path, n_threads=2), native.Model(path).context(n_threads=2).slot()
+        llm, slot = LLM(path, n_threads=2), native.Model(path).context(n_threads=2, own_kernels=False).slot()
         slot.eval([5])
         if not (child := os.fork()):
-            fresh = native.Model(path, device="none").context().slot()
+            fresh = native.Model(path, device="none").context(own_kernels=False).slot()
+            # ggml's OpenMP team would hang in the child. Our own threads start again there.
+            native.Model(path, device="none").context(n_threads=2).slot().eval([5] * 200)
             for call in (lambda: llm.chat("a"), lambda: slot.eval([5]), lambda: fresh.eval([5])):
                 try:
                     call()

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ def assert_as_helper(pair, items, result):
     text = "user: {}\nassistant:".format("".join(item if isinstance(item, str) else "<__media__>" for item in items))
     library, void = ctypes.CDLL(str(mtmd.library.load())), ctypes.c_void_p
     with native.Model(pair[0]) as model, model.context(n_ctx=4096, n_threads=1) as context:
-        mmproj = Projector(model, pair[1], n_threads=1, flash_attn=None)
+        mmproj = Projector(model, Path(pair[1]), n_threads=1, flash_attn=None)
         pixels = [(ctypes.c_ubyte * len(raw)).from_buffer_copy(raw) for raw in (image.tobytes() for image in images)]
         bitmaps = (void * len(images))(
             *(mtmd.mtmd_bitmap_init(*i.size, p) for i, p in zip(images, pixels, strict=True))

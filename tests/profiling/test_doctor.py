@@ -11,7 +11,7 @@ import pytest
 from llamasrv.cli import main
 from llamasrv.native import raw
 from llamasrv.native.devices import hardware, machine
-from llamasrv.native.kernels import build
+from llamasrv.native.kernels import build, selection
 from llamasrv.profiling import diagnosis, doctor
 from tests.support.tiny_models import write_tiny_adapter
 
@@ -112,11 +112,12 @@ def test_what_keeps_our_kernels_from_running(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("our_kernels")
-def test_it_counts_the_nodes_that_our_kernels_take_and_decline(model_path, tiny):
-    found = finding(doctor(model_path, type_k="q4_0"), "nodes")
+def test_it_counts_the_nodes_that_our_kernels_take_and_decline(model_path, tiny, monkeypatch):
+    found = finding(doctor(model_path, type_k="q5_1"), "nodes")
     assert found["status"] == "ok"
     assert "q8_0 matmul 211 and 0" in found["detail"]
-    assert "q4_0 attention 0 and 30" in found["detail"]
+    assert "q5_1 attention 0 and 30" in found["detail"]
+    monkeypatch.setattr(selection, "MIN_SPEEDUP", 1000)
     found = finding(doctor(tiny()), "nodes")
     assert found["status"] == "note"
     assert "f32 matmul 0 and 29" in found["detail"]

@@ -38,7 +38,7 @@ def test_the_csv_has_each_matmul_with_the_shape_of_its_weights(model, model_path
     assert not {"VIEW", "RESHAPE", "PERMUTE"} & {row["op_name"] for row in rows}
     for row in rows:
         is_matmul = row["op_name"] == "MUL_MAT" and row["operand"].endswith(".weight")
-        is_ours = is_matmul or row["op_name"] == "FLASH_ATTN_EXT"
+        is_ours = is_matmul or row["op_name"] in ("FLASH_ATTN_EXT", "ADD", "MUL", "RMS_NORM", "SWIGLU")
         assert row["framework"] == "llama.cpp"
         assert row["kernel_source"].startswith("llamasrv" if is_ours else "ggml-")
     assert all(row["version"] and row["device"] and float(row["latency_ms"]) > 0 for row in rows)
