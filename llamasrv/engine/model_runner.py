@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from llamasrv.engine.sched.schedulable import ScheduledChunk
 from llamasrv.engine.sequence import Sequence
-from llamasrv.engine.spec.cost_model import GPU, OWN, TILED, CostModel
+from llamasrv.engine.spec.cost_model import OWN, TILED, CostModel, GpuCostModel
 from llamasrv.native import Batch, Context
 from llamasrv.native.lora import Adapter, use_adapter
 from llamasrv.native.sampling.parallel_sampler import ParallelSampler
@@ -20,6 +20,8 @@ class ForwardPass(NamedTuple):
     n_tokens: int
     predicts_cost: bool
     """False for an image, or after a change of LoRA adapter, when its time says nothing of other batches."""
+    repeats: int
+    """How many passes in a row before it had the same shape."""
 
 
 class ModelRunner:
@@ -29,10 +31,11 @@ class ModelRunner:
         self.context = context
         self.is_asynchronous = context.model.is_wholly_on_gpus
         """Whether `launch` returns long before its pass ends, so that other work can overlap that."""
-        self.costs = CostModel(GPU if context.model.gpus else OWN if context.has_own_matmul else TILED)
+        self.costs = GpuCostModel() if self.is_asynchronous else CostModel(OWN if context.has_own_matmul else TILED)
         self._batch = Batch(context)
         self._sampler = ParallelSampler.of(context)
         self._adapter: Adapter | None = None
+        self._shape, self._repeats = (0, 0, 0), 0
         self._launched: list[tuple[ScheduledChunk[Sequence], range]] = []
         """The chunks of the last forward pass, each with the batch indices of its logits."""
 
@@ -42,11 +45,16 @@ class ModelRunner:
             slot.eval([0, 0], copy=False)
         self.context.model.vocab.build_tables()
         self.costs.calibrate(self._time_pass, self.context.n_outputs)
+        if self.context.weight_copies:
+            self.context.weight_copies.start()
 
     def launch(self, chunks: abc.Sequence[ScheduledChunk[Sequence]]) -> ForwardPass:
         """Start one forward pass over `chunks`."""
         first, batch = chunks[0], self._batch
         is_same_adapter = not self._switch_adapter(first.sequence.request.adapter)
+        if copies := self.context.weight_copies:
+            # The copies change the rounding, and which exist depends on timing, so seeded requests do without.
+            copies.enable(not all(chunk.sequence.is_seeded for chunk in chunks))
         batch.clear()
         rows = [range(0)] if first.is_image else list(map(self._add, chunks))
         n_tokens = len(batch)
@@ -55,7 +63,9 @@ class ModelRunner:
         else:
             self.context.launch(batch)
         self._launched = list(zip(chunks, rows, strict=True))
-        return ForwardPass(n_tokens, is_same_adapter and not first.is_image)
+        shape = n_tokens, len(chunks), sum(map(len, rows))
+        self._shape, self._repeats = shape, self._repeats + 1 if shape == self._shape else 0
+        return ForwardPass(n_tokens, is_same_adapter and not first.is_image, self._repeats)
 
     def wait(self) -> None:
         """Wait for the pass of the last `launch` to end."""

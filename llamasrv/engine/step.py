@@ -18,7 +18,6 @@ from llamasrv.engine.sched.schedulable import ScheduledChunk
 from llamasrv.engine.sched.scheduler import Scheduler
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.controller import SpeculationController
-from llamasrv.engine.spec.cost_model import MAX_BATCH
 from llamasrv.engine.stats import EngineStats, Step, Work
 from llamasrv.errors import CacheFullError
 from llamasrv.native import Context, Vocab, raw
@@ -51,7 +50,8 @@ class Stepper:
         can_split = kv_cache.kind.can_roll_back_a_batch and model.has_per_sequence_attention(
             context.options["flash_attn"]
         )
-        self.planner = BatchPlanner(self.scheduler, PrefillSplit.of(model) if can_split else None)
+        split = PrefillSplit.of(model) if can_split else None
+        self.planner = BatchPlanner(self.scheduler, split, uploads_weights=model.uploads_weights)
         self.context = context
         self.n_seq = context.n_seq
         self.runner = ModelRunner(context)
@@ -61,7 +61,8 @@ class Stepper:
 
     def step(self, start: float) -> Step | None:
         """Run one batch. Returns None if no forward pass succeeded. An error in a sequence's own work ends it alone."""
-        self._admit(start)
+        if not (self._admits_during_pass and self.scheduler.running):
+            self._admit(start)
         admitted = perf_counter()
         chunks = self._schedule(admitted)
         planned = perf_counter()
@@ -69,6 +70,7 @@ class Stepper:
         drafted = perf_counter()
         if not (forward := self._launch(chunks)):
             self._sender.send_deferred()
+            self._admit(drafted)
             return None
         overlap = self._overlap(chunks, drafted)
         self.runner.wait()
@@ -79,7 +81,7 @@ class Stepper:
         outputs = self._sender.collect(sequences, next_step_end, can_defer=self.runner.is_asynchronous)
         detokenized = perf_counter()
         work = self._send(chunks, outputs, detokenized)
-        self._record_cost(forward, work, decoded - drafted)
+        self._record_cost(forward, work, decoded - drafted, drafted - admitted + detokenized - decoded)
         phases = admitted - start, planned - admitted, drafted - planned, decoded - drafted, sampled - decoded
         load = len(self.scheduler.waiting), self.scheduler.kv_cache.used
         return Step(start, *phases, detokenized - sampled, perf_counter() - detokenized, work, *load, *overlap)
@@ -91,6 +93,11 @@ class Stepper:
     @property
     def running(self) -> list[Sequence]:
         return self.scheduler.running
+
+    @property
+    def _admits_during_pass(self) -> bool:
+        """Whether admission overlaps a GPU's pass. Memory that needs checkpoints cannot be shared during one."""
+        return self.runner.is_asynchronous and self.scheduler.kv_cache.kind.can_roll_back_anywhere
 
     def warm_up(self) -> None:
         self.runner.warm_up()
@@ -162,9 +169,7 @@ class Stepper:
 
     def _draft(self, chunks: Chunks) -> None:
         if self.speculation and chunks:
-            costs, depth = self.runner.costs, chunks[len(chunks) // 2].position
-            batch_costs = costs.pessimistic if self.scheduler.are_all_seeded else costs.at(depth)
-            self.speculation.draft(chunks, self.scheduler, batch_costs, costs.unit_seconds)
+            self.speculation.draft(chunks, self.scheduler, self.runner.costs)
         self.planner.order(chunks)
 
     def _launch(self, chunks: Chunks) -> ForwardPass | None:
@@ -184,7 +189,7 @@ class Stepper:
         return forward
 
     def _overlap(self, chunks: Chunks, start: float) -> tuple[float, float]:
-        """While a GPU runs this pass, send the previous step's output, compute grammar masks and index new prompts.
+        """While a GPU runs this pass, send the last step's output, compute masks, prepare drafts and admit requests.
 
         Returns the seconds that the launch took, and those of this work.
         """
@@ -192,16 +197,17 @@ class Stepper:
             return 0, 0
         launched = perf_counter()
         self._sender.send_deferred()
-        speculation = self.speculation if len(chunks) < MAX_BATCH else None
         for chunk in chunks:
             sequence = chunk.sequence
             if chunk.is_last and not sequence.error:
                 try:
                     sequence.prepare_mask()
-                    if speculation and chunk.position < sequence.prompt_length:
-                        speculation.prepare(sequence)
                 except Exception as error:
                     sequence.error = error
+        if self.speculation:
+            self.speculation.during_pass(chunks)
+        if self._admits_during_pass:
+            self._admit(launched)
         return launched - start, perf_counter() - launched
 
     def _sample(self, chunks: Chunks) -> None:
@@ -246,12 +252,14 @@ class Stepper:
             self._next_progress_report = report_progress(self.scheduler.running, now)
         return work
 
-    def _record_cost(self, forward: ForwardPass, work: tuple[Work, ...], seconds: float) -> None:
+    def _record_cost(self, forward: ForwardPass, work: tuple[Work, ...], seconds: float, host_seconds: float) -> None:
         """Update the size of prompts' chunks and, after a batch without prefill, the cost model."""
         if forward.predicts_cost:
             self.planner.budget.observe(forward.n_tokens, seconds)
             if not any(part.is_prefill for part in work):
-                self.runner.costs.observe(forward.n_tokens, work[len(work) // 2].position, seconds)
+                self.runner.costs.observe(forward.n_tokens, work[len(work) // 2].position, seconds, forward.repeats)
+                if self.speculation:
+                    self.speculation.record_host_time(host_seconds)
 
 
 def _control_tokens(vocab: Vocab) -> frozenset[int]:

@@ -7,13 +7,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from llamasrv._cache import announce
+from llamasrv._cache import announce, cache_dir
 from llamasrv._options import StrictDict
 from llamasrv._progress import progress
 from llamasrv.errors import LibraryError, RequestError
@@ -50,21 +52,47 @@ def install_backend(options: InstallOptions) -> str:
         named = [name for name, one in BACKENDS.items() if one.option and one.option in os.environ["CMAKE_ARGS"]]
         names = ["cpu"] if named else names
     index = None if options["from_source"] or has_own_flags else options["wheel_index"]
-    with tempfile.TemporaryDirectory() as scratch:
+    with _roomy_temporary_folder():
         for name in names:
-            (folder := Path(scratch, name)).mkdir()
             try:
-                wheel = (index and _prebuilt(name, index, folder)) or _compiled(name, folder)
+                _install(name, index)
                 break
             except LibraryError as error:
                 if name == names[-1]:
                     raise
                 announce(f"Not using {BACKENDS[name].title}. {error}")
-        command = [sys.executable, "-m", "pip", "install", "--quiet", str(wheel)]
-        # The second run adds its missing dependencies, which the first would reinstall at their newest versions.
-        if subprocess.call([*command, "--force-reinstall", "--no-deps"]) or subprocess.call(command):
-            raise LibraryError(f"pip could not install {wheel.name}. Its message is above.")
     return "the flags in CMAKE_ARGS" if has_own_flags else BACKENDS[name].title
+
+
+@contextmanager
+def _roomy_temporary_folder() -> Iterator[None]:
+    """Meanwhile keep temporary files, pip's too, in the cache folder if that has more room. /tmp is often small."""
+    usual, chosen, setting = tempfile.gettempdir(), cache_dir(), os.environ.get("TMPDIR")
+    with suppress(OSError):
+        chosen.mkdir(parents=True, exist_ok=True)
+    if not os.access(chosen, os.W_OK) or shutil.disk_usage(chosen).free <= shutil.disk_usage(usual).free:
+        yield
+        return
+    os.environ["TMPDIR"] = tempfile.tempdir = str(chosen)
+    try:
+        yield
+    finally:
+        tempfile.tempdir = usual
+        del os.environ["TMPDIR"]
+        os.environ.update({"TMPDIR": setting} if setting else {})
+
+
+def _install(name: str, index: str | None) -> None:
+    """Install one backend's wheel, from `index` if that has one that works. Its files are then deleted."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            wheel = (index and _prebuilt(name, index, Path(scratch))) or _compiled(name, Path(scratch))
+            command = [sys.executable, "-m", "pip", "install", "--quiet", str(wheel)]
+            # The second run adds its missing dependencies, which the first would reinstall at their newest versions.
+            if subprocess.call([*command, "--force-reinstall", "--no-deps"]) or subprocess.call(command):
+                raise LibraryError(f"pip could not install {wheel.name}. Its message is above.")
+    except OSError as error:
+        raise LibraryError(f"{error}. If {tempfile.gettempdir()} is full, name another folder in TMPDIR.") from None
 
 
 def _prebuilt(name: str, index: str, folder: Path) -> Path | None:

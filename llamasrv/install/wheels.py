@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -24,7 +25,14 @@ from llamasrv.install.source import NETWORK_ERRORS, PIN, TIMEOUT_SECONDS, packag
 DEFAULT_INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
 _CHECK_SECONDS = 120
 _CHUNK_BYTES = 2**20
-_COUNT_GPUS = "from llamasrv.native.devices.machine import gpus; print(len(gpus()))"
+# It prints how many GPUs it finds, and then tries each.
+_TRY_GPUS = """
+from llamasrv.native.devices import machine, trials
+gpus = machine.preferred(machine.gpus())
+print("GPUs:", len(gpus), flush=True)
+for gpu in gpus:
+    trials.check_results(gpu)
+"""
 
 
 def fetch_wheel(index: str, variant: str, folder: Path) -> Path:
@@ -47,13 +55,13 @@ def fetch_wheel(index: str, variant: str, folder: Path) -> Path:
 
 
 def check_wheel(wheel: Path, needs_gpu: bool) -> None:
-    """Load the wheel's libraries in a child process. Raises unless they are the pinned ones and see a GPU if needed."""
+    """Load the wheel's libraries in a child process. Raises unless they are the pinned ones, and any GPU works."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(scratch)
             child = subprocess.run(
-                [sys.executable, "-c", _COUNT_GPUS],
+                [sys.executable, "-c", _TRY_GPUS],
                 env={**os.environ, "LLAMASRV_LIB_PATH": str(Path(scratch, "llama_cpp", "lib"))},
                 capture_output=True,
                 errors="replace",
@@ -61,11 +69,15 @@ def check_wheel(wheel: Path, needs_gpu: bool) -> None:
             )
         except (zipfile.BadZipFile, subprocess.TimeoutExpired) as error:
             raise LibraryError(f"{wheel.name} does not load: {error}.") from None
+    if child.returncode and "GPUs:" in child.stdout:
+        errors = (line.strip() for line in child.stderr.splitlines() if re.search(r"(?i)error\b", line))
+        cause = next(errors, f"exit status {child.returncode}")[:300]
+        raise LibraryError(f"{wheel.name} loads, but cannot compute on this GPU, and may have no code for it: {cause}")
     if child.returncode:
         last_line = child.stderr.strip().rpartition("\n")[2].replace(scratch, "")
         cause = last_line.partition("LibraryError: ")[2].partition(". Point ")[0] or f"exit status {child.returncode}"
         raise LibraryError(f"{wheel.name} does not load: {cause}.")
-    if needs_gpu and child.stdout.split()[-1] == "0":
+    if needs_gpu and "GPUs: 0" in child.stdout:
         raise LibraryError(f"{wheel.name} loads, but finds no GPU. Check the driver.")
 
 

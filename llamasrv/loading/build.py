@@ -12,7 +12,7 @@ from llamasrv import native
 from llamasrv._options import only
 from llamasrv.engine.diffusion import DiffusionStepper, Schedule
 from llamasrv.engine.step import Stepper
-from llamasrv.errors import ModelError
+from llamasrv.errors import LibraryError, ModelError
 from llamasrv.loading.drafters import load_speculation
 from llamasrv.loading.files import ModelFiles, find
 from llamasrv.loading.memory import MIB, Machine
@@ -21,6 +21,7 @@ from llamasrv.loading.plan import LoadPlan, plan
 from llamasrv.native.context import ComputeOptions
 from llamasrv.native.devices.dry_run import output_rows
 from llamasrv.native.header import ModelKind
+from llamasrv.native.kernels.weight_copies import WeightCopies
 from llamasrv.native.model import model_options
 from llamasrv.native.projector import Projector
 from llamasrv.native.speculative.contexts import TargetContext
@@ -104,13 +105,25 @@ def create_stepper(chosen: LoadPlan, model: native.Model, stream_interval: float
         context = model.context(**compute, n_seq=1, n_outputs=block_size)
         return DiffusionStepper(context, cast(int, options["n_parallel"]), schedule)
     n_seq = layout.n_parallel
-    context = TargetContext(model, layout.max_rollback, **compute, n_seq=n_seq, n_outputs=output_rows(n_seq))
+    copies = _weight_copies(chosen, model)
+    context = TargetContext(model, layout.max_rollback, copies, **compute, n_seq=n_seq, n_outputs=output_rows(n_seq))
     cache_bytes = cast(int, options["cache_ram"]) * MIB
     return Stepper(context, load_speculation(chosen, context), cache_bytes=cache_bytes, interval=stream_interval)
 
 
+def _weight_copies(chosen: LoadPlan, model: native.Model) -> WeightCopies | None:
+    max_bytes = {gpu.address: size for gpu in model.gpus if (size := chosen.copy_bytes.get(gpu.device))}
+    try:
+        return WeightCopies(model, max_bytes) if max_bytes else None
+    except (LibraryError, OSError) as error:
+        logger.warning("No BF16 copies are made, so long prompts may be slower. %s", error)
+        return None
+
+
 def _on_devices(chosen: LoadPlan) -> int:
-    return sum(use.n_bytes for use in chosen.uses if use.place not in ("RAM", "disk"))
+    """Return the bytes that loading allocates on devices. Copies come later, and stop where memory ends."""
+    planned = sum(use.n_bytes for use in chosen.uses if use.place not in ("RAM", "disk"))
+    return planned - sum(chosen.copy_bytes.values())
 
 
 def _describe(chosen: LoadPlan) -> str:

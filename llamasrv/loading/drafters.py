@@ -17,6 +17,7 @@ from llamasrv.engine.spec.proposers.model import ModelProposer
 from llamasrv.engine.spec.proposers.ngram import NgramProposer
 from llamasrv.engine.spec.proposers.prediction import PredictionProposer
 from llamasrv.engine.spec.proposers.recycling import RecyclingProposer
+from llamasrv.engine.spec.steady import SteadyController
 from llamasrv.errors import LlamasrvError, ModelError
 from llamasrv.loading.files import Drafter, naming_drafter
 from llamasrv.loading.memory import drafter_context
@@ -44,7 +45,10 @@ def load_speculation(plan: LoadPlan, target: native.Context) -> SpeculationContr
             if not drafter.is_automatic:
                 raise
             logger.warning("Speculative decoding does without one of its drafters. %s", error)
-    return SpeculationController(loaded) if plan.files.drafters else None
+    if not plan.files.drafters:
+        return None
+    model = target.model
+    return SteadyController(loaded, model.n_ctx_train) if model.is_wholly_on_gpus else SpeculationController(loaded)
 
 
 def _load(drafter: Drafter, plan: LoadPlan, target: native.Context) -> Proposer:

@@ -7,9 +7,9 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable
 
-from llamasrv.errors import ModelError
+from llamasrv.errors import ModelError, RequestError
 from llamasrv.loading.files import ModelFiles
-from llamasrv.loading.memory import GIB, GPU_MARGIN, Estimator, Layout, Machine, totals
+from llamasrv.loading.memory import GIB, GPU_MARGIN, MIB, Estimator, Layout, Machine, totals
 from llamasrv.loading.options import LoadOptions
 from llamasrv.native import rope
 from llamasrv.native.context import DEFAULT_BATCH
@@ -25,6 +25,11 @@ CONTEXT_STEP = 256
 DEFAULT_SEQUENCES, MIN_SEQUENCES = 32, 4
 # The defaults for a model that is wholly on discrete GPUs, with this much memory left on each.
 LARGE_GPU_BYTES, LARGE_GPU_BATCH, LARGE_GPU_SEQUENCES = 8 * GIB, 2048, 64
+# Each long batch uploads the experts that are in RAM, so such a mixture gets the largest of these batches whose further
+# buffers take at most this share of its GPUs.
+UPLOADING_BATCHES, MAX_BATCH_SHARE = (4096, 2048, 1024), 1 / 8
+# Those experts upload several times faster from pinned memory, which the system can neither swap nor drop.
+MAX_PINNED_SHARE = 1 / 2
 # Beyond one trained context, the KV cache grows to at most this many tokens, and this share of a GPU's free memory.
 MAX_POOL_TOKENS, MAX_POOL_SHARE = 2**19, 0.75
 # Where each sequence has a state or a window of its own, these together may take such a share of the free memory.
@@ -45,6 +50,7 @@ class Fitter:
         self._header, self._drafters = files.header, files.drafters
         self._options, self._machine, self._share = options, machine, share
         self._devices = machine.placement.devices
+        self._has_experts = any(re.search(EXPERTS, name) for name in files.header.contents.sizes)
         self._trained = rope.scaled_context(files.header.n_ctx_train, options, files.header.metadata)
 
     def causal_layout(self) -> tuple[Layout, int]:
@@ -52,7 +58,10 @@ class Fitter:
         options = self._options
         n_ctx, n_batch = options["n_ctx"] or options["max_model_len"], options["n_batch"] or DEFAULT_BATCH
         layout = Layout(-1, 0, n_ctx or DENSE_CONTEXT, n_batch, options["n_parallel"] or DEFAULT_SEQUENCES)
-        layout = self.place(self._sequences(layout, 0), n_ctx or min(MIXTURE_CONTEXT, self._trained))
+        unplaced, mixture_context = self._sequences(layout, 0), n_ctx or min(MIXTURE_CONTEXT, self._trained)
+        layout = self.place(unplaced, mixture_context)
+        if self._uploads_experts(layout) and not options["n_batch"]:
+            layout = self._with_long_batches(unplaced, layout, mixture_context)
         large = layout._replace(n_batch=options["n_batch"] or LARGE_GPU_BATCH)
         if not self._header.has_fixed_state:
             large = large._replace(n_parallel=options["n_parallel"] or LARGE_GPU_SEQUENCES)
@@ -75,12 +84,8 @@ class Fitter:
         if not self._devices:
             self.reasons["n_gpu_layers"] = "there is no GPU to use"
             return layout._replace(n_gpu_layers=0)
-        has_experts = any(re.search(EXPERTS, name) for name in self._header.contents.sizes)
-        if (
-            has_experts
-            and options["n_cpu_moe"] is None
-            and not (options["override_tensor"] or self._fits_devices(layout))
-        ):
+        is_left_open = options["n_cpu_moe"] is None and not options["override_tensor"]
+        if self._has_experts and is_left_open and not self._fits_devices(layout):
             roomy, counts = layout._replace(n_ctx=mixture_context), range(1, self._header.n_layer + 1)
             index = bisect_left(counts, True, key=lambda count: self._fits_devices(roomy._replace(n_cpu_moe=count)))
             layout = layout._replace(n_cpu_moe=counts[index] if index < len(counts) else -1)
@@ -98,6 +103,49 @@ class Fitter:
             )
         # With no layer on a GPU, a rule for experts has nothing to move.
         return layout._replace(n_gpu_layers=layers, n_cpu_moe=layout.n_cpu_moe if layers else options["n_cpu_moe"] or 0)
+
+    def pins_weights(self, layout: Layout) -> bool:
+        """Return whether the weights that stay in RAM should be read into pinned memory, and not be mapped."""
+        if self._options["mmap"] is not None or not self._uploads_experts(layout) or self.estimator.lazy_bytes:
+            return False
+        if pins := self._usage(layout)[0][-1] <= MAX_PINNED_SHARE * self._share * self._machine.ram:
+            self.reasons["mmap"] = "the CPU's experts upload faster from pinned memory, and RAM has room"
+        return pins
+
+    def copy_bytes(self, layout: Layout) -> dict[str, int]:
+        """Return the memory for BF16 copies on each device, by name. It is only what nothing else has a use for."""
+        given, devices = self._options["bf16_copies"], self._devices
+        is_split_by_layer = self._options["split_mode"] in ("layer", "none")
+        if not (self._is_wholly_on_discrete_gpus(layout) and is_split_by_layer):
+            if given:
+                problem = "bf16_copies has no effect unless discrete GPUs hold all of the model's layers."
+                raise RequestError(f"{problem} Leave it out.", "bf16_copies")
+            return {}
+        taken = totals(self.estimator.allocations(layout))
+        left = (self._share * free - size - GPU_MARGIN for free, size in zip(self._machine.free, taken, strict=False))
+        sizes = [max(0, min(pair)) for pair in zip(left, self.estimator.copy_sizes(), strict=True)]
+        scale = 1 if given is None else min(1, given * MIB / (sum(sizes) or 1))
+        self.reasons["bf16_copies"] = "what the context leaves, to be used if the GPU measures faster with them"
+        return {gpu.device: int(scale * size) for gpu, size in zip(devices, sizes, strict=True)}
+
+    def _uploads_experts(self, layout: Layout) -> bool:
+        has_gpu = layout.n_gpu_layers != 0 and any(gpu.is_discrete for gpu in self._devices)
+        return self._has_experts and has_gpu and not self._is_wholly_on_gpus(layout)
+
+    def _with_long_batches(self, unplaced: Layout, usual: Layout, n_ctx: int) -> Layout:
+        """Return the layout with the largest batch that leaves its layers and `n_ctx` tokens on the GPUs."""
+
+        def on_gpus(layout: Layout) -> float:
+            return sum(totals(self.estimator.allocations(layout._replace(n_ctx=n_ctx)))[:-1])
+
+        most = on_gpus(usual) + MAX_BATCH_SHARE * sum(self._machine.free)
+        for n_batch in UPLOADING_BATCHES:
+            if on_gpus(usual._replace(n_batch=n_batch)) <= most:
+                layout = self.place(unplaced._replace(n_batch=n_batch), n_ctx)
+                if layout.n_gpu_layers == usual.n_gpu_layers and self._fits_devices(layout._replace(n_ctx=n_ctx)):
+                    self.reasons["n_batch"] = "each batch uploads the CPU's experts, so a prompt takes few"
+                    return layout
+        return self.place(unplaced, n_ctx)
 
     def _fits_devices(self, layout: Layout) -> bool:
         """Return whether every device keeps its margin."""
@@ -123,13 +171,17 @@ class Fitter:
                 "n_gpu_layers to run it from disk regardless."
             )
 
-    def _is_on_large_gpus(self, layout: Layout) -> bool:
+    def _is_wholly_on_gpus(self, layout: Layout) -> bool:
         n_layer = self._header.n_layer
         # The placement knows of RPC workers and of override_tensor, which the layout does not.
-        if not (layout.is_wholly_offloaded(n_layer) and self._machine.placement.is_wholly_on_gpus(n_layer)):
-            return False
+        return layout.is_wholly_offloaded(n_layer) and self._machine.placement.is_wholly_on_gpus(n_layer)
+
+    def _is_wholly_on_discrete_gpus(self, layout: Layout) -> bool:
+        return self._is_wholly_on_gpus(layout) and all(gpu.is_discrete for gpu in self._devices)
+
+    def _is_on_large_gpus(self, layout: Layout) -> bool:
         left = (free - size for free, size in zip(self._machine.free, self._usage(layout)[0], strict=False))
-        return min(left) >= LARGE_GPU_BYTES and not any(gpu.shares_ram for gpu in self._devices)
+        return self._is_wholly_on_discrete_gpus(layout) and min(left) >= LARGE_GPU_BYTES
 
     def _state_budget(self, layout: Layout) -> float:
         """Return the bytes that the sequences' own states and windows may take."""

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from llamasrv.loading.files import Drafter, ModelFiles
 from llamasrv.loading.options import LoadOptions
+from llamasrv.native import raw
 from llamasrv.native.devices import attention, dry_run, machine
-from llamasrv.native.devices.placement import Placement
+from llamasrv.native.devices.placement import EXPERTS, Placement
 from llamasrv.native.header import Header, ModelKind
 
 MIB = 2**20
@@ -150,8 +151,22 @@ class Estimator:
             Allocation("compute buffers", compute, False),
             Allocation("projector", self._spread(2 * self._files.projector_bytes, first_local)),
             Allocation("adapters", self._spread(self._files.adapter_bytes, used)),
+            Allocation("expert cache", self._spread(self._options["moe_cache_size"] * MIB if used else 0, used)),
             *self._drafters(layout, context, shares, used),
         ]
+
+    def copy_sizes(self) -> list[float]:
+        """Return what BF16 copies of the quantized matrices would take on each device, with all layers offloaded."""
+        header = self._files.header
+        shares, by_layer = self._placement.layer_shares(header.n_layer, -1), [0] * (header.n_layer + 1)
+        head = "output.weight" if "output.weight" in self._tensors else "token_embd.weight"
+        for name, size in self._tensors.items():
+            traits = raw.ggml_get_type_traits(header.contents.types[name]).contents
+            if traits.is_quantized and (name == head or _BLOCK.match(name)) and not re.search(EXPERTS, name):
+                by_layer[min(_layer_of(name, header.n_layer), header.n_layer)] += (
+                    2 * size // traits.type_size * traits.blck_size
+                )
+        return [sum(map(mul, layers, by_layer)) for layers in shares]
 
     def _drafters(
         self, layout: Layout, target: dry_run.ContextSize, shares: list[list[float]], used: list[int]

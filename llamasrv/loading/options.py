@@ -101,6 +101,14 @@ class LoadOptions(ModelOptions, ComputeOptions, total=False):
             description="MiB of RAM for prompts evicted from the KV cache. Default: an eighth of memory, up to 4096.",
         ),
     ]
+    bf16_copies: Annotated[
+        int | None,
+        Field(
+            default=None,
+            ge=0,
+            description="MiB of GPU memory for BF16 copies of weights, for wide batches. Default: what is left over.",
+        ),
+    ]
     lora: Annotated[
         dict[str, str],
         BeforeValidator(by_name),

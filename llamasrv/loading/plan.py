@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
@@ -21,7 +22,10 @@ MAX_DEFAULT_CACHE_MIB = 4096
 EMBEDDER_SEQUENCES = 64
 # A draft model that nobody asked for must leave this share of the context, and take at most this one of free RAM.
 MIN_PAIRED_CONTEXT_SHARE, MAX_PAIRED_RAM_SHARE = 0.75, 0.25
-_EXPLAINED = ("n_gpu_layers", "n_cpu_moe", "n_ctx", "n_batch", "n_parallel", "max_rollback", "cache_ram", "draft")
+_EXPLAINED = (
+    "n_gpu_layers", "n_cpu_moe", "n_ctx", "n_batch", "n_parallel", "max_rollback", "cache_ram", "bf16_copies", "mmap",
+    "draft",
+)  # fmt: skip
 
 
 class Use(NamedTuple):
@@ -47,6 +51,8 @@ class LoadPlan:
     """Where it runs: `GPU`, `GPU and RAM` or `RAM`. It is `no` if even without a prefix cache it exceeds the RAM."""
     reasons: Mapping[str, str]
     """For each option that the plan chose, why."""
+    copy_bytes: Mapping[str, int]
+    """The most that BF16 copies of weights may take, by the name of each device."""
 
     @property
     def max_model_len(self) -> int:
@@ -81,7 +87,9 @@ def _plan(files: ModelFiles, options: LoadOptions, machine: Machine, share: floa
     else:
         layout, chosen = (_embedder if files.kind is ModelKind.EMBEDDER else _diffusion)(files, options)
         layout = fitter.place(layout, layout.n_ctx)
-    chosen = {**layout._asdict(), "n_threads": machine.n_threads, **chosen}
+    copy_bytes = fitter.copy_bytes(layout) if files.kind is ModelKind.GENERATOR else {}
+    chosen |= {"bf16_copies": math.ceil(sum(copy_bytes.values()) / MIB), "n_threads": machine.n_threads}
+    chosen = {**layout._asdict(), **chosen, **({"mmap": False} if fitter.pins_weights(layout) else {})}
     filled = cast(LoadOptions, MappingProxyType({name: chosen.get(name, value) for name, value in options.items()}))
     defaults = dict.fromkeys(("n_batch", "n_parallel"), "the default")
     given = {name: "as given" for name in _EXPLAINED if options.get(name) not in (None, "auto")}
@@ -90,14 +98,15 @@ def _plan(files: ModelFiles, options: LoadOptions, machine: Machine, share: floa
     uses = [
         Use(one.what, place, round(size)) for one in allocations for place, size in zip(places, one.sizes, strict=True)
     ]
+    uses += [Use("BF16 copies, at most", device, size) for device, size in copy_bytes.items()]
     prefix_cache = chosen["cache_ram"] * MIB
     uses += [Use("prefix cache, at most", "RAM", prefix_cache), Use("working memory", "RAM", WORKING_BYTES)]
     uses.append(Use("weights that are read as needed", "disk", fitter.estimator.lazy_bytes))
     *by_device, in_ram = totals(allocations)
     on_devices = list(zip(devices, by_device, strict=True))
     ram = in_ram + sum(size for device, size in on_devices if device.shares_ram) + WORKING_BYTES
-    gpu = sum(size for device, size in on_devices if device.backend != "RPC" and not device.shares_ram)
-    is_whole = layout.is_wholly_offloaded(files.header.n_layer)
+    gpu = sum(size for device, size in on_devices if device.is_discrete) + sum(copy_bytes.values())
+    is_whole = layout.is_wholly_offloaded(files.header.n_layer) and not machine.placement.keeps_tensors_on_cpu
     fits = "RAM" if not any(by_device) else "GPU" if is_whole else "GPU and RAM"
     return LoadPlan(
         files,
@@ -107,6 +116,7 @@ def _plan(files: ModelFiles, options: LoadOptions, machine: Machine, share: floa
         MemorySize(ram + prefix_cache, gpu),
         fits if ram <= machine.ram else "no",
         MappingProxyType(defaults | fitter.reasons | given),
+        MappingProxyType(copy_bytes),
     )
 
 

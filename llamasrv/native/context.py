@@ -6,7 +6,7 @@ import ctypes
 import math
 import threading
 import weakref
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Annotated, Any, Literal, Unpack
 
 import numpy as np
@@ -19,6 +19,7 @@ from llamasrv.native import raw, rope
 from llamasrv.native.batch import Batch, Limits, NativeBatch
 from llamasrv.native.devices import machine
 from llamasrv.native.kernels import selection
+from llamasrv.native.kernels.weight_copies import WeightCopies
 from llamasrv.native.runtime import logs, threadpool
 from llamasrv.native.runtime.handles import Handle, Owner
 from llamasrv.native.slot import Slot
@@ -67,6 +68,14 @@ class ComputeOptions(rope.RopeOptions, total=False):
     ]
     type_k: Annotated[CacheType, Field(default="f16", description="KV cache data type for keys.")]
     type_v: Annotated[CacheType, Field(default="f16", description="KV cache data type for values.")]
+    moe_cache_size: Annotated[
+        int,
+        Field(default=0, ge=0, le=2**24, description="MiB of GPU memory that caches the experts which are on the CPU."),
+    ]
+    moe_cache_cpu_share: Annotated[
+        float,
+        Field(default=0, ge=0, le=1, description="The share of that cache's misses to compute on the CPU, not upload."),
+    ]
 
 
 class ContextOptions(ComputeOptions, total=False):
@@ -98,6 +107,9 @@ def context_params(options: ContextOptions, n_ctx_train: int, is_encoder: bool) 
     params.flash_attn_type = raw.LLAMA_FLASH_ATTN_TYPE_AUTO if options["flash_attn"] is None else options["flash_attn"]
     params.type_k = getattr(raw, f"GGML_TYPE_{options['type_k'].upper()}")
     params.type_v = getattr(raw, f"GGML_TYPE_{options['type_v'].upper()}")
+    if options["moe_cache_cpu_share"] and not options["moe_cache_size"]:
+        raise RequestError("moe_cache_cpu_share has no effect without moe_cache_size.", "moe_cache_cpu_share")
+    params.moe_cache_size, params.moe_cache_cpu_share = options["moe_cache_size"] << 20, options["moe_cache_cpu_share"]
     rope.apply(options, params)
     params.embeddings = options["embeddings"]
     params.pooling_type = getattr(raw, f"LLAMA_POOLING_TYPE_{(options['pooling'] or 'unspecified').upper()}")
@@ -112,6 +124,7 @@ class Context(Owner):
     _may_have_encoder = False
     _dependencies: tuple[Handle, ...] = ()
     """What must outlive it, besides its model."""
+    weight_copies: WeightCopies | None = None
 
     def __init__(self, model: Weights, **options: Unpack[ContextOptions]) -> None:
         given = checked(ContextOptions, options)
@@ -122,12 +135,18 @@ class Context(Owner):
         if has_both and not self._may_have_encoder:
             raise ModelError(f"{model.architecture} is an encoder-decoder model, which llamasrv cannot run.")
         params = context_params(self.options, model.n_ctx_train, model.is_encoder)
+        if params.moe_cache_size and not (model.uploads_weights and model.placement.keeps_tensors_on_cpu):
+            problem = "moe_cache_size has no effect unless a GPU's layers keep their experts on the CPU."
+            raise RequestError(f"{problem} Leave it out, or set n_cpu_moe.", "moe_cache_size")
         rope.warn_of_unused(self.options, model.metadata)
         has_kernels = self.options["own_kernels"]
         executor = selection.new_executor(model.bytes_by_type, is_repacked=model._is_repacked) if has_kernels else None
         self.executor = executor
         self._adjust(params)
-        with logs.captured_errors() as errors, executor.adopting() if executor else nullcontext():
+        with logs.captured_errors() as errors, ExitStack() as adoptions:
+            for wrapper in (executor, self.weight_copies):
+                if wrapper:
+                    adoptions.enter_context(wrapper.adopting())
             address = raw.llama_init_from_model(model._handle, params)
         if not address:
             raise ModelError(f"Cannot create a context of {params.n_ctx} tokens: {logs.reason(errors)}")
@@ -136,6 +155,7 @@ class Context(Owner):
         if not executor:
             raw.llama_attach_threadpool(address, threads, threads)
         super().__init__(address, raw.llama_free, model, threads, *self._dependencies)
+        self._dependencies = ()  # The handle holds them now, so that closing releases them.
         self.model = model
         # llama.cpp rounds the KV cache up; holding to the size asked for keeps limits predictable.
         self.n_ctx: int = min(given["n_ctx"] or params.n_ctx, raw.llama_n_ctx(address))

@@ -203,6 +203,22 @@ ggml_init_params._fields_ = [
 
 ggml_custom_op_t = c.CFUNCTYPE(None, c.POINTER(ggml_tensor), c.c_int, c.c_int, c.c_void_p)
 
+class ggml_type_traits(c.Structure): ...
+
+ggml_to_float_t = c.CFUNCTYPE(None, c.c_void_p, c.POINTER(c.c_float), c.c_int64)
+
+ggml_from_float_t = c.CFUNCTYPE(None, c.POINTER(c.c_float), c.c_void_p, c.c_int64)
+
+ggml_type_traits._fields_ = [
+    ("type_name", c.c_char_p),
+    ("blck_size", c.c_int64),
+    ("blck_size_interleave", c.c_int64),
+    ("type_size", c.c_size_t),
+    ("is_quantized", c.c_bool),
+    ("to_float", c.c_void_p),
+    ("from_float_ref", c.c_void_p),
+]
+
 class ggml_threadpool_params(c.Structure): ...
 
 GGML_SCHED_PRIO_LOW = -1
@@ -731,6 +747,9 @@ llama_sampler_data._fields_ = [
     ("candidates", c.POINTER(ggml_tensor)),
 ]
 
+@library.function(None, c.POINTER(c.c_float), c.c_void_p, c.c_int64)
+def ggml_fp32_to_bf16_row(arg0: Any, arg1: Any, arg2: int, /) -> None: ...
+
 @library.function(c.c_char_p)
 def ggml_version() -> Any: ...
 
@@ -814,6 +833,9 @@ def ggml_quantize_requires_imatrix(type: int, /) -> bool: ...
 
 @library.function(c.c_size_t, c.c_int, c.POINTER(c.c_float), c.c_void_p, c.c_int64, c.c_int64, c.c_int64, c.POINTER(c.c_float))
 def ggml_quantize_chunk(type: int, src: Any, dst: Any, start: int, nrows: int, n_per_row: int, imatrix: Any, /) -> int: ...
+
+@library.function(c.POINTER(ggml_type_traits), c.c_int)
+def ggml_get_type_traits(type: int, /) -> Any: ...
 
 @library.function(ggml_threadpool_params, c.c_int)
 def ggml_threadpool_params_default(n_threads: int, /) -> Any: ...

@@ -139,6 +139,8 @@ class Weights(Owner):
         )
         self.is_diffusion = raw.llama_model_is_diffusion(address)
         self.is_wholly_on_gpus = placement.is_wholly_on_gpus(self.n_layer)
+        self.uploads_weights = not self.is_wholly_on_gpus and any(gpu.is_discrete for gpu in self.gpus)
+        """Whether each long batch first copies the weights that are in RAM to a GPU."""
         self.n_swa = raw.llama_model_n_swa(address)
         """The width of the attention window, or 0 if attention sees everything."""
         self.is_recurrent = raw.llama_model_is_recurrent(address) or raw.llama_model_is_hybrid(address)

@@ -7,6 +7,8 @@ from llamasrv.engine.spec.proposers.base import Proposal, Proposer
 
 def make_drafts_free(llm):
     stepper = llm.runtime.engine._stepper
+    # On a GPU the engine would hold one width, and not draft whatever is proposed.
+    stepper.speculation = stepper.speculation and SpeculationController(stepper.speculation.proposers)
     costs = stepper.runner.costs
     costs.pessimistic = BatchCosts.of(1 + 0.01 * SIZES)
     costs.at = lambda depth: costs.pessimistic

@@ -69,6 +69,24 @@ def test_masks_and_the_prompts_index_are_made_during_the_pass(tiny, monkeypatch)
     assert indexed == [True]
 
 
+@pytest.mark.parametrize(("kind", "is_overlapped"), [("attention", True), ("window", False), ("qwen35", False)])
+def test_requests_are_admitted_during_the_pass_of_a_draft_that_they_share_a_prefix_with(
+    tiny, monkeypatch, kind, is_overlapped
+):
+    first, others = words(1, 70), [words(1, 60) + words(seed, 9) for seed in (2, 3, 4)]
+    with open_llm(tiny(kind), n_parallel=2, n_ctx=256, max_rollback=7) as llm:
+        plain = llm.complete(first, **GREEDY | {"max_tokens": 100}, cache_salt="plain")
+        in_pass = overlapping(draft_from(llm, plain.tokens))
+        claims = spy(monkeypatch, llm.runtime.engine._stepper.scheduler.kv_cache, "claim", in_pass)
+        streams = [llm.stream_complete(first, **GREEDY | {"max_tokens": 100})]
+        streams += [llm.stream_complete(prompt, **GREEDY) for prompt in others]
+        drafted, *results = (stream.result for stream in streams)
+    assert (claims[0], any(claims[1:])) == (False, is_overlapped)
+    assert (drafted.tokens, drafted.timings.accepted > 0) == (plain.tokens, True)
+    for prompt, result in zip(others, results, strict=True):
+        assert_as_uncached(tiny(kind), prompt, result)
+
+
 def test_an_error_while_sending_ends_a_request_whose_draft_is_in_the_pass(tiny, monkeypatch):
     prompt, options = words(1, 50), {"max_tokens": 24, "temperature": 0, "ignore_eos": True}
     with open_llm(tiny(), stream_interval=0) as llm:

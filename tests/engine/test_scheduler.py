@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llamasrv.engine.sched.batch_planner import BatchPlanner
 from llamasrv.engine.sched.prefill_split import PrefillSplit
 from llamasrv.engine.sched.scheduler import LOOKAHEAD
 from tests.support.simulation import Simulation, text
@@ -145,6 +146,17 @@ def test_a_long_shared_prefix_is_not_copied_for_the_sake_of_a_short_tail():
         return len(sim.kv_cache.host_cache.in_scope(None))
 
     assert (offloaded(60), offloaded(400)) == (0, 2)
+
+
+def test_a_prompt_is_not_cut_small_where_each_chunk_uploads_the_weights():
+    sim = Simulation(n_ctx=4096, n_batch=1024)
+    sim.planner = BatchPlanner(sim.scheduler, None, uploads_weights=True)
+    sim.planner.budget.observe(512, 60)
+    sim.add(text(1, 10), max_tokens=50)
+    sim.step()
+    sim.add(text(2, 2000))
+    sim.step()
+    assert sim.batches[-1] == [(10, 1), (0, 1023)]
 
 
 @pytest.mark.parametrize(("seconds", "chunk"), [(0.5, 256), (60, 64)])

@@ -9,7 +9,8 @@ import pytest
 
 from llamasrv import LLM, native, profiling
 from llamasrv.loading import fitting
-from llamasrv.native.devices import machine
+from llamasrv.native.devices import machine, trials
+from llamasrv.native.kernels import timing
 from tests.support.scripts import run_script
 from tests.support.servers import serving
 from tests.support.tiny_runs import GREEDY, TOLERANCE, assert_as_uncached, words
@@ -55,6 +56,32 @@ def test_our_kernels_compute_what_is_left_on_the_cpu(tiny, options, kind, count)
     row, taken = logits(**options)
     assert taken.get(kind, 0) == count
     assert row == pytest.approx(logits(device="none")[0], abs=5 * TOLERANCE)
+
+
+@pytest.mark.parametrize("cpu_share", [0, 0.5])
+def test_the_expert_cache_changes_no_reply(tiny, cpu_share):
+    with LLM(tiny("moe"), n_ctx=256, n_cpu_moe=-1, moe_cache_size=1, moe_cache_cpu_share=cpu_share) as llm:
+        assert llm.options["mmap"] is False
+        assert_as_uncached(tiny("moe"), words(1, 20), llm.complete(words(1, 20), **GREEDY))
+
+
+def test_the_plan_gives_copies_of_quantized_weights_to_a_gpu_that_gains(tiny, gpu, tmp_path, monkeypatch):
+    native.quantize(tiny(), path := tmp_path / "Q8_0.gguf", "Q8_0")
+    monkeypatch.setattr(timing, "ratio", lambda *_: 2)
+    with LLM(path, n_ctx=256) as llm, LLM(path, n_ctx=256, bf16_copies=0) as without:
+        copies = llm.runtime.engine._stepper.context.weight_copies
+        copies.wait()
+        assert copies.n_bytes == llm.runtime.plan.copy_bytes[gpu.device] > 0
+        assert without.runtime.engine._stepper.context.weight_copies is None
+        found, expected = (one.complete(words(1, 100), **GREEDY).logprobs[0].logprob for one in (llm, without))
+    assert expected != found == pytest.approx(expected, abs=0.1)
+
+
+def test_the_gpu_multiplies_rightly_and_can_be_timed_against_the_cpu(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(trials, "LARGE_SHAPE", (256, 256))
+    trials.check_results(gpu)
+    assert 0 < trials.speedup_over_cpu.__wrapped__(gpu.address, ("any", "card")) < 1000
 
 
 def test_a_mixture_that_does_not_fit_moves_experts_by_itself(tiny, gpu, monkeypatch):

@@ -1,8 +1,10 @@
 """`llamasrv install-backend` against a wheel index on the loopback interface."""
 
+import errno
 import hashlib
 import io
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -19,7 +21,7 @@ from packaging.tags import platform_tags
 
 from llamasrv.cli import main
 from llamasrv.errors import LibraryError
-from llamasrv.install import build, installer, source
+from llamasrv.install import build, installer, source, wheels
 from llamasrv.install.source import PIN
 from llamasrv.native import raw
 from llamasrv.native.devices import hardware, machine
@@ -82,7 +84,8 @@ def steps(monkeypatch, working_wheel):
     seen = SimpleNamespace(compiled=[], installed=[], cards=[], tools={"c++"})
     monkeypatch.setattr(hardware, "cards", lambda: seen.cards)
     monkeypatch.setattr(hardware, "cuda_runtimes", lambda: [(12, 8)])
-    monkeypatch.setattr(installer, "shutil", SimpleNamespace(which=seen.tools.__contains__))
+    seen.shutil = SimpleNamespace(which=seen.tools.__contains__, disk_usage=shutil.disk_usage)
+    monkeypatch.setattr(installer, "shutil", seen.shutil)
     monkeypatch.setattr(installer, "unpack_source", lambda folder: folder)
     monkeypatch.setattr(installer, "build_wheel", lambda *given: seen.compiled.append(given[2]) or working_wheel)
     pip = SimpleNamespace(call=lambda command: seen.installed.append(command))
@@ -110,6 +113,63 @@ def test_a_gpus_wheel_that_finds_no_gpu_gives_way_with_the_reason(index, steps, 
     for reason in ("finds no GPU", "Not using CUDA", "needs nvcc", "vulkan has no such wheel", "needs glslc"):
         assert reason in output.err
     assert "built for the CPU" in output.out
+
+
+# The child process that tries a wheel sees the CPU as a GPU, which fails as given in a wheel for CUDA.
+FAKE_GPU = """
+import os, sys
+from llamasrv.native import raw
+from llamasrv.native.devices import machine
+from llamasrv.native.kernels.graph import Graph
+machine.gpus = lambda: [machine.Gpu("CUDA", "card", 1, 1, address=raw.ggml_backend_dev_by_type(0))]
+compute = Graph.compute
+def abort():
+    print("CUDA error: no kernel image is available for execution on the device", file=sys.stderr, flush=True)
+    os.abort()
+if os.path.exists(os.environ["LLAMASRV_LIB_PATH"] + "/cuda"):
+    Graph.compute = lambda graph, node: compute(graph, node) if hasattr(graph, "_pool") else {}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "reason"), [("abort()", "no kernel image"), ("0", "wrong result")])
+def test_a_wheel_that_cannot_compute_on_the_card_gives_way_to_vulkan(
+    index, steps, working_wheel, tmp_path, monkeypatch, capsys, fault, reason
+):
+    steps.cards.append(hardware.NVIDIA)
+    with zipfile.ZipFile(cuda_wheel := shutil.copy(working_wheel, tmp_path), "a") as archive:
+        archive.writestr("llama_cpp/lib/cuda", "")
+    index.publish("cu125", {WHEEL: Path(cuda_wheel).read_bytes()})
+    index.publish("vulkan", {WHEEL: working_wheel.read_bytes()})
+    monkeypatch.setattr(wheels, "_TRY_GPUS", FAKE_GPU.format(fault) + wheels._TRY_GPUS)
+    assert main(["install-backend"]) == 0
+    output = capsys.readouterr()
+    assert all(part in output.err for part in ("cannot compute on this GPU", reason, "Not using CUDA"))
+    assert "built for Vulkan" in output.out
+
+
+@pytest.mark.parametrize("cache_is_roomier", [True, False])
+def test_a_full_temporary_folder_gives_way_to_the_cache_or_a_smaller_wheel(
+    index, steps, tmp_path, monkeypatch, capsys, cache_is_roomier
+):
+    def check_wheel(wheel, needs_gpu):
+        assert not list(wheel.parent.parent.glob("*/left over"))
+        (wheel.parent / "left over").touch()
+        if needs_gpu and not wheel.is_relative_to(os.environ.get("TMPDIR", "/nowhere")):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    steps.cards.append(hardware.NVIDIA)
+    for variant in ("cu125", "cpu"):
+        index.publish(variant, {WHEEL: b""})
+    monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(cache := tmp_path / "cache"))
+    monkeypatch.delenv("TMPDIR", raising=False)
+    monkeypatch.setattr(installer, "check_wheel", check_wheel)
+    steps.shutil.disk_usage = lambda folder: SimpleNamespace(free=(folder == cache) == cache_is_roomier)
+    assert main(["install-backend"]) == 0
+    output = capsys.readouterr()
+    assert ("built for CUDA" if cache_is_roomier else "built for the CPU") in output.out
+    assert ("name another folder in TMPDIR" in output.err) != cache_is_roomier
+    assert ("TMPDIR" not in os.environ, list(cache.iterdir())) == (True, [])
 
 
 @pytest.mark.slow

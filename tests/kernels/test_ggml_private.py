@@ -11,7 +11,7 @@ from llamasrv.native.kernels import build
 
 # For each of our structures: ggml's, and ggml's name for each field that we use.
 LAYOUTS = {
-    "graph": ("ggml_cgraph", {"size": "size", "n_nodes": "n_nodes", "nodes": "nodes"}),
+    "graph": ("ggml_cgraph", {name: name for name in ("size", "n_nodes", "nodes", "uid")}),
     "backend": (
         "ggml_backend",
         {name: f"iface.{name}" for name in ("free", "graph_compute", "graph_optimize")}

@@ -90,3 +90,9 @@ def test_a_model_on_the_cpu_leaves_the_host_no_time(tiny):
     with native.Model(tiny(), device="none") as model:
         assert not model.is_wholly_on_gpus
         assert model.gpu_memory() == {}
+
+
+@pytest.mark.parametrize("given", [{"moe_cache_size": 1}, {"moe_cache_cpu_share": 0.5}, {"bf16_copies": 1}])
+def test_options_for_a_gpu_are_refused_without_one(tiny, given):
+    with pytest.raises(RequestError, match=f"{next(iter(given))} has no effect"):
+        LLM(tiny("moe"), n_ctx=256, device="none", **given)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamasrv.errors import ModelError
+from llamasrv.errors import ModelError, RequestError
 from llamasrv.loading import files
 from llamasrv.loading.memory import GIB, GPU_MARGIN, MIB, WORKING_BYTES
 from llamasrv.models.downloaded import Downloaded
@@ -60,15 +60,25 @@ def downloaded(monkeypatch):
         ("8B", [card(79)], {}, {"n_ctx": 435712, "max_model_len": 131072, "n_batch": 2048, "n_parallel": 64}),
         # The GPU's 12 GiB are part of the 14, so the cache gets half of what the weights leave of those.
         ("8B", [card(12, "MTL")], {"ram": 14}, {"n_gpu_layers": -1, "n_ctx": 40192, "n_batch": 512}),
-        ("mixture", [card(12)], {}, {"n_gpu_layers": -1, "n_cpu_moe": 21, "n_ctx": 18688}),
-        ("mixture", [card(8)], {"projector": 1}, {"n_gpu_layers": -1, "n_cpu_moe": 40, "n_ctx": 18944}),
-        ("mixture", [card(12)], {"projector": 1}, {"n_gpu_layers": -1, "n_cpu_moe": 27, "n_ctx": 17664}),
-        ("mixture", [card(16)], {"projector": 1}, {"n_gpu_layers": -1, "n_cpu_moe": 14, "n_ctx": 16384}),
-        ("mixture", [card(12)], {"n_batch": 4096}, {"n_cpu_moe": 23}),
+        ("8B", [card(12, "Vulkan", is_integrated=True)], {"speedup": 1.1}, {"n_gpu_layers": -1}),
+        ("8B", [card(12, "Vulkan", is_integrated=True)], {"speedup": 0.9}, {"n_gpu_layers": 0, "fits": "RAM"}),
+        ("8B", [card(12, "Vulkan", is_integrated=True)], {"speedup": 0.9, "n_gpu_layers": -1}, {"fits": "GPU"}),
+        ("8B", [card(12, "Vulkan", is_integrated=True)], {"speedup": 0.9, "device": "Vulkan0"}, {"fits": "GPU"}),
+        ("mixture", [card(12)], {}, {"n_gpu_layers": -1, "n_cpu_moe": 23, "n_ctx": 17920, "n_batch": 4096}),
+        ("mixture", [card(8)], {"projector": 1}, {"n_gpu_layers": -1, "n_cpu_moe": 42, "n_ctx": 17920}),
+        ("mixture", [card(12)], {"projector": 1}, {"n_gpu_layers": -1, "n_cpu_moe": 29, "n_ctx": 16896}),
+        ("mixture", [card(16)], {"projector": 1}, {"n_gpu_layers": -1, "n_cpu_moe": 17, "n_ctx": 18944}),
+        ("mixture", [card(12)], {"n_batch": 512}, {"n_cpu_moe": 21, "n_batch": 512, "mmap": False}),
+        ("mixture", [card(12)], {"ram": 12}, {"n_batch": 4096, "mmap": None}),
+        ("mixture", [card(12)], {"mmap": True}, {"n_batch": 4096, "mmap": True}),
+        ("mixture", [card(12)], {"moe_cache_size": 2048}, {"n_cpu_moe": 29}),
+        ("mixture", [card(12)], {"n_cpu_moe": 21}, {"n_batch": 1024, "mmap": False}),
+        ("mixture", [card(12)], {"override_tensor": "exps=CPU"}, {"n_batch": 4096, "fits": "GPU and RAM"}),
+        ("mixture", [card(12, "MTL")], {}, {"n_batch": 512, "mmap": None}),
         ("mixture", [card(12)], {"n_cpu_moe": 0}, {"n_gpu_layers": 32, "n_cpu_moe": 0}),
         ("mixture", [card(12)], {"n_gpu_layers": 2}, {"n_gpu_layers": 2, "n_cpu_moe": 0}),
         ("mixture", [card(2)], {}, {"n_cpu_moe": -1, "fits": "GPU and RAM"}),
-        ("mixture", [card(24)], {}, {"n_gpu_layers": -1, "n_cpu_moe": 0, "fits": "GPU"}),
+        ("mixture", [card(24)], {}, {"n_gpu_layers": -1, "n_cpu_moe": 0, "mmap": None, "fits": "GPU"}),
         ("27B", [card(23)], {}, {"n_parallel": 2, "max_rollback": 3, "draft": "ngram,recycle,mtp"}),
         ("27B", [card(17)], {}, {"n_gpu_layers": -1, "n_parallel": 1, "max_rollback": 3}),
         ("27B", [card(79)], {}, {"n_parallel": 8, "max_rollback": 7}),
@@ -122,7 +132,43 @@ def test_every_device_keeps_its_margin_and_a_useful_context(shape, name, sizes, 
 def test_a_grown_cache_leaves_a_quarter_of_the_memory_free(shape):
     chosen = planned(shape("8B"), card(79))
     weights = used(chosen, "CUDA0", "weights")
-    assert used(chosen, "CUDA0") - weights == pytest.approx(0.75 * (79 * GIB - weights) - GPU_MARGIN, rel=0.002)
+    context = used(chosen, "CUDA0") - weights - used(chosen, "CUDA0", "BF16")
+    assert context == pytest.approx(0.75 * (79 * GIB - weights) - GPU_MARGIN, rel=0.002)
+
+
+# The 8B's matrices have this many weights, with the output's and without the embeddings.
+COPIED_WEIGHTS = 32 * (2 * 4096 * 4096 + 2 * 4096 * 1024 + 3 * 4096 * 14336) + 32768 * 4096
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "given", "mib"),
+    [
+        ("8B", [card(79)], {}, 2 * COPIED_WEIGHTS / MIB),
+        ("8B", [card(24), card(24, number=1)], {"n_ctx": 8192}, 2 * COPIED_WEIGHTS / MIB),
+        ("8B", [card(79)], {"bf16_copies": 1000}, 1000),
+        ("8B", [card(79)], {"bf16_copies": 0}, 0),
+        ("8B", [card(79), card(79, number=1)], {"split_mode": "tensor"}, 0),
+        ("8B", [card(8)], {}, 0),
+        ("8B", [card(79)], {"n_gpu_layers": 20}, 0),
+        ("8B", [card(79, "MTL")], {"ram": 128}, 0),
+        ("8B", [], {}, 0),
+        # Only its attention, its routers and its output are copied.
+        ("mixture", [card(79)], {}, 2 * (48 * (2 * 2048 + 2 * 512 + 128) + 32768) * 2048 / MIB),
+    ],
+)
+def test_bf16_copies_take_only_what_the_context_leaves(shape, name, gpus, given, mib):
+    chosen, without = planned(shape(name), *gpus, **given), planned(shape(name), *gpus, **given | {"bf16_copies": 0})
+    # A context is fitted in steps of 256 tokens, which are 32 MiB.
+    assert chosen.options["bf16_copies"] == pytest.approx(mib, abs=1 if mib else 33)
+    assert chosen.layout == without.layout
+    assert chosen.need.gpu - without.need.gpu == pytest.approx(sum(chosen.copy_bytes.values()))
+
+
+def test_bf16_copies_fill_a_card_or_a_share_of_it_up_to_the_margin(shape):
+    for chosen in planned(shape("8B"), card(12), n_ctx=8192), planned(shape("8B"), card(24), n_ctx=8192, share=1 / 2):
+        assert used(chosen, "CUDA0") == pytest.approx(12 * GIB - GPU_MARGIN)
+    with pytest.raises(RequestError, match="bf16_copies has no effect"):
+        planned(shape("8B"), card(4), bf16_copies=100)
 
 
 def test_mtp_layers_have_their_weights_and_a_context(shape):

@@ -102,3 +102,12 @@ def test_without_a_compiler_the_replies_are_the_same(tiny, monkeypatch, tmp_path
     with caplog.at_level(logging.WARNING):
         assert replies() == (expected, None)
     assert "one sequence at a time" in caplog.text
+
+
+@pytest.mark.usefixtures("our_kernels")
+@pytest.mark.parametrize(("own_kernels", "expected"), [(True, [1, 1, 3, 16]), (False, [1, 1, 1, 1])])
+def test_beside_a_gpu_only_threads_with_enough_rows_are_woken(model, monkeypatch, own_kernels, expected):
+    with model.context(n_ctx=32, n_threads=16, own_kernels=own_kernels) as context:
+        monkeypatch.setattr(model, "is_wholly_on_gpus", True)
+        together = ParallelSampler.of(context)
+        assert [together.threads_for(count, 4 * count) for count in (1, 8, 32, 256)] == expected

@@ -8,7 +8,7 @@ from llamasrv.loading.files import find
 from llamasrv.loading.memory import GIB, Machine
 from llamasrv.loading.options import LoadOptions
 from llamasrv.loading.plan import plan
-from llamasrv.native.devices import attention, dry_run, machine
+from llamasrv.native.devices import attention, dry_run, machine, trials
 from llamasrv.native.header import read_header
 
 
@@ -16,11 +16,12 @@ def card(gib, backend="CUDA", number=0, **more):
     return machine.Gpu(backend, "card", int(gib * GIB), 80 * GIB, device=f"{backend}{number}", **more)
 
 
-def planned(path, *gpus, ram=64, share=1, projector=0, **given):
-    """`ram` and `projector` are in GiB."""
+def planned(path, *gpus, ram=64, share=1, projector=0, speedup=2, **given):
+    """`ram` and `projector` are in GiB, and `speedup` is that of an integrated GPU over the CPU."""
     options = checked(LoadOptions, given)
     with (
         patch.object(machine, "gpus", lambda: list(gpus)),
+        patch.object(trials, "speedup_over_cpu", lambda *_: speedup),
         patch.object(attention, "_supports_row_lists", lambda _: gpus[0].backend != "Vulkan"),
     ):
         described = replace(Machine.detect(options), ram=ram * GIB)

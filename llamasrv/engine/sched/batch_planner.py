@@ -16,8 +16,8 @@ from llamasrv.errors import DecodeError
 class BatchPlanner(Generic[S]):
     """A step calls `plan`, then `order` once the chunks have their drafts, and `review` at its end."""
 
-    def __init__(self, scheduler: Scheduler[S], split: PrefillSplit | None) -> None:
-        self.budget = TokenBudget(scheduler.n_batch)
+    def __init__(self, scheduler: Scheduler[S], split: PrefillSplit | None, *, uploads_weights: bool = False) -> None:
+        self.budget = TokenBudget(scheduler.n_batch, uploads_weights=uploads_weights)
         self.split = split
         self._scheduler = scheduler
         self._throttle = Throttle()

@@ -123,3 +123,8 @@ class ScheduledChunk(Generic[S]):
     def is_last(self) -> bool:
         """Whether it leaves none of the sequence's tokens uncomputed."""
         return self.position + self.count == len(self.sequence.tokens)
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether it has only output tokens, and ends where the next one will be sampled."""
+        return self.position >= self.sequence.prompt_length and self.is_last

@@ -17,9 +17,10 @@ DRAFT_SHARE = 1 / 16
 class TokenBudget:
     """Learns the size of a prompt's chunks from the time that large passes take."""
 
-    def __init__(self, n_batch: int) -> None:
+    def __init__(self, n_batch: int, *, uploads_weights: bool = False) -> None:
+        """If each chunk `uploads_weights`, a small one takes nearly as long as a large one, so none is cut."""
         self._n_batch = n_batch
-        self._chunk_size = MIN_CHUNK_TOKENS
+        self._chunk_size = self._min_chunk_size = n_batch if uploads_weights else MIN_CHUNK_TOKENS
 
     def tokens(self, running: Sequence[Schedulable], *, has_drafts: bool) -> int:
         streaming = uncomputed = 0
@@ -37,4 +38,4 @@ class TokenBudget:
     def observe(self, n_tokens: int, seconds: float) -> None:
         """Learn from a forward pass."""
         if n_tokens >= MIN_CHUNK_TOKENS:
-            self._chunk_size = max(MIN_CHUNK_TOKENS, int(n_tokens * MAX_CHUNK_SECONDS / seconds))
+            self._chunk_size = max(self._min_chunk_size, int(n_tokens * MAX_CHUNK_SECONDS / seconds))

@@ -8,12 +8,15 @@ slowly. Speculative decoding uses it to choose draft lengths.
 from __future__ import annotations
 
 import math
+import statistics
 from bisect import bisect
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from llamasrv.engine.sched.schedulable import ScheduledChunk
 
 Curve = NDArray[np.float64]
 
@@ -33,6 +36,12 @@ NEIGHBOURS_WEIGHT = 3
 SMOOTHING_WEIGHTS = np.exp(-2 * np.log(SIZES[:, None] / SIZES[None, :]) ** 2)
 # A size looks this much cheaper until it has been tried, or one unlucky measurement would rule it out for good.
 EXPLORATION_BONUS = 0.04
+# A new shape rebuilds llama.cpp's graph, and CUDA replays a graph only after this many equal passes.
+UNSTEADY_PASSES = 2
+GPU_CALIBRATION_SIZES = (1, 2, 4, 8, 16, 32, 64)
+CHANGE_LEARNING_RATE = 0.1
+# What those passes cost extra, in passes of one token. On an H100 it is 0.6 for a model of 8B and 2.3 for one of 350M.
+WORST_CHANGE_COST = 2.3
 
 
 class KernelCosts(NamedTuple):
@@ -61,6 +70,8 @@ class BatchCosts(NamedTuple):
     """The lowest acceptance probability of a first draft token at which any draft pays."""
     break_even_alone: list[float]
     """The same for a lone sequence, which could also wait a step and draft only if that token proves right."""
+    change: float = 0
+    """What a change of the batch's shape adds to the passes that follow it."""
 
     @classmethod
     def of(cls, costs: Curve) -> BatchCosts:
@@ -117,6 +128,8 @@ class _CostCurve:
 class CostModel:
     """Keeps a cost curve for each band of KV cache depth."""
 
+    _exploration = EXPLORATION_BONUS
+
     def __init__(self, kernel: KernelCosts) -> None:
         self.pessimistic = BatchCosts.of(kernel.worst)
         self.unit_seconds = 0.0
@@ -125,15 +138,19 @@ class CostModel:
         self._batch_costs: dict[int, BatchCosts] = {}
         self._last = (0, 0)
 
+    def table(self, chunks: Sequence[ScheduledChunk[Any]], *, is_seeded: bool) -> BatchCosts:
+        """Return the costs to plan a batch by."""
+        return self.pessimistic if is_seeded else self.at(chunks[len(chunks) // 2].position)
+
     def at(self, depth: float) -> BatchCosts:
         """Return the costs for tokens that are this deep in their sequences."""
         band = bisect(DEPTH_BANDS, depth)
         if band not in self._batch_costs:
-            self._batch_costs[band] = BatchCosts.of(self._curve_of(band).curve(EXPLORATION_BONUS))
+            self._batch_costs[band] = BatchCosts.of(self._curve_of(band).curve(self._exploration))
         return self._batch_costs[band]
 
-    def observe(self, size: int, depth: float, seconds: float) -> None:
-        """Learn from a forward pass of `size` tokens that took `seconds`."""
+    def observe(self, size: int, depth: float, seconds: float, repeats: int = UNSTEADY_PASSES) -> None:
+        """Learn from a forward pass of `size` tokens that took `seconds`, after `repeats` of the same shape."""
         if size > MAX_BATCH:
             return
         band, last = bisect(DEPTH_BANDS, depth), self._last
@@ -168,3 +185,43 @@ class CostModel:
             nearest = min(self._curves, key=lambda other: abs(other - band))
             self._curves[band] = _CostCurve(self._curves[nearest].curve())
         return self._curves[band]
+
+
+class GpuCostModel(CostModel):
+    """Its curves are of steady passes. What a change of shape adds to them is learned apart."""
+
+    # Trying a size costs two changes of shape, so all are timed at the start instead.
+    _exploration = 0
+
+    def __init__(self) -> None:
+        super().__init__(GPU)
+        self.pessimistic = self.pessimistic._replace(change=WORST_CHANGE_COST)
+        self._extra_seconds = [0.0] * UNSTEADY_PASSES
+
+    def at(self, depth: float) -> BatchCosts:
+        change = sum(self._extra_seconds) / self.unit_seconds if self.unit_seconds else WORST_CHANGE_COST
+        return super().at(depth)._replace(change=max(0, change))
+
+    def observe(self, size: int, depth: float, seconds: float, repeats: int = UNSTEADY_PASSES) -> None:
+        if repeats >= UNSTEADY_PASSES:
+            super().observe(size, depth, seconds)
+        elif size <= MAX_BATCH and bisect(DEPTH_BANDS, depth) == self._last[1]:
+            steady = self.unit_seconds * super().at(depth).costs[size]
+            # The timing is clipped, since a kernel's first use may include compiling it.
+            extra = min(seconds - steady, 2 * WORST_CHANGE_COST * self.unit_seconds)
+            self._extra_seconds[repeats] += CHANGE_LEARNING_RATE * (extra - self._extra_seconds[repeats])
+
+    def calibrate(self, time_pass: Callable[[int], float], max_size: int) -> None:
+        steady: dict[int, float] = {}
+        extras = []
+        for size in GPU_CALIBRATION_SIZES:
+            if size > max_size or (UNSTEADY_PASSES + 2) * sum(steady.values()) > MAX_CALIBRATION_SECONDS:
+                break
+            first = [time_pass(size) for _ in range(UNSTEADY_PASSES)]
+            steady[size] = min(time_pass(size), time_pass(size))
+            extras.append([seconds - steady[size] for seconds in first])
+        self.unit_seconds = steady[1]
+        most = WORST_CHANGE_COST * self.unit_seconds
+        self._extra_seconds = [min(most, statistics.median(seconds)) for seconds in zip(*extras, strict=True)]
+        over_prior = [seconds / steady[1] / GPU.prior[size] for size, seconds in steady.items()]
+        self._curves = {0: _CostCurve(GPU.prior * np.interp(SIZES, list(steady), over_prior))}

@@ -81,7 +81,7 @@ class DraftPlan:
             lengths = [n if 0 < n <= c.max_tokens else 0 for n, c in zip(lengths, self.candidates, strict=True)]
             if sum(lengths) > self._budget or sum(chunk.count > size for chunk in chunks) > 1:
                 continue
-            drafts = [_padded(proposal, length) for proposal, length in zip(best, lengths, strict=True)]
+            drafts = [proposal.padded(length) for proposal, length in zip(best, lengths, strict=True)]
             has_extra_pass = sum(map(bool, lengths)) < len(chunks) and self._size == sum(c.count for c in chunks)
             if (rate := self._rate(drafts, has_extra_pass)) > best_rate:
                 chosen, best_rate = drafts, rate
@@ -127,9 +127,3 @@ class DraftPlan:
         return expected / (
             self._costs[self._size + sum(len(draft.tokens) for draft in drafts)] + self.spent + extra_cost
         )
-
-
-def _padded(proposal: Proposal, length: int) -> Proposal:
-    """Return `length` tokens of a proposal. Any token will do for those that it lacks, as each is verified."""
-    missing = max(0, length - len(proposal.tokens))
-    return Proposal(proposal.tokens[:length] + [0] * missing, proposal.accept_probs[:length] + [0.0] * missing)

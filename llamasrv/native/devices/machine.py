@@ -37,6 +37,11 @@ class Gpu:
         """Whether its memory is the machine's RAM. Metal does not report its GPUs as integrated."""
         return self.is_integrated or self.backend == "MTL"
 
+    @property
+    def is_discrete(self) -> bool:
+        """Whether it is in this machine, and has memory of its own."""
+        return not (self.shares_ram or self.backend == "RPC")
+
 
 def _cgroup_folders() -> list[Path]:
     """Return this process's control groups and their ancestors, each of which may set a limit. Linux only."""

@@ -14,12 +14,13 @@ from typing import Any
 from llamasrv._options import checked, only
 from llamasrv.errors import RequestError
 from llamasrv.native import raw
-from llamasrv.native.devices import machine, rpc
+from llamasrv.native.devices import machine, rpc, trials
 from llamasrv.native.devices.machine import Gpu
 from llamasrv.native.devices.options import PlacementOptions
 
 # ggml's scheduler aborts past 16 backends. The CPU is one, and a BLAS library may be another.
 MAX_DEVICES = 14
+_ASKING_FOR_GPUS = ("n_gpu_layers", "n_cpu_moe", "tensor_split", "override_tensor")
 EXPERTS = r"\.ffn_(gate_up|gate|up|down)_(ch)?exps"
 
 
@@ -61,7 +62,12 @@ class Placement:
         layers = self._options["n_gpu_layers"]
         is_local = bool(self.devices) and not self.workers
         has_all_layers = layers is None or layers < 0 or layers > n_layer
-        return is_local and has_all_layers and all(index is not None for _, index in self._rules)
+        return is_local and has_all_layers and not self.keeps_tensors_on_cpu
+
+    @property
+    def keeps_tensors_on_cpu(self) -> bool:
+        """Whether `override_tensor` or `n_cpu_moe` keeps any there."""
+        return any(index is None for _, index in self._rules)
 
     def apply(self, params: Any) -> None:
         """Write the placement into `llama_model_params`, which keeps the arrays alive."""
@@ -171,8 +177,12 @@ def _select_devices(remote: list[Gpu], options: PlacementOptions) -> list[Gpu]:
         devices = []
     else:
         local = machine.gpus()
+        usual = machine.preferred(local)
+        # Whoever asks for a GPU gets it, however slow it is.
+        if not (names or any(map(options.get, _ASKING_FOR_GPUS))):
+            usual = list(filter(trials.is_worth_using, usual))
         # Workers come first, as in llama.cpp, so that the logits need not cross the network if there is a GPU here.
-        devices = [_find_device(name, remote + local, "device") for name in names] or remote + machine.preferred(local)
+        devices = [_find_device(name, remote + local, "device") for name in names] or remote + usual
     if len(set(devices)) < len(devices):
         raise RequestError("device names one device twice.", "device")
     if main and options["split_mode"] != "none":

@@ -118,8 +118,9 @@ class KernelLibrary:
         self._add_weight_type = bind("add_weight_type", None, integer, pointer, ctypes.c_char_p, integer)
         device = raw.ggml_backend_dev_by_type(raw.GGML_BACKEND_DEVICE_TYPE_CPU)
         sample = Handle(raw.ggml_backend_dev_init(device, None), raw.ggml_backend_free)
-        wrap_device = bind("wrap_device", boolean, pointer, pointer, pointer)
-        if not wrap_device(device, raw.ggml_backend_dev_backend_reg(device), sample):
+        find_operations = bind("find_operations", boolean, pointer, pointer)
+        wrap_device = bind("wrap_device", boolean, pointer, pointer)
+        if not (find_operations(device, sample) and wrap_device(device, raw.ggml_backend_dev_backend_reg(device))):
             raise LibraryError("The CPU backend of this llama.cpp lacks functions that the pinned one exports.")
 
     def load_types(self, types: Iterable[int]) -> list[int]:

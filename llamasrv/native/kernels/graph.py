@@ -1,4 +1,4 @@
-"""Small ggml graphs outside a model: to compare the kernels with ggml's, or to run other work on their threads."""
+"""Small ggml graphs outside a model: to check and time kernels and devices, or to run other work on our threads."""
 
 from __future__ import annotations
 
@@ -39,29 +39,42 @@ def extra_buffer_types() -> tuple[Any, list[int]]:
 
 
 class Graph(Closing):
-    """Builds and computes small graphs on a ggml CPU backend of its own. Closing frees all of its tensors."""
+    """Builds and computes small graphs on a ggml backend of its own. Closing frees all of its tensors."""
 
-    def __init__(self, n_threads: int = 1, executor: Executor | None = None) -> None:
+    def __init__(self, n_threads: int = 1, executor: Executor | None = None, device: int | None = None) -> None:
+        """`device` is the address of a GPU. Without one, it computes on the CPU."""
         self._executor = executor
         self._resources = ExitStack()
-        self._device = raw.ggml_backend_dev_by_type(raw.GGML_BACKEND_DEVICE_TYPE_CPU)
+        self._random = np.random.default_rng(0)
+        self._device = device or raw.ggml_backend_dev_by_type(raw.GGML_BACKEND_DEVICE_TYPE_CPU)
         with executor.adopting() if executor else nullcontext():
             self.backend = raw.ggml_backend_dev_init(self._device, None)
+        if not self.backend:
+            raise ModelError(f"{raw.ggml_backend_dev_name(self._device).decode()} cannot be started.")
         self._resources.callback(raw.ggml_backend_free, self.backend)
-        self._pool = new_pool(1 if executor else n_threads)
+        if not device:
+            self._pool = new_pool(1 if executor else n_threads)
+            self.set_threads(n_threads)
+            set_pool = cpu_function(b"ggml_backend_cpu_set_threadpool", None, ctypes.c_void_p, ctypes.c_void_p)
+            set_pool(self.backend, self._pool)
+
+    def set_threads(self, n_threads: int) -> None:
+        """Set the CPU's threads, to no more than it was created with."""
         cpu_function(b"ggml_backend_set_n_threads", None, ctypes.c_void_p, ctypes.c_int)(self.backend, n_threads)
-        set_pool = cpu_function(b"ggml_backend_cpu_set_threadpool", None, ctypes.c_void_p, ctypes.c_void_p)
-        set_pool(self.backend, self._pool)
-        self._random = np.random.default_rng(0)
 
     def close(self) -> None:
         self._resources.close()
 
-    def tensor(self, data: NDArray[Any], type_: int, shape: tuple[int, ...], buffer_type: int | None = None) -> Any:
-        """Copy `data` into a new tensor. `shape` is in ggml's order, with the length of a row first."""
+    def empty(self, type_: int, shape: tuple[int, ...], buffer_type: int | None = None) -> Any:
+        """Allocate a tensor. `shape` is in ggml's order, with the length of a row first."""
         context = self._new_context()
         tensor = _new_tensor(context, type_, shape)
         self._allocate(context, buffer_type)
+        return tensor
+
+    def tensor(self, data: NDArray[Any], type_: int, shape: tuple[int, ...], buffer_type: int | None = None) -> Any:
+        """Copy `data` into a new tensor."""
+        tensor = self.empty(type_, shape, buffer_type)
         raw.ggml_backend_tensor_set(tensor, data.tobytes(), 0, raw.ggml_nbytes(tensor))
         return tensor
 
@@ -80,9 +93,12 @@ class Graph(Closing):
             # As llama.cpp does at load: give the weights an empty buffer of this type, and ask about a matmul on them.
             weights.contents.buffer = raw.ggml_backend_buft_alloc_buffer(buffer_type, 0)
             self._resources.callback(raw.ggml_backend_buffer_free, weights.contents.buffer)
-            if raw.ggml_backend_dev_supports_op(self._device, node):
+            if self.supports(node):
                 return buffer_type
         return None
+
+    def supports(self, node: Any) -> bool:
+        return raw.ggml_backend_dev_supports_op(self._device, node)
 
     def node(self, function: Any, *arguments: Any) -> Any:
         """Build a node with one of ggml's operations, such as `raw.ggml_mul_mat`, and allocate its result."""
@@ -120,7 +136,7 @@ class Graph(Closing):
     def _allocate(self, context: int, buffer_type: int | None) -> None:
         buffer_type = buffer_type or raw.ggml_backend_dev_buffer_type(self._device)
         if not (buffer := raw.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)):
-            raise ModelError("There is not enough memory to check the kernels.")
+            raise ModelError("There is not enough memory for a tensor outside the model.")
         self._resources.callback(raw.ggml_backend_buffer_free, buffer)
 
 

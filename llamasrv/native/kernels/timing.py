@@ -1,4 +1,4 @@
-"""Measures our matmul against ggml's on this machine, for one weight type, and caches the result on disk."""
+"""Times one matmul against another on this machine, and caches the results on disk."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import hashlib
 import json
 import math
 import statistics
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from time import thread_time
+from time import perf_counter, thread_time
+from typing import Any
 
 from llamasrv._cache import build_once, cache_dir
 from llamasrv.errors import ModelError
@@ -23,7 +25,7 @@ FORMAT_VERSION = 1
 SHAPE = 2048, 1024
 # Single-token decoding; speculative decoding or a few concurrent requests; and prefill.
 BATCH_SIZES = 1, 8, 64
-ROUNDS = 4
+ROUNDS = 6
 MAX_ATTEMPTS = 3
 
 
@@ -32,10 +34,17 @@ def folder() -> Path:
     return cache_dir() / "native" / "matmul-speed"
 
 
-def _seconds_to_run(graph: Graph, prepared: int) -> float:
-    start = thread_time()
-    graph.run(prepared)
-    return thread_time() - start
+def ratio(first: tuple[Graph, Any], second: tuple[Graph, Any], clock: Callable[[], float] = perf_counter) -> float:
+    """Return how many times as fast the first node is as the second, each on its graph's backend."""
+    prepared = [(graph, graph.prepare(node)) for graph, node in (first, second)]
+    seconds = [math.inf, math.inf]
+    # The two alternate, so that a drift in the machine's speed affects both.
+    for _ in range(ROUNDS):
+        for side, (graph, node) in enumerate(prepared):
+            start = clock()
+            graph.run(node)
+            seconds[side] = min(seconds[side], clock() - start)
+    return seconds[1] / seconds[0]
 
 
 def measure_speedup(library: KernelLibrary, type_: int) -> float:
@@ -50,14 +59,8 @@ def measure_speedup(library: KernelLibrary, type_: int) -> float:
         speedups = []
         for size in BATCH_SIZES:
             inputs = graph.random(raw.GGML_TYPE_F32, (SHAPE[0], size))
-            our_graph = graph.prepare(graph.node(raw.ggml_mul_mat, plain, inputs))
-            their_graph = graph.prepare(graph.node(raw.ggml_mul_mat, repacked, inputs))
-            our_seconds = their_seconds = math.inf
-            # The two alternate, so that a drift in the machine's speed affects both.
-            for _ in range(ROUNDS):
-                our_seconds = min(our_seconds, _seconds_to_run(own, our_graph))
-                their_seconds = min(their_seconds, _seconds_to_run(graph, their_graph))
-            speedups.append(their_seconds / our_seconds)
+            ours, theirs = (graph.node(raw.ggml_mul_mat, weights, inputs) for weights in (plain, repacked))
+            speedups.append(ratio((own, ours), (graph, theirs), thread_time))
     return statistics.geometric_mean(speedups)
 
 
@@ -73,10 +76,15 @@ def speedup(library: KernelLibrary, type_: int) -> float:
                 break
         return best
 
+    name, code = raw.ggml_type_name(type_).decode(), program(library.build, weight_types()[type_]).file_name()
+    return cached(name, (code, amx.disable_if_broken()), measure)
+
+
+def cached(name: str, subject: object, measure: Callable[[], float]) -> float:
+    """Return a speed-up, which is measured once for each `subject`, processor and build of llama.cpp."""
     processor = machine.cpuinfo_field("model name", "CPU part"), sorted(machine.cpu_flags())
-    build = machine.build_features(), amx.disable_if_broken()
-    key = repr((FORMAT_VERSION, processor, program(library.build, weight_types()[type_]).file_name(), build))
-    path = folder() / f"{raw.ggml_type_name(type_).decode()}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    key = repr((FORMAT_VERSION, processor, subject, machine.build_features()))
+    path = folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     try:
         build_once(path, lambda file: file.write_text(json.dumps({"version": FORMAT_VERSION, "speedup": measure()})))
         return float(json.loads(path.read_bytes())["speedup"])

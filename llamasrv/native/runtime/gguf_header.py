@@ -61,6 +61,8 @@ class Contents(NamedTuple):
     architecture: str
     sizes: dict[str, int]
     """The bytes of each tensor, by name."""
+    types: dict[str, int]
+    """The ggml type of each tensor, by name."""
     bytes_by_type: dict[int, int]
     """The total size of the tensors of each ggml type."""
     n_vocab: int
@@ -90,17 +92,16 @@ def read_contents(path: Path) -> Contents:
 # One load asks several times, and parsing a header's vocabulary takes tens of milliseconds.
 @lru_cache(maxsize=8)
 def _read_contents(path: Path, _versions: tuple[FileVersion, ...]) -> Contents:
-    architecture, sizes, by_type, n_vocab, sample = "", {}, Counter[int](), 0, {}
+    architecture, sizes, types, by_type, n_vocab, sample = "", {}, {}, Counter[int](), 0, {}
     for shard in _shard_paths(path):
         with logs.captured_errors() as errors:
             header = raw.gguf_init_from_file(os.fsencode(shard), raw.gguf_init_params(no_alloc=True))
         if not header:
             raise ModelError(logs.reason(errors))
         for index in range(raw.gguf_get_n_tensors(header)):
-            size = sizes[raw.gguf_get_tensor_name(header, index).decode(errors="replace")] = raw.gguf_get_tensor_size(
-                header, index
-            )
-            by_type[raw.gguf_get_tensor_type(header, index)] += size
+            name = raw.gguf_get_tensor_name(header, index).decode(errors="replace")
+            sizes[name], types[name] = raw.gguf_get_tensor_size(header, index), raw.gguf_get_tensor_type(header, index)
+            by_type[types[name]] += sizes[name]
         if (key := _find(header, b"general.architecture", raw.GGUF_TYPE_STRING)) is not None:
             architecture = raw.gguf_get_val_str(header, key).decode(errors="replace")
         key = _find(header, b"tokenizer.ggml.tokens", raw.GGUF_TYPE_ARRAY)
@@ -110,7 +111,7 @@ def _read_contents(path: Path, _versions: tuple[FileVersion, ...]) -> Contents:
             tokens = range(0, n_vocab, 1 << (n_vocab // 2048).bit_length())
             sample = {token: raw.gguf_get_arr_str(header, key, token) for token in tokens}
         raw.gguf_free(header)
-    return Contents(architecture, sizes, by_type, n_vocab, sample)
+    return Contents(architecture, sizes, types, by_type, n_vocab, sample)
 
 
 def _find(header: int, name: bytes, kind: int) -> int | None:

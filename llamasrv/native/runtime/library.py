@@ -28,6 +28,7 @@ KEEP_GIL_PREFIXES = (
     "llama_sampler_free",
     "llama_memory_seq_",
     "llama_get_logits",
+    "llama_state_seq_get_size",
 )
 
 

@@ -58,8 +58,9 @@ class ParallelSampler:
         self._min_threaded_rows = max(2, MIN_THREADED_LOGITS // context.model.vocab.size)
         # Giving up the GIL for a millisecond would let the server's event loop keep it for several.
         self._sample_batch = ctypes.PYFUNCTYPE(None, c_void_p, c_void_p, c_int32, c_bool)(("sample_batch", library))
-        graph = Graph(context.n_threads, context.executor)
-        self._graph = Handle(graph.backend, lambda _: graph.close())
+        self._graph = graph = Graph(context.n_threads, context.executor)
+        self._backend = Handle(graph.backend, lambda _: graph.close())
+        self._n_threads = context.n_threads
         self._batch = batch = _Batch(*(ctypes.cast(getattr(raw, name), c_void_p) for name in FUNCTIONS))
         self._address = ctypes.addressof(batch)
         work = ctypes.cast(library.sample_rows, c_void_p)
@@ -67,6 +68,7 @@ class ParallelSampler:
         batch.context, batch.backend, batch.graph = context._handle._as_parameter_, graph.backend, graph.prepare(node)
         batch.n_vocab = context.model.vocab.size
         self._rows: list[int] = []
+        self._n_sequences = 0
 
     @classmethod
     def of(cls, context: Context) -> ParallelSampler | None:
@@ -83,13 +85,25 @@ class ParallelSampler:
             self._rows += sampler, index, token, 0
             index += 1
         self._rows += sampler, index, -1, 0
+        self._n_sequences += 1
 
     def sample(self) -> array[int]:
         """Return a token for each queued row. A sequence's are valid up to the first that differs from its draft."""
         rows, self._rows = array("q", self._rows), []
-        n_rows, context = len(rows) // _ROW_FIELDS, self._context
-        _alive = context._handle
-        # Where other models have some of the cores, a full team of ggml's threads would stall them all.
-        use_threads = n_rows >= self._min_threaded_rows and context._threads_in_use == context.n_threads
-        self._sample_batch(self._address, rows.buffer_info()[0], n_rows, use_threads)
+        n_rows, _alive = len(rows) // _ROW_FIELDS, self._context._handle
+        n_threads, self._n_sequences = self.threads_for(self._n_sequences, n_rows), 0
+        if 1 < n_threads != self._n_threads:
+            self._n_threads = n_threads
+            self._graph.set_threads(n_threads)
+        self._sample_batch(self._address, rows.buffer_info()[0], n_rows, n_threads > 1)
         return rows[_TOKEN_FIELD::_ROW_FIELDS]
+
+    def threads_for(self, n_sequences: int, n_rows: int) -> int:
+        """Return how many threads sample a batch. One thread samples all of a sequence's rows."""
+        context = self._context
+        if context.model.is_wholly_on_gpus:
+            # The threads have slept through the pass, so each must be worth waking. ggml's would also spin and stall.
+            return max(1, min(context.n_threads, n_sequences // self._min_threaded_rows)) if context.executor else 1
+        # Where other models have some of the cores, a full team of ggml's threads would stall them all.
+        has_all_cores = context._threads_in_use == context.n_threads
+        return context.n_threads if n_rows >= self._min_threaded_rows and has_all_cores else 1

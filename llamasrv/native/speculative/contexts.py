@@ -12,6 +12,7 @@ from llamasrv.errors import DecodeError
 from llamasrv.native import raw
 from llamasrv.native.batch import MAX_POSITIONS
 from llamasrv.native.context import Context, ContextOptions, Floats
+from llamasrv.native.kernels.weight_copies import WeightCopies
 from llamasrv.native.weights import Weights
 
 _FLOATS = ctypes.POINTER(ctypes.c_float)
@@ -27,8 +28,11 @@ def usable_rollback(wanted: int, params: Any) -> int:
 class TargetContext(Context):
     """A context whose recurrent layers keep their state after each of a chunk's last tokens, if they can."""
 
-    def __init__(self, model: Weights, max_rollback: int, **options: Unpack[ContextOptions]) -> None:
-        self._max_rollback = max_rollback
+    def __init__(
+        self, model: Weights, max_rollback: int, copies: WeightCopies | None = None, **options: Unpack[ContextOptions]
+    ) -> None:
+        self._max_rollback, self.weight_copies = max_rollback, copies
+        self._dependencies = (copies._handle,) if copies else ()
         super().__init__(model, **options)
 
     def _adjust(self, params: Any) -> None:
@@ -71,10 +75,6 @@ class DraftContext(Context):
         params.ctx_type = raw.LLAMA_CONTEXT_TYPE_MTP if self._is_mtp else raw.LLAMA_CONTEXT_TYPE_DEFAULT
         params.ctx_other = self._target._as_parameter_
         del self._target  # From here on its handle holds the target, and closing releases both.
-
-    def close(self) -> None:
-        super().close()
-        self._dependencies = ()
 
     def output_states(self) -> None:
         """Make each output keep its hidden state, for `state`."""

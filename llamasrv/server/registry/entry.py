@@ -29,7 +29,7 @@ T = TypeVar("T")
 Observer = Callable[[str, LLM], AbstractContextManager[object]]
 """Makes a context manager from a model's name and `LLM`. That is entered after a load, and left before the unload."""
 UnloadReason = Literal["idle", "room", "request"]  # These are label values of a metric.
-_SHARED_SIZES = ("n_ctx", "max_model_len", "n_batch", "n_parallel", "max_rollback", "cache_ram")
+_SHARED_SIZES = ("n_ctx", "max_model_len", "n_batch", "n_parallel", "max_rollback", "cache_ram", "bf16_copies")
 _WHY = {"idle": "it is idle", "room": "its memory is needed", "request": "a client asked"}
 
 

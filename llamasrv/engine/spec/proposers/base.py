@@ -21,6 +21,11 @@ class Proposal(NamedTuple):
     def first(self, count: int) -> Proposal:
         return Proposal(self.tokens[:count], self.accept_probs[:count])
 
+    def padded(self, length: int) -> Proposal:
+        """Return exactly `length` tokens. Any token will do for those that it lacks, as each is verified."""
+        missing = max(0, length - len(self.tokens))
+        return Proposal(self.tokens[:length] + [0] * missing, self.accept_probs[:length] + [0.0] * missing)
+
 
 class Proposer:
     """A source of draft tokens. `loading/drafters.py` builds them from the `draft` option.
@@ -44,7 +49,10 @@ class Proposer:
         return None
 
     def observe(self, chunks: abc.Sequence[Chunk]) -> None:
-        """Learn from a batch that has been sampled, prefill included. The target's outputs can still be read."""
+        """See a batch that has been sampled, prefill included. The target's outputs can still be read."""
+
+    def learn(self, chunks: abc.Sequence[Chunk]) -> None:
+        """As `observe`, for work that only improves later proposals, and is left out where it would cost too much."""
 
     def forget(self, sequence: Sequence) -> None:
         """Drop the state of a sequence that has ended."""

@@ -58,9 +58,9 @@ class RecyclingProposer(Proposer):
         for sequence, (length, draft) in proposed.items():
             self._acceptance.record_draft(draft, sequence.tokens[length:])
         self._is_crowded = len(chunks) > MAX_SEQUENCES
-        if self._is_crowded:
-            return
-        for chunk in chunks:
+
+    def learn(self, chunks: abc.Sequence[Chunk]) -> None:
+        for chunk in () if self._is_crowded else chunks:
             sequence = chunk.sequence
             # A grammar masks the logits in place, so its rows no longer show the model's own candidates.
             if chunk.n_logits and not (sequence.constraint or sequence.error):

@@ -12,7 +12,8 @@ typedef void *unused_field;
 struct graph {
     int size, n_nodes, n_leafs;
     struct ggml_tensor **nodes;
-    unused_field rest[9];
+    unused_field gradients_leafs_and_order[8];
+    uint64_t uid;
 };
 
 // `ggml_backend`, with its interface.
