@@ -96,13 +96,20 @@ def throughput(client: Client, task: tasks.Task) -> float:
     return (len(replies) if task.unit == "requests" else sum(reply.tokens for reply in replies)) / seconds
 
 
-def beside_busy_processes(client: Client) -> float:
-    """Tokens a second in short chats, from the moment that other processes take one core in eight, or at least one."""
-    (task,) = tasks.load(["chat"])
+@contextmanager
+def busy_processes() -> Iterator[None]:
+    """Keep one core in eight busy meanwhile, or at least one."""
     with ExitStack() as neighbours:
         for _ in range(max(1, machine.usable_cores() // 8)):
             process = neighbours.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             neighbours.callback(process.kill)
+        yield
+
+
+def beside_busy_processes(client: Client) -> float:
+    """Tokens a second in short chats, from the moment that `busy_processes` start."""
+    (task,) = tasks.load(["chat"])
+    with busy_processes():
         start, tokens = time.perf_counter(), 0
         for prompt in cycle(task.prompts):
             # The number keeps a prompt from repeating one that a cache or a drafter has seen.

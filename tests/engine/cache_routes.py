@@ -1,7 +1,7 @@
 """Routes that a sequence can take through the cache. Each checks its reply against an uncached run."""
 
 from tests.engine.drafting import draft_from
-from tests.support.tiny_runs import GREEDY, assert_as_uncached, open_llm, words
+from tests.support.tiny_runs import GREEDY, assert_as_uncached, assert_same_tokens, open_llm, words
 
 
 def a_second_turn_reuses_the_first(path, **options):
@@ -59,7 +59,7 @@ def drafts_that_are_partly_wrong(path, **options):
         result = draft_from(llm, plain.tokens).complete(prompt, **GREEDY)
     assert 0 < result.timings.accepted < result.timings.drafted
     assert result.timings.passes < plain.timings.passes
-    assert result.tokens == plain.tokens
+    assert_same_tokens(path, prompt, result.tokens, plain.tokens)
     assert_as_uncached(path, prompt, result)
 
 

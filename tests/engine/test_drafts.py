@@ -21,6 +21,7 @@ from llamasrv.models import downloaded
 from llamasrv.native.sampling.sampler import BatchSampler
 from llamasrv.server.run import _describe_drafts
 from tests.engine.drafting import always_draft, draft_from, make_drafts_free
+from tests.support.tiny_runs import assert_same_tokens
 
 GREEDY = {"temperature": 0, "max_tokens": 40, "ignore_eos": True}
 PROMPT = random.Random(0).choices(range(3, 280), k=30)
@@ -137,7 +138,8 @@ def test_sampling_keeps_its_distribution(tiny, monkeypatch, drafter):
     ],
 )
 def test_options_hold_with_drafts(tiny, options):
-    with LLM(tiny(), n_threads=1, draft="none") as llm:
+    # A GPU's rounding could change a sampled token, which no reference can tell from a fault.
+    with LLM(tiny(), n_threads=1, draft="none", device="none") as llm:
         plain = llm.complete(PROMPT, **GREEDY | options)
         drafted = draft_from(llm, plain.tokens).complete(PROMPT, **GREEDY | options)
     assert drafted.timings.accepted
@@ -161,7 +163,8 @@ def test_drafts_survive_preemption_and_a_full_context(tiny):
         together = make_drafts_free(llm).complete(prompts, **GREEDY | {"max_tokens": None})
         assert llm.runtime.engine._stepper.scheduler.preemptions
     assert together.timings.accepted
-    assert [choice.tokens for choice in together.choices] == alone
+    for prompt, choice, tokens in zip(prompts, together.choices, alone, strict=True):
+        assert_same_tokens(tiny(), prompt, choice.tokens, tokens)
     assert {len(tokens) for tokens in alone} == {256 - 91}
 
 
@@ -197,7 +200,7 @@ def test_a_model_drafts(tiny, tmp_path, monkeypatch, draft):
     with LLM(tiny(), n_threads=1, draft=draft.replace("itself", str(tiny()))) as llm:
         results = [make_drafts_free(llm).complete(PROMPT, **GREEDY) for _ in range(2)]
     for result in results:
-        assert result.tokens == expected
+        assert_same_tokens(tiny(), PROMPT, result.tokens, expected)
         assert result.timings.accepted >= (25 if "itself" in draft else 1)
 
 
@@ -218,7 +221,7 @@ def test_a_prefill_does_not_stop_the_drafts_of_a_stream(tiny):
     with LLM(tiny(), n_threads=1, n_batch=64, draft=str(tiny())) as llm, llm.runtime.engine.observed(steps.append):
         alone = make_drafts_free(llm).complete(PROMPT, **GREEDY)
         together = llm.complete([PROMPT, long_prompt], **GREEDY)
-    assert together.choices[0].tokens == alone.tokens
+    assert_same_tokens(tiny(), PROMPT, together.choices[0].tokens, alone.tokens)
     assert sum(part.accepted for step in steps if any(w.is_prefill for w in step.work) for part in step.work) >= 10
 
 

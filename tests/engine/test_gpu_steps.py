@@ -10,7 +10,7 @@ from llamasrv.engine.spec.proposers import ngram
 from llamasrv.errors import DecodeError
 from llamasrv.native import raw
 from tests.engine.drafting import draft_from
-from tests.support.tiny_runs import GREEDY, assert_as_uncached, open_llm, words
+from tests.support.tiny_runs import GREEDY, assert_as_uncached, assert_same_tokens, open_llm, words
 
 
 def overlapping(llm):
@@ -82,7 +82,8 @@ def test_requests_are_admitted_during_the_pass_of_a_draft_that_they_share_a_pref
         streams += [llm.stream_complete(prompt, **GREEDY) for prompt in others]
         drafted, *results = (stream.result for stream in streams)
     assert (claims[0], any(claims[1:])) == (False, is_overlapped)
-    assert (drafted.tokens, drafted.timings.accepted > 0) == (plain.tokens, True)
+    assert drafted.timings.accepted
+    assert_same_tokens(tiny(kind), first, drafted.tokens, plain.tokens)
     for prompt, result in zip(others, results, strict=True):
         assert_as_uncached(tiny(kind), prompt, result)
 

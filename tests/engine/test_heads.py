@@ -9,7 +9,7 @@ from llamasrv.errors import ModelError
 from llamasrv.native.speculative.heads import MTP_ARCHITECTURES
 from tests.engine.drafting import always_draft
 from tests.support import tiny_heads
-from tests.support.tiny_runs import words
+from tests.support.tiny_runs import assert_same_tokens, words
 
 GREEDY = {"max_tokens": 60, "temperature": 0}
 
@@ -41,7 +41,9 @@ def test_the_text_is_that_without_drafts_alone_and_in_a_batch(files, caplog, opt
     with with_head(files, n_batch=64) as llm:
         alone = [llm.complete(prompt, **GREEDY, **options) for prompt in prompts]
         together = llm.complete(prompts, **GREEDY, **options, cache_salt="apart")
-    assert [result.tokens for result in alone] == [choice.tokens for choice in together.choices] == expected
+    for prompt, tokens, *replies in zip(prompts, expected, alone, together.choices, strict=True):
+        for reply in replies:
+            assert_same_tokens(files[0], prompt, reply.tokens, tokens)
     assert 0 < together.timings.accepted < together.timings.drafted
     assert not caplog.text
 

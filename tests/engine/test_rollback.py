@@ -63,5 +63,5 @@ def test_a_state_that_was_just_rolled_back_can_be_shared(path):
 
 @pytest.mark.parametrize(("kind", "max_rollback"), [("window", 0), ("recurrent", 0), ("lfm2", 31), ("attention", 0)])
 def test_small_states_allow_as_many_sequences_as_other_models(tiny, kind, max_rollback):
-    with LLM(tiny(kind), n_threads=1) as llm:
+    with LLM(tiny(kind), n_threads=1, device="none") as llm:
         assert (llm.options["n_parallel"], llm.options["max_rollback"]) == (32, max_rollback)

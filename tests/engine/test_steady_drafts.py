@@ -17,7 +17,7 @@ from llamasrv.profiling.bench import tasks
 from tests.conftest import SMALL_MODEL
 from tests.engine.drafting import Oracle
 from tests.support.replayed_gpu import CARDS, Clock, replaying
-from tests.support.tiny_runs import GREEDY, assert_as_uncached, open_llm, words
+from tests.support.tiny_runs import GREEDY, assert_as_uncached, assert_same_tokens, open_llm, words
 
 GRANITE = "ibm-granite/granite-4.0-350m:Q4_K_M"
 LONG = {"temperature": 0, "max_tokens": 400, "ignore_eos": True}
@@ -142,7 +142,8 @@ def test_padded_batches_keep_one_shape_and_change_no_reply(tiny, kind, more):
         with replaying(llm, "8B", steady(llm, [oracle])) as clock:
             result = llm.complete(prompts, **options)
         after = llm.complete(prompts[0] + plain[0].tokens, **GREEDY)
-    assert [choice.tokens for choice in result.choices] == [choice.tokens for choice in plain]
+    for prompt, choice, expected in zip(prompts, result.choices, plain, strict=True):
+        assert_same_tokens(tiny(kind), prompt, choice.tokens, expected.tokens)
     assert_as_uncached(tiny(kind), prompts[0] + plain[0].tokens, after)
     # Memory that cannot take a draft back would have to restore a checkpoint after every pass.
     assert (result.timings.accepted > 60) == (kind != "recurrent")

@@ -1,9 +1,12 @@
 """GGUFs with random weights, one for each kind of memory that llama.cpp has. A forward pass takes microseconds."""
 
 import string
+from functools import cache
 
 import gguf
 import numpy as np
+
+from llamasrv.native.devices import machine
 
 WIDTH, HEADS, HEAD, INNER, LAYERS, EXPERTS, STATE = 64, 2, 32, 128, 4, 4, 16
 WINDOW = 16
@@ -18,6 +21,11 @@ HEAD_NORMS = {"attn_q_norm": (HEAD,), "attn_k_norm": (HEAD,)}
 MLP = {"ffn_gate": (INNER, WIDTH), "ffn_up": (INNER, WIDTH), "ffn_down": (WIDTH, INNER)}
 NORMS = {"attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)}
 DENSE = NORMS | ATTENTION | MLP
+
+
+@cache
+def has_gpu():
+    return bool(machine.preferred(machine.gpus()))
 
 
 def moe_layer(_):
@@ -128,6 +136,9 @@ def shapes(architecture, layer):
 def write_tiny_model(path, kind="attention", seed=0, metadata=None, deltas=None):
     """`deltas` are added to the weights that they name."""
     architecture, own, layer = KINDS[kind]
+    # A random router often has two experts within a GPU's rounding of each other, and taking the other one moves a
+    # logprob by up to 2. With every expert in use there is no such choice.
+    own = own | {"expert_used_count": EXPERTS} if kind == "moe" and has_gpu() else own
     tokens = [*TOKENS[: -len(TILE_TOKENS)], *TILE_TOKENS] if kind == "tiles" else TOKENS
     weights = random_weights(shapes(architecture, layer), seed)
     weights = {name: values + (deltas or {}).get(f"{name}.weight", 0) for name, values in weights.items()}
