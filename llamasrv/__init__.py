@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from llamasrv.api.embedder import Embedder
     from llamasrv.api.llm import LLM
     from llamasrv.api.low_level import ChatTemplate, Grammar
-    from llamasrv.api.results import Choice, Event, Result, Timings, ToolCall, ToolRunResult, Usage
+    from llamasrv.api.results import Choice, Event, Result, Score, Timings, ToolCall, ToolRunResult, Usage
     from llamasrv.api.streams import AsyncStream, Stream
     from llamasrv.chat import Choices, Gbnf, JsonSchema, Regex, ToolCallDelta
     from llamasrv.engine.output.logprobs import Logprob
@@ -33,6 +33,7 @@ __all__ = [
     "Logprob",
     "Regex",
     "Result",
+    "Score",
     "Stream",
     "Timings",
     "ToolCall",
@@ -49,7 +50,7 @@ _EXPORTS = {
     "api.embedder": ["Embedder"],
     "api.llm": ["LLM"],
     "api.low_level": ["ChatTemplate", "Grammar"],
-    "api.results": ["Choice", "Event", "Result", "Timings", "ToolCall", "ToolRunResult", "Usage"],
+    "api.results": ["Choice", "Event", "Result", "Score", "Timings", "ToolCall", "ToolRunResult", "Usage"],
     "api.streams": ["AsyncStream", "Stream"],
     "chat": ["Choices", "Gbnf", "JsonSchema", "Regex", "ToolCallDelta"],
     "engine.output.logprobs": ["Logprob"],

@@ -38,6 +38,7 @@ BUILT_IN = ("llama-server", "control", "llama-server ngram", "llamasrv kernels o
 TASKS = {task.name: task for task in tasks.load()}
 UNITS = {name: f"{task.unit}/s" for name, task in TASKS.items()}
 UNITS |= {"busy": "tokens/s", "agent": "s", "start-up": "s", "memory": "MiB", "turns": "ms", "embeddings": "texts/s"}
+UNITS |= {"restart": "s"}
 IMAGE_EVENTS = {"new image": "s", "same image": "s"}
 EVENTS = f"all, or any of {','.join(UNITS)} and loads such as 64x20x128: clients x prompt tokens x reply tokens"
 
@@ -83,10 +84,15 @@ def choose_servers(arguments: argparse.Namespace) -> list[Server]:
 
 
 @contextmanager
-def started(server: Server, model: Path, flags: Sequence[str] = ()) -> Iterator[tuple[Process, Client]]:
-    """With an empty cache folder, so that nothing is learned from an earlier round."""
+def started(
+    server: Server, model: Path, flags: Sequence[str] = (), cache: str | None = None
+) -> Iterator[tuple[Process, Client]]:
+    """Without `cache`, it gets an empty cache folder, so that nothing is learned from an earlier round."""
     command = [word.replace("{model}", str(model)) for word in (*server.command, *flags)]
-    with tempfile.TemporaryDirectory() as cache, serving(server.name, command, {"LLAMASRV_CACHE_DIR": cache}) as both:
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        serving(server.name, command, {"LLAMASRV_CACHE_DIR": cache or empty}) as both,
+    ):
         yield both
 
 
@@ -107,7 +113,7 @@ def measure_round(
 ) -> dict[str, float | None]:
     """One server's figures in one round."""
     figures: dict[str, float | None] = {}
-    if set(wanted) - {"agent", "turns", "embeddings", *IMAGE_EVENTS}:
+    if set(wanted) - {"agent", "restart", "turns", "embeddings", *IMAGE_EVENTS}:
         start = time.perf_counter()
         with started(server, model) as (process, client):
             greet(client)
@@ -119,6 +125,8 @@ def measure_round(
             if "busy" in wanted:
                 figures["busy"] = attempt(partial(events.beside_busy_processes, client))
             figures["memory"] = events.resident_mib(process)
+    if "restart" in wanted:
+        figures["restart"] = attempt(partial(measure_restart, server, model))
     if "turns" in wanted and server.context_flags is not None:
         with started(server, model, [*server.context_flags, str(events.SMALL_CONTEXT)]) as (_, client):
             greet(client)
@@ -132,6 +140,18 @@ def measure_round(
             for name, opening in zip(IMAGE_EVENTS, ("Look at this.", "Here is a picture."), strict=True):
                 figures[name] = attempt(partial(events.image_seconds, client, opening))
     return {name: figure for name, figure in figures.items() if name in wanted}
+
+
+def measure_restart(server: Server, model: Path) -> float:
+    """Seconds to the first token of a long conversation's next turn, once its server was killed and is up again."""
+    with tempfile.TemporaryDirectory() as cache:
+        with started(server, model, cache=cache) as (_, client):
+            events.long_conversation(client, 0)
+            time.sleep(events.RESTART_PAUSE_SECONDS)
+        with started(server, model, cache=cache) as (_, client):
+            reply = events.long_conversation(client, 1)
+    print(f"{server.name} had {reply.cached_tokens} of {reply.prompt_tokens} tokens cached.", file=sys.stderr)
+    return reply.first_token
 
 
 def measure_agent(server: Server, model: Path, session: int, counts: list[dict[str, float]]) -> float:

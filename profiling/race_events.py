@@ -30,6 +30,8 @@ SMALL_CONTEXT = 1024
 CONVERSATIONS = 6
 TURNS = 3
 TEXTS = 256
+# The server is killed this long after its reply, which is less than a user takes to read one.
+RESTART_WORDS, RESTART_PAUSE_SECONDS = 4950, 2
 # A server that stalls beside other programs would take minutes for a whole workload.
 BUSY_SECONDS, BUSY_TOKENS = 4, 16
 LOAD = re.compile("([1-9][0-9]*)x([1-9][0-9]*)x([1-9][0-9]*)")
@@ -166,6 +168,15 @@ def _has_fields(text: str, names: list[str]) -> bool:
         return set(names) <= set(json.loads(text))
     except (ValueError, TypeError):
         return False
+
+
+def long_conversation(client: Client, turns: int) -> Reply:
+    """Ask for the first token of a turn, after `turns` earlier ones and a long system prompt."""
+    words = random.Random("restart")
+    messages = [{"role": "system", "content": " ".join(words.choices(WORDS, k=RESTART_WORDS))}]
+    for role in ("user", "assistant") * turns + ("user",):
+        messages.append({"role": role, "content": " ".join(words.choices(WORDS, k=20))})
+    return chat(client, messages, max_tokens=1)
 
 
 def agent_session(client: Client, session: int, counts: list[dict[str, float]]) -> float:

@@ -23,6 +23,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Tests use no package index but the one that pip is set up with.
 os.environ.setdefault("LLAMASRV_TORCH_INDEX", "")
 
+# A server that a test starts must not find the prompts of an earlier run.
+os.environ["LLAMASRV_CACHE_DISK"] = "0"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

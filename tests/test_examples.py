@@ -18,6 +18,8 @@ def run(name, argument, typed=None):
         ("low_level_loop.py", None, ["The capital of France is Paris"]),
         ("low_level_chat.py", "What is the capital of France? One word.\n", ["Paris", "tokens in the cache"]),
         ("high_level.py", None, ["Paris", "Tokyo", "City(name="]),
+        ("classify_file.py", "Wonderful, I love it!\r\n\nAwful, it broke at once.\n", ["positive (", "negative ("]),
+        ("perplexity.py", "The sky is blue.\n\nBlue the is sky.\n", ["'The sky is blue.'", "'Blue the is sky.'"]),
     ],
 )
 def test_an_example_runs(model_path, name, typed, expected):

@@ -1,6 +1,7 @@
 """Counts that the race's speed rests on, so that a shortcut which silently stops working fails a test.
 
-The requests are seeded, which makes the engine draft from a fixed table of costs and not from this machine's timings.
+The requests are seeded and the kernels are not taken to be batch-invariant, so the engine drafts from a fixed table of
+costs and not from this machine's timings.
 Each bound lies between the count with the shortcut and the count without it.
 """
 
@@ -20,6 +21,7 @@ def llm():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(selection, "MIN_SPEEDUP", 0)  # Whichever kernels this machine measures as faster.
         with LLM(f"{SMALL_MODEL}:Q4_K_M", n_ctx=2048) as llm:
+            llm.runtime.engine._stepper.scheduler.is_invariant = False
             yield llm
 
 

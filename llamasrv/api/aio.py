@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from functools import partial
-from typing import Literal, Unpack, overload
+from typing import Literal, Unpack, cast, overload
 
 from llamasrv.api.batches import BatchRun, Finished, ItemError, in_order
 from llamasrv.api.input.processor import Messages, Output, Prompts
-from llamasrv.api.options import ChatOptions, CompletionOptions
-from llamasrv.api.results import Result, T, ToolRunResult
+from llamasrv.api.options import ChatOptions, CompletionOptions, ScoreOptions
+from llamasrv.api.results import Result, Score, T, ToolRunResult
 from llamasrv.api.runtime import Runtime
+from llamasrv.api.scoring import Scoring
 from llamasrv.api.streams import AsyncStream
 from llamasrv.api.tool_loop import ToolLoop
 
@@ -105,6 +106,22 @@ class AsyncLLM:
                 value = await asyncio.to_thread(loop.call, call)
                 loop.answer(call, await value if inspect.isawaitable(value) else value)
         return loop.finish(result)
+
+    @overload
+    async def score(  # type: ignore[overload-overlap]
+        self, prompt: Messages, continuations: Sequence[str], **options: Unpack[ScoreOptions]
+    ) -> list[Score]: ...
+
+    @overload
+    async def score(
+        self, prompt: Sequence[Messages], continuations: Sequence[str], **options: Unpack[ScoreOptions]
+    ) -> list[list[Score]]: ...
+
+    async def score(
+        self, prompt: Messages | Sequence[Messages], continuations: Sequence[str], **options: Unpack[ScoreOptions]
+    ) -> list[Score] | list[list[Score]]:
+        """Return how likely each continuation is after a prompt, or after each of several."""
+        return cast(list[Score], await Scoring(self._owner, self._runtime, prompt, continuations, options).run_async())
 
     async def prompt_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """Return the prompt that `chat` would run."""

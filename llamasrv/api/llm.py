@@ -5,22 +5,23 @@ from __future__ import annotations
 import inspect
 import os
 import weakref
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Literal, Unpack, overload
+from typing import Literal, Unpack, cast, overload
 
 from llamasrv.api import tracing
 from llamasrv.api.aio import AsyncLLM
 from llamasrv.api.batches import BatchRun, Finished, ItemError, in_order
 from llamasrv.api.input.processor import Messages, Output, Prompts
 from llamasrv.api.input.templates import read_template
-from llamasrv.api.options import ChatOptions, CompletionOptions, LLMKeywords, llm_options
+from llamasrv.api.options import ChatOptions, CompletionOptions, LLMKeywords, ScoreOptions, llm_options
 from llamasrv.api.output.processor import OutputProcessor
-from llamasrv.api.results import Result, T, ToolRunResult
+from llamasrv.api.results import Result, Score, T, ToolRunResult
 from llamasrv.api.runtime import Runtime
+from llamasrv.api.scoring import Scoring
 from llamasrv.api.streams import Stream
 from llamasrv.api.tool_loop import ToolLoop
 from llamasrv.errors import RequestError
@@ -139,6 +140,25 @@ class LLM(Closing):
             for call in calls:
                 loop.answer(call, loop.call(call))
         return loop.finish(result)
+
+    @overload
+    def score(  # type: ignore[overload-overlap]
+        self, prompt: Messages, continuations: Sequence[str], **options: Unpack[ScoreOptions]
+    ) -> list[Score]: ...
+
+    @overload
+    def score(
+        self, prompt: Sequence[Messages], continuations: Sequence[str], **options: Unpack[ScoreOptions]
+    ) -> list[list[Score]]: ...
+
+    def score(
+        self, prompt: Messages | Sequence[Messages], continuations: Sequence[str], **options: Unpack[ScoreOptions]
+    ) -> list[Score] | list[list[Score]]:
+        """Return how likely each continuation is after a text, or as the start of the reply to some messages.
+
+        A list of texts or of conversations gives a list for each. All that they have in common is computed once.
+        """
+        return cast(list[Score], Scoring(self, self.runtime, prompt, continuations, options).run())
 
     def prompt_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """The prompt that `chat` would run, to count or to inspect. It may be longer than the context.

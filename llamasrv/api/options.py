@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Required
+from typing import Annotated, Any, Required, TypedDict
 
 from pydantic import Field, SkipValidation
 
@@ -23,6 +23,7 @@ MAX_INFILL_FILES = 10_000
 
 StopString = Annotated[str, Field(max_length=4096)]
 Alternatives = Annotated[int | None, Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)]
+ReturnProgress = Annotated[bool, Field(default=False, description="Stream how far the prompt has been computed.")]
 Tool = Callable[..., Any] | Mapping[str, Any]
 LoraScale = Annotated[
     float | None,
@@ -103,6 +104,7 @@ class GenerationOptions(SharedOptions, total=False):
 
     lora: Annotated[str | None, Field(default=None, description="The name of one of the LLM's adapters.")]
     logprobs: Alternatives
+    return_progress: ReturnProgress
     prediction: Annotated[
         str | None, Field(default=None, description="Predicted output: text that the reply will largely repeat.")
     ]
@@ -143,6 +145,18 @@ class ChatFormatOptions(SharedOptions, total=False):
     continue_final_message: Annotated[
         bool, Field(default=False, description="Continue the last message, the assistant's, instead of starting one.")
     ]
+
+
+class ScoreOptions(TypedDict, total=False):
+    """The keyword arguments of `LLM.score`. Each means what it does in `ChatOptions`. The last three need messages."""
+
+    logprobs: int
+    lora: str | None
+    lora_scale: float | None
+    cache_salt: str | None
+    system: str | None
+    reasoning_effort: str | None
+    chat_template_kwargs: dict[str, Any] | None
 
 
 class ChatOptions(GenerationOptions, ChatFormatOptions, total=False):

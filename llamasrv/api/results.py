@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 
 from llamasrv.chat import ToolCallDelta
 from llamasrv.engine.output.logprobs import Logprob
+from llamasrv.engine.output.queue import Progress
 from llamasrv.errors import DecodeError
 
 T = TypeVar("T", default=Any)
@@ -31,6 +32,8 @@ class Event:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    progress: Progress | None = None
+    """With `return_progress`, set in events of their own while the prompt is computed."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,15 @@ class ToolCall:
     name: str
     arguments: str
     """JSON, which is incomplete if the reply ended with `length`."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely a continuation is."""
+
+    logprob: float
+    """The sum over its tokens."""
+    logprobs: list[Logprob] = field(repr=False)
 
 
 @dataclass(frozen=True)

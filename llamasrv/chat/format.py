@@ -146,6 +146,10 @@ class ChatFormat:
         tokens, positions = self._tokenize(prompt, images)
         return ChatPrompt(tokens, constraint, visible, reply.parser, positions)
 
+    def encode_continuation(self, text: str, *, starts_text: bool = False) -> list[int]:
+        """Tokenize a user's text that follows other tokens. Markers in it stay text."""
+        return self._tokenizer.encode_text(text, continues=not starts_text)
+
     def constrain(self, output: Output) -> Callable[[], Constraint]:
         """Compile the constraint for a plain completion, which needs no template."""
         return self._compiler.output(output)

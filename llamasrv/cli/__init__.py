@@ -24,6 +24,7 @@ COMMANDS = {
     "list": "List the models on this machine, with their sizes and where they fit.",
     "show": "Describe a model.",
     "rm": "Delete a downloaded model.",
+    "cache": "Show or clear the prompts that are kept on disk.",
     "ps": "List the models that a running server has loaded.",
     "batch": "Answer a file of requests in OpenAI's batch format.",
     "profile": "Measure where time goes, and compare with native llama.cpp.",

@@ -5,14 +5,16 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from rich.console import Console
 
-from llamasrv import LLM, Result, Stream
+from llamasrv import LLM, Event, Result, Stream
 from llamasrv._cache import announce
 from llamasrv._options import as_text, checked, only
+from llamasrv._progress import progress
 from llamasrv.api.options import ChatOptions, LLMOptions, NamedModel
 from llamasrv.cli.flags import MODEL_HELP, add_flags, add_words, given_options, take_model
 from llamasrv.errors import RequestError
@@ -47,6 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     has_words = bool(arguments.words)
     prompt = _take_prompt(arguments)
     settings, options = checked(NamedModel, given_options(arguments, NamedModel)), given_options(arguments, ChatOptions)
+    options["return_progress"] = True
     options["system"] = as_text(options.get("system") or "")
     is_one_reply = bool(prompt) if sys.stdin.isatty() else has_words
     if is_one_reply and not sys.stdin.isatty():
@@ -114,8 +117,17 @@ def _read_line() -> str:
         return "/exit"
 
 
+def _after_prompt(events: Iterator[Event]) -> Iterator[Event]:
+    """Show the prompt's progress on a terminal, and then yield the reply's events."""
+    with progress("Reading the conversation", 1) as report:
+        while (event := next(events, None)) and event.progress:
+            report(event.progress.processed / event.progress.total)
+    yield from filter(None, [event])
+    yield from events
+
+
 def _print_reply(stream: Stream, for_reasoning: Console) -> None:
-    for event in stream.events():
+    for event in _after_prompt(stream.events()):
         if event.reasoning:
             for_reasoning.out(event.reasoning.translate(CONTROL_CHARACTERS), end="", style="dim")
         else:

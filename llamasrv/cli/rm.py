@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import shutil
 
 from rich.filesize import decimal
 
+from llamasrv._disk_store import entries, model_folder
 from llamasrv.models.removal import delete, files_of, total_bytes
 
 
@@ -21,7 +23,10 @@ def run(arguments: argparse.Namespace) -> None:
     for name in dict.fromkeys(arguments.models):
         own, checkpoint = files_of(name)
         doomed = own + checkpoint if arguments.source else own
-        size = total_bytes(doomed)
+        prompts = [model_folder(path) for path in own]
+        size = total_bytes(doomed) + sum(entry.size for folder in prompts for entry in entries(folder))
+        for folder in prompts:
+            shutil.rmtree(folder, ignore_errors=True)
         delete(doomed)
         print(f"Deleted {name} ({decimal(size)}).")
         if checkpoint and not arguments.source:

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from llamasrv import LLM
+from llamasrv._disk_store import DEFAULT_MIB
 from llamasrv._options import StrictDict
 from llamasrv.api import tracing
 from llamasrv.api.input.defaults import RequestDefaults
@@ -37,9 +38,9 @@ examples:
 _GROUPS = {
     "model": "model alias n_ctx max_model_len chat_template tool_format mmproj image_hosts pooling *lora config",
     "network and access": "host port api_key isolate_keys cors_origins allowed_hosts root_path ssl_*",
-    "speed and memory": "n_threads n_parallel n_batch draft max_rollback flash_attn type_? cache_ram "
+    "speed and memory": "n_threads n_parallel n_batch draft max_rollback flash_attn type_? cache_* "
     "own_kernels mmap mlock repack",
-    "GPUs": "n_gpu_layers device tensor_split split_mode main_gpu override_tensor n_cpu_moe rpc",
+    "GPUs": "n_gpu_layers device tensor_split split_mode main_gpu override_tensor n_cpu_moe moe_* bf16_copies rpc",
     "several models": "max_loaded idle_timeout load_wait",
     "requests": "max_queue strict_fields *_interval *_timeout",
     "logs": "log_* trace",
@@ -94,7 +95,7 @@ def server_options(arguments: argparse.Namespace) -> ServerOptions:
     given = {**given_options(arguments, ServerFlags), **given_options(arguments, RequestDefaults)}
     if is_legacy and not (given.get("api_key") or from_file.get("api_key")):
         from_file["api_key"] = legacy.api_key()
-    options = config.merge_options(from_file, given)
+    options = config.merge_options({"cache_disk": DEFAULT_MIB, **from_file}, given)
     for name in ("LLAMASRV_API_KEY", "API_KEY")[: 1 + is_legacy]:
         if os.environ.get(name) == "" and not options["api_key"]:
             raise RequestError(f"{name} is empty, which would let anyone in. Give a key, or unset it.", "api_key")

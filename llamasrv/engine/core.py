@@ -194,6 +194,8 @@ class Engine:
             self._ready.set()
             while not self.failure:
                 self._iterate()
+            # After a failure the KV cache may hold anything, so only a regular close saves it.
+            self._stepper.close(saves=isinstance(self.failure, ClosedError))
         except BaseException as error:
             if self._ready.is_set():
                 logger.exception("The engine stopped")
@@ -212,6 +214,8 @@ class Engine:
     def _wait_for_command(self) -> Callable[[], None]:
         """Block until there is a command, leaving the cores to other models meanwhile."""
         threadpool.end_work()
+        while self._commands.empty() and self._stepper.work_while_idle():
+            pass
         command = self._commands.get()
         self._claim_cores()
         return command
@@ -230,8 +234,6 @@ class Engine:
                     observer(record)
                 except Exception:
                     logger.exception("An observer of steps failed")
-            if self._stepper.is_idle and self._commands.empty():
-                self._stepper.after_last_step()
         self.busy_since = None
 
     def _step(self, start: float) -> Step | None:

@@ -84,8 +84,12 @@ class DiffusionStepper:
         self._blocks.pop(sequence, None)
         sequence.release()
 
-    def after_last_step(self) -> None:
-        """Do nothing: no cache is kept."""
+    def work_while_idle(self) -> bool:
+        """It has no cache to tend."""
+        return False
+
+    def close(self, *, saves: bool) -> None:
+        """It has nothing to save."""
 
     def stats(self) -> EngineStats:
         return EngineStats(len(self.running), len(self._waiting), len(self.running), 0, 0, 0)

@@ -51,6 +51,9 @@ class Request:
     """How many top logprobs to report with each token's logprob; None reports nothing."""
     score_prompt: bool = False
     """Whether the prompt's tokens get logprobs too."""
+    score_start: int = 0
+    """The first of them that does."""
+    reports_progress: bool = False
     constraint: Callable[[], Constraint] | None = None
     edits_logits: bool = False
     """Whether the constraint does more than forbid tokens, so that no mask of it may be skipped."""

@@ -16,7 +16,7 @@ from llamasrv.constraints.choices import ChoiceConstraint, Scorer
 from llamasrv.engine.kv.media_spans import Span
 from llamasrv.engine.output.deltas import DeltaBuilder
 from llamasrv.engine.output.logprobs import Logprob, token_logprob
-from llamasrv.engine.output.queue import Delta, Outcome, OutputQueue
+from llamasrv.engine.output.queue import Delta, Outcome, OutputQueue, Progress
 from llamasrv.engine.request import Request
 from llamasrv.engine.sched.schedulable import Schedulable, ScheduledChunk
 from llamasrv.engine.stats import SequenceUsage
@@ -75,9 +75,14 @@ class Sequence(Schedulable):
         self._deltas = DeltaBuilder(request, vocab, choice)
         self._detokenized = self._counted = self.prompt_length
         if request.logprobs is not None:
-            self.next_logprob = 1 if request.score_prompt else self.prompt_length
-            if request.score_prompt:
-                self._deltas.prompt_logprobs.append(Logprob(self.tokens[0], vocab.piece(self.tokens[0]), None))
+            self.next_logprob = max(1, request.score_start) if request.score_prompt else self.prompt_length
+            self.n_alternatives = request.logprobs
+            if request.score_start:
+                # The continuations of a prompt are short, so even a few common tokens are much of their work.
+                self.min_awaited = 2
+            elif request.score_prompt:
+                self.prompt_scores = self._deltas.prompt_logprobs
+                self.prompt_scores.append(Logprob(self.tokens[0], vocab.piece(self.tokens[0]), None))
         self._append_forced_tokens()
         self.report_usage()
 
@@ -113,6 +118,13 @@ class Sequence(Schedulable):
             stats.first_tokens,
             stats.last_token,
         )
+
+    def report_progress(self, now: float) -> None:
+        """Tell the reader how far its prompt has been computed, if it asked for that and the prompt is not done."""
+        if self.request.reports_progress and self.stats.first_token is None:
+            done, seconds = min(self.computed, self.prompt_length), now - (self.stats.admitted or now)
+            progress = Progress(self.prompt_length, self.cached or 0, done, seconds)
+            self.output_queue.post(Delta(self._choice, progress=progress))
 
     def tile_embeddings(self) -> Future[Floats]:
         """Return the embeddings of the tile that it is at. The first call for a tile starts to encode it."""

@@ -7,8 +7,11 @@ from concurrent import futures
 from contextlib import suppress
 from time import perf_counter
 
+from llamasrv._disk_store import DiskStore
 from llamasrv.engine.kv.cache import KVCache
+from llamasrv.engine.kv.disk_tier import DiskTier
 from llamasrv.engine.kv.slot import CacheSlot
+from llamasrv.engine.misses import MissLog
 from llamasrv.engine.model_runner import ForwardPass, ModelRunner
 from llamasrv.engine.output.sender import Output, Sender
 from llamasrv.engine.progress import report_progress
@@ -18,10 +21,12 @@ from llamasrv.engine.sched.schedulable import ScheduledChunk
 from llamasrv.engine.sched.scheduler import Scheduler
 from llamasrv.engine.sequence import Sequence
 from llamasrv.engine.spec.controller import SpeculationController
+from llamasrv.engine.spec.cost_model import MAX_BATCH
 from llamasrv.engine.stats import EngineStats, Step, Work
 from llamasrv.errors import CacheFullError
 from llamasrv.native import Context, Vocab, raw
 from llamasrv.native.memory import SequenceMemory
+from llamasrv.native.state_blocks import StateBlocks
 
 logger = logging.getLogger("llamasrv.engine")
 
@@ -40,10 +45,16 @@ class Stepper:
     """
 
     def __init__(
-        self, context: Context, speculation: SpeculationController | None, *, cache_bytes: int, interval: float
+        self,
+        context: Context,
+        speculation: SpeculationController | None,
+        store: DiskStore | None = None,
+        *,
+        cache_bytes: int,
+        interval: float,
     ) -> None:
-        model = context.model
-        kv_cache = KVCache(SequenceMemory(context), cache_bytes, speculation.models if speculation else ())
+        model, memory = context.model, SequenceMemory(context)
+        kv_cache = KVCache(memory, cache_bytes, speculation.models if speculation else ())
         control_tokens = () if kv_cache.kind.can_roll_back_anywhere else _control_tokens(model.vocab)
         self.scheduler = Scheduler[Sequence](kv_cache, context.n_batch, context.n_outputs, control_tokens)
         # llama.cpp splits a recurrent model's batches itself.
@@ -58,6 +69,10 @@ class Stepper:
         self.speculation = speculation
         self._sender = Sender(self.remove, interval)
         self._next_progress_report = 0.0
+        self._misses = MissLog(kv_cache, model.vocab.eog)
+        if store:
+            blocks = StateBlocks(context)
+            self.scheduler.disk = DiskTier(store, memory.identity(), kv_cache, memory, blocks, self._prefill_seconds)
 
     def step(self, start: float) -> Step | None:
         """Run one batch. Returns None if no forward pass succeeded. An error in a sequence's own work ends it alone."""
@@ -101,6 +116,10 @@ class Stepper:
 
     def warm_up(self) -> None:
         self.runner.warm_up()
+        kernels = self.context.invariant_kernels()
+        self.scheduler.is_invariant = bool(kernels)
+        if disk := self.scheduler.disk:
+            disk.start(kernels)
 
     def stats(self) -> EngineStats:
         scheduler = self.scheduler
@@ -114,10 +133,18 @@ class Stepper:
             preemptions=scheduler.preemptions,
         )
 
-    def after_last_step(self) -> None:
-        """Do the brief work that can wait until the engine is idle."""
+    def work_while_idle(self) -> bool:
+        """Do a brief part of the work that can wait until the engine is idle. Returns whether there may be more."""
+        if self.scheduler.disk and self.scheduler.disk.save_while_idle():
+            return True
         with suppress(MemoryError):
             self.scheduler.kv_cache.offload_ahead()
+        return False
+
+    def close(self, *, saves: bool) -> None:
+        """Stop the disk tier, after the last step. With `saves`, it first gets what it still lacks."""
+        if self.scheduler.disk:
+            self.scheduler.disk.close(saves=saves)
 
     def add(self, sequence: Sequence) -> None:
         """Queue a new sequence."""
@@ -132,6 +159,7 @@ class Stepper:
             # The slot's cells may be half written, so they must not serve as a cached prefix.
             self.scheduler.kv_cache.discard(sequence.slot)
         self.scheduler.remove(sequence)
+        self._misses.pending.pop(sequence, None)
         sequence.release()
         try:
             if self.speculation:
@@ -145,6 +173,8 @@ class Stepper:
             sequence.stats.admitted = sequence.stats.admitted or now
             try:
                 sequence.report_usage()
+                sequence.report_progress(now)
+                self._misses.note(sequence)
             except Exception as error:
                 self._sender.fail(sequence, error)
 
@@ -219,6 +249,8 @@ class Stepper:
             sequence, stats = chunk.sequence, chunk.sequence.stats
             valid_end = chunk.position + chunk.count + chunk.accepted
             stats.passes += 1
+            if chunk.position < sequence.prompt_length:
+                self._report_prefill(sequence)
             if chunk.draft:
                 self.scheduler.kv_cache.drop_draft(chunk.slot, valid_end)
                 stats.drafted += len(chunk.draft)
@@ -227,6 +259,17 @@ class Stepper:
                 self._look_ahead(sequence, chunk.slot, sequence.lookahead.start)
             if sequence.error and sequence.slot:
                 self._sender.fail(sequence, sequence.error)
+
+    def _report_prefill(self, sequence: Sequence) -> None:
+        now = perf_counter()
+        sequence.report_progress(now)
+        self._misses.report(sequence, now)
+
+    def _prefill_seconds(self, n_tokens: int) -> float:
+        """Estimate the time for some tokens of a prompt, from the last long pass or else from the cost model."""
+        costs = self.runner.costs
+        per_token = costs.unit_seconds * costs.at(0).costs[MAX_BATCH] / MAX_BATCH
+        return n_tokens * (self.planner.budget.seconds_per_token or per_token)
 
     def _look_ahead(self, sequence: Sequence, slot: CacheSlot, start: int) -> None:
         """Take the branch that a sequence has scored back out of the KV cache, and give it its next tokens."""
@@ -250,6 +293,8 @@ class Stepper:
             self._sender.fail(sequence, too_slow)
         if now >= self._next_progress_report:
             self._next_progress_report = report_progress(self.scheduler.running, now)
+        if self.scheduler.disk:
+            self.scheduler.disk.save_while_busy(now)
         return work
 
     def _record_cost(self, forward: ForwardPass, work: tuple[Work, ...], seconds: float, host_seconds: float) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from llamasrv import native
+from llamasrv._disk_store import DiskStore, model_folder
 from llamasrv._options import only
 from llamasrv.engine.diffusion import DiffusionStepper, Schedule
 from llamasrv.engine.step import Stepper
@@ -104,11 +105,12 @@ def create_stepper(chosen: LoadPlan, model: native.Model, stream_interval: float
         schedule = Schedule(block_size, steps, options["diffusion_threshold"])
         context = model.context(**compute, n_seq=1, n_outputs=block_size)
         return DiffusionStepper(context, cast(int, options["n_parallel"]), schedule)
-    n_seq = layout.n_parallel
-    copies = _weight_copies(chosen, model)
-    context = TargetContext(model, layout.max_rollback, copies, **compute, n_seq=n_seq, n_outputs=output_rows(n_seq))
+    n_seq, copies = layout.n_parallel + layout.spare_sequences, _weight_copies(chosen, model)
+    has_spare, n_outputs = bool(layout.spare_sequences), output_rows(n_seq)
+    context = TargetContext(model, layout.max_rollback, copies, has_spare, **compute, n_seq=n_seq, n_outputs=n_outputs)
+    store = DiskStore(model_folder(model.path), cast(int, options["cache_disk"]) * MIB) if has_spare else None
     cache_bytes = cast(int, options["cache_ram"]) * MIB
-    return Stepper(context, load_speculation(chosen, context), cache_bytes=cache_bytes, interval=stream_interval)
+    return Stepper(context, load_speculation(chosen, context), store, cache_bytes=cache_bytes, interval=stream_interval)
 
 
 def _weight_copies(chosen: LoadPlan, model: native.Model) -> WeightCopies | None:

@@ -9,11 +9,12 @@ from collections.abc import Callable
 
 from llamasrv.errors import ModelError, RequestError
 from llamasrv.loading.files import ModelFiles
-from llamasrv.loading.memory import GIB, GPU_MARGIN, MIB, Estimator, Layout, Machine, totals
+from llamasrv.loading.memory import GIB, GPU_MARGIN, MAX_SEQUENCES, MIB, Estimator, Layout, Machine, totals
 from llamasrv.loading.options import LoadOptions
 from llamasrv.native import rope
 from llamasrv.native.context import DEFAULT_BATCH
 from llamasrv.native.devices.placement import EXPERTS
+from llamasrv.native.state_blocks import UNSUPPORTED_ARCHITECTURES
 
 MIN_USEFUL_CONTEXT = 2048
 # Layers go to the CPU to leave room for this many tokens. Moving experts costs less, so they leave room for more.
@@ -58,6 +59,8 @@ class Fitter:
         options = self._options
         n_ctx, n_batch = options["n_ctx"] or options["max_model_len"], options["n_batch"] or DEFAULT_BATCH
         layout = Layout(-1, 0, n_ctx or DENSE_CONTEXT, n_batch, options["n_parallel"] or DEFAULT_SEQUENCES)
+        can_save = self._header.architecture not in UNSUPPORTED_ARCHITECTURES and min(n_batch, layout.n_ctx) > 1
+        layout = layout._replace(spare_sequences=int(can_save and bool(options["cache_disk"])))
         unplaced, mixture_context = self._sequences(layout, 0), n_ctx or min(MIXTURE_CONTEXT, self._trained)
         layout = self.place(unplaced, mixture_context)
         if self._uploads_experts(layout) and not options["n_batch"]:
@@ -71,7 +74,8 @@ class Fitter:
         layout = self._sequences(layout, self._state_budget(layout))
         layout = layout._replace(n_parallel=min(layout.n_parallel, layout.n_batch))
         n_ctx, limit = self._context(layout, may_grow=is_large and self._share == 1)
-        return layout._replace(n_ctx=n_ctx, n_parallel=min(layout.n_parallel, n_ctx)), limit
+        most = min(n_ctx, layout.n_batch, MAX_SEQUENCES) - layout.spare_sequences
+        return layout._replace(n_ctx=n_ctx, n_parallel=min(layout.n_parallel, most)), limit
 
     def place(self, layout: Layout, mixture_context: int) -> Layout:
         """Choose `n_gpu_layers` and `n_cpu_moe`. A mixture of experts gives up experts before layers."""
@@ -120,6 +124,9 @@ class Fitter:
             if given:
                 problem = "bf16_copies has no effect unless discrete GPUs hold all of the model's layers."
                 raise RequestError(f"{problem} Leave it out.", "bf16_copies")
+            return {}
+        # One of several models leaves the memory to the others, unless it is told otherwise.
+        if given is None and self._share < 1:
             return {}
         taken = totals(self.estimator.allocations(layout))
         left = (self._share * free - size - GPU_MARGIN for free, size in zip(self._machine.free, taken, strict=False))

@@ -24,6 +24,7 @@ WORKING_BYTES = 256 * MIB
 # llama.cpp reads the rows of this table from disk as they are needed, if it is larger than this.
 LAZY_TENSOR, MIN_LAZY_BYTES = "per_layer_token_embd.weight", 4 * GIB
 MAX_PAIRED_CONTEXT = 8192
+MAX_SEQUENCES = 256  # LLAMA_MAX_SEQ
 _BLOCK = re.compile(r"blk\.([0-9]+)\.")
 
 
@@ -68,6 +69,8 @@ class Layout(NamedTuple):
     n_parallel: int
     max_rollback: int = 0
     drafts_on_gpu: bool = True
+    spare_sequences: int = 0
+    """The disk tier needs one."""
 
     def is_wholly_offloaded(self, n_layer: int) -> bool:
         """Return whether it leaves none of a model's `n_layer` layers, and none of their experts, on the CPU."""
@@ -123,7 +126,9 @@ class Estimator:
         """Return the size of the model's context, or of that of the draft model `header`."""
         options = self._options
         n_batch = min(layout.n_batch, options["n_ctx"] or layout.n_batch)
-        shape = dry_run.Shape(n_batch, min(layout.n_parallel, n_batch), options["flash_attn"])
+        shape = dry_run.Shape(
+            n_batch, min(layout.n_parallel + layout.spare_sequences, n_batch, MAX_SEQUENCES), options["flash_attn"]
+        )
         if options["n_gpu_layers"] != 0:
             shape = shape._replace(devices=tuple(filter(None, (self._devices[index].address for index in self._local))))
         if not header:

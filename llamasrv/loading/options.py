@@ -101,6 +101,14 @@ class LoadOptions(ModelOptions, ComputeOptions, total=False):
             description="MiB of RAM for prompts evicted from the KV cache. Default: an eighth of memory, up to 4096.",
         ),
     ]
+    cache_disk: Annotated[
+        int | None,
+        Field(
+            default=None,
+            ge=0,
+            description="MiB of disk for prompts that outlive the process. Default: 16384 in a server, and else none.",
+        ),
+    ]
     bf16_copies: Annotated[
         int | None,
         Field(

@@ -89,6 +89,7 @@ def _plan(files: ModelFiles, options: LoadOptions, machine: Machine, share: floa
         layout = fitter.place(layout, layout.n_ctx)
     copy_bytes = fitter.copy_bytes(layout) if files.kind is ModelKind.GENERATOR else {}
     chosen |= {"bf16_copies": math.ceil(sum(copy_bytes.values()) / MIB), "n_threads": machine.n_threads}
+    chosen["cache_disk"] = (options["cache_disk"] or 0) * layout.spare_sequences
     chosen = {**layout._asdict(), **chosen, **({"mmap": False} if fitter.pins_weights(layout) else {})}
     filled = cast(LoadOptions, MappingProxyType({name: chosen.get(name, value) for name, value in options.items()}))
     defaults = dict.fromkeys(("n_batch", "n_parallel"), "the default")

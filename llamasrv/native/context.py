@@ -19,8 +19,9 @@ from llamasrv.native import raw, rope
 from llamasrv.native.batch import Batch, Limits, NativeBatch
 from llamasrv.native.devices import machine
 from llamasrv.native.kernels import selection
+from llamasrv.native.kernels.build import program
 from llamasrv.native.kernels.weight_copies import WeightCopies
-from llamasrv.native.runtime import logs, threadpool
+from llamasrv.native.runtime import logs, state_file, threadpool
 from llamasrv.native.runtime.handles import Handle, Owner
 from llamasrv.native.slot import Slot
 from llamasrv.native.weights import Weights
@@ -180,6 +181,28 @@ class Context(Owner):
         is_readable = not (model._is_repacked or model.is_wholly_on_gpus)
         return bool(self.executor) and is_readable and selection.covers_most(model.bytes_by_type)
 
+    def invariant_kernels(self) -> str | None:
+        """Return the name of our kernels' build, if a lone sequence's logits are the same however it is batched.
+
+        It judges by the nodes of the passes so far.
+        """
+        model, executor = self.model, self.executor
+        has_blas = raw.ggml_backend_dev_by_type(raw.GGML_BACKEND_DEVICE_TYPE_ACCEL)
+        # AMX multiplies large batches in another precision.
+        if (
+            not executor
+            or executor.library.build == "AMX"
+            or model.gpus
+            or has_blas
+            or model.is_recurrent
+            or model.n_swa
+        ):
+            return None
+        counts = [(kind.op, count) for kind, count in executor.counts().items() if kind.op != raw.GGML_OP_RMS_NORM]
+        has_attention = any(op == raw.GGML_OP_FLASH_ATTN_EXT for op, _ in counts)
+        is_invariant = has_attention and not any(count.declined for _, count in counts)
+        return program(executor.library.build).file_name() if is_invariant else None
+
     def _adjust(self, params: Any) -> None:
         """Lets a subclass change llama.cpp's parameters before the context is made."""
 
@@ -314,6 +337,10 @@ class Context(Owner):
             raw.llama_memory_clear(self._memory, False)
             for slot in self._slots.values():
                 slot._tokens.clear()
+
+    def _identity(self) -> str:
+        """Return a digest of all that the bytes of its saved states depend on, besides their tokens."""
+        return state_file.identity(self.model._files, {**self.options, "override_kv": self.model._overrides})
 
     def _state_size(self, seq: int, *, partial: bool = False) -> int:
         handle = self._checked(seq)

@@ -11,7 +11,8 @@ from llamasrv.errors import ModelError
 from llamasrv.native import raw
 from llamasrv.native.context import Context
 from llamasrv.native.model import Model
-from llamasrv.native.runtime import logs
+from llamasrv.native.runtime import logs, state_file
+from llamasrv.native.runtime.gguf_header import file_versions
 
 
 class Adapter(NamedTuple):
@@ -20,6 +21,8 @@ class Adapter(NamedTuple):
     address: int
     """The model owns it, and frees it with itself."""
     scale: float
+    identity: str = ""
+    """Stands for its file across restarts."""
 
 
 def load_adapter(model: Model, path: Path, scale: float) -> Adapter:
@@ -30,11 +33,11 @@ def load_adapter(model: Model, path: Path, scale: float) -> Adapter:
         raise ModelError(f"Cannot use {path} as a LoRA adapter of {model.path.name}: {logs.reason(errors)}")
     if raw.llama_adapter_get_alora_n_invocation_tokens(address):
         raise ModelError(f"{path} is an activated LoRA, which starts within a prompt. llamasrv cannot run those.")
-    return Adapter(address, scale)
+    return Adapter(address, scale, state_file.identity(file_versions(path), {}))
 
 
 def use_adapter(context: Context, adapter: Adapter | None) -> None:
     """Apply `adapter`, or none, to the forward passes that follow."""
-    address, scale = adapter or (None, 0.0)
+    address, scale = adapter[:2] if adapter else (None, 0.0)
     with context._lock:
         raw.llama_set_adapters_lora(context._handle, ctypes.c_void_p(address), bool(adapter), ctypes.c_float(scale))

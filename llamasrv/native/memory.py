@@ -76,6 +76,10 @@ class SequenceMemory:
             self._rolled_back.remove(source)
         self._context.copy(source, target)
 
+    def identity(self) -> str:
+        """Return a digest of the build, the weights and the options that saved states depend on."""
+        return self._context._identity()
+
     def clear(self) -> None:
         """Empty every sequence, and make llama.cpp fill the cache from its first cell again."""
         self._context.clear()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Protocol
 
@@ -30,8 +30,7 @@ class _Context(Protocol):
     _slots: weakref.WeakValueDictionary[int, Slot]
     _slot_batch: Batch
 
-    @property
-    def options(self) -> Mapping[str, object]: ...
+    def _identity(self) -> str: ...
     def slot(self) -> Slot: ...
     def decode(self, batch: Batch) -> None: ...
     def logits(self, *, copy: bool) -> Floats: ...
@@ -106,12 +105,12 @@ class Slot(Closing):
         """Return the tokens and their KV cache as bytes, for `restore`."""
         context = self._checked_context()
         with context._lock:
-            return state_file.pack(self._tokens, self._identity(), context._read_state(self.seq))
+            return state_file.pack(self._tokens, context._identity(), context._read_state(self.seq))
 
     def restore(self, saved: bytes) -> None:
         """Load what `save` returned. State from another build, file or setting is recomputed from its tokens."""
         context = self._checked_context()
-        tokens, cache = state_file.unpack(saved, self._identity())
+        tokens, cache = state_file.unpack(saved, context._identity())
         tokens = context.model.vocab.check(tokens)
         self._require_room(len(tokens))
         with context._lock:
@@ -132,10 +131,6 @@ class Slot(Closing):
         if not self._release.alive:
             raise ClosedError("This Slot is closed.")
         return self._context
-
-    def _identity(self) -> str:
-        model = self._context.model
-        return state_file.identity(model._files, {**self._context.options, "override_kv": model._overrides})
 
     def _require_room(self, length: int) -> None:
         if length > self._context.n_ctx:

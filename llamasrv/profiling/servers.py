@@ -28,6 +28,7 @@ class Process:
         self.name = name
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives until close()
         # Whatever the user has set for a server of their own must not reach this one.
+        # Nor may it use their prompts on disk, so it has none unless the caller sets its variables.
         settings = {f"LLAMASRV_{option.upper()}" for option in (*ServerOptions.__annotations__, "config")}
         environment = {key: value for key, value in os.environ.items() if key.upper() not in settings}
         try:
@@ -36,7 +37,7 @@ class Process:
                 stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
                 stdout=subprocess.PIPE if piped else self._log,
                 stderr=self._log,
-                env={**environment, **(variables or {})},
+                env={**environment, **(variables or {"LLAMASRV_CACHE_DISK": "0"})},
                 process_group=0,
             )
         except OSError as error:

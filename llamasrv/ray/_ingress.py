@@ -105,9 +105,7 @@ class Ingress:
         response_id = fields.get("previous_response_id")
         if request.method != "POST" and (match := _STORED_RESPONSE_ROUTE.fullmatch(route)):
             response_id = match[1]
-        if isinstance(response_id, str) and (
-            entry := await self._store.get.remote((request.state.key_index, response_id))
-        ):
+        if isinstance(response_id, str) and (entry := await self._store.get.remote((request.state.owner, response_id))):
             return entry["session"], entry
         return session_id(fields), None
 

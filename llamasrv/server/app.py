@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llamasrv import __version__
+from llamasrv import __version__, _disk_store
 from llamasrv._options import checked
 from llamasrv.api.options import ChatOptions
 from llamasrv.errors import LlamasrvError
@@ -101,7 +101,9 @@ def create_app(registry: ModelRegistry, options: ServerOptions) -> FastAPI:
     app.state.admission_limits = AdmissionLimits(options["max_queue"], registry.slots)
     app.state.metrics = Metrics(registry.models)
     app.state.executors, app.state.encoding_lock = create_executors(), asyncio.Lock()
-    app.state.responses, app.state.live_trace = ResponseStore(), monitoring.LiveTrace(registry)
+    folder, mib = _disk_store.root() / _disk_store.RESPONSES, options["cache_disk"]
+    app.state.responses = ResponseStore(disk=_disk_store.DiskStore(folder, mib << 20) if mib else None)
+    app.state.live_trace = monitoring.LiveTrace(registry)
     for kind in (LlamasrvError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     app.include_router(health.router)

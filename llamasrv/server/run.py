@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
-from llamasrv import LLM, Embedder
+from llamasrv import LLM, Embedder, _disk_store
 from llamasrv._options import split_commas
 from llamasrv.errors import RequestError
 from llamasrv.install.backends import unused_gpu
@@ -63,6 +63,8 @@ def banner(registry: ModelRegistry, listener: socket.socket, options: ServerOpti
             lines.append(("tools", instance.runtime.chat_format.describe_tools()))
     else:
         lines.append(("loading", f"on first use, up to {min(len(registry.models), options['max_loaded'])} at once"))
+    if most := max(one["cache_disk"] or 0 for one in (options, *all_settings)):
+        lines.append(("disk", f"up to {most} MiB of encrypted prompts in {_disk_store.root()} (off: --cache-disk 0)"))
     heading = f"llamasrv is serving at {url}/v1 (chat: {url}/, reference: {url}/docs)"
     return "\n".join([heading, *(f"  {label:<8} {text}" for label, text in lines)])
 

@@ -168,7 +168,8 @@ def test_drafts_survive_preemption_and_a_full_context(tiny):
     assert {len(tokens) for tokens in alone} == {256 - 91}
 
 
-def test_a_seeded_request_has_the_same_batches_and_bits_after_other_traffic(llm):
+def test_a_seeded_request_has_the_same_batches_and_bits_after_other_traffic(llm, monkeypatch):
+    monkeypatch.setattr(llm.runtime.engine._stepper.scheduler, "is_invariant", False)
     prompt = "Repeat this list twice: " + ", ".join(f"item {index % 7}" for index in range(60))
 
     def run():

@@ -42,7 +42,7 @@ def test_a_table_averages_rows_and_prefers_the_longest_context(tiny):
 
 
 def test_earlier_candidates_are_drafted_but_not_across_salts_nor_for_a_seed(tiny):
-    with LLM(tiny(), n_threads=1, draft="recycle") as llm:
+    with LLM(tiny(), n_threads=1, draft="recycle", own_kernels=False) as llm:
         make_drafts_free(llm)
         first, again, apart = (llm.complete(words(1, 9), **GREEDY, cache_salt=salt) for salt in "aab")
         seeded = llm.complete(words(1, 9), **GREEDY, cache_salt="a", seed=1)

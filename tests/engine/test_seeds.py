@@ -3,6 +3,7 @@
 import pytest
 
 from llamasrv import native
+from tests.engine.drafting import make_drafts_free
 from tests.support.tiny_runs import open_llm, words
 
 SEEDED = {"seed": 1, "max_tokens": 12, "logprobs": 1, "ignore_eos": True}
@@ -43,7 +44,7 @@ def test_it_repeats_from_its_cached_prefix_whatever_ran_between(path, length, ca
 
 
 def test_each_turn_of_a_seeded_conversation_reuses_the_last(path):
-    with open_llm(path, n_batch=512) as llm:
+    with open_llm(path, n_batch=512, own_kernels=False) as llm:
         first = words(1, 540)
         second = first + llm.complete(first, **SEEDED).tokens + words(2, 240)
         results = [llm.complete(prompt, **SEEDED) for prompt in (second, [*second, 7], first[:300])]
@@ -75,3 +76,18 @@ def test_it_repeats_without_room_for_checkpoints(path):
         first = llm.complete(words(1, 300), **SEEDED)
         llm.complete([words(2, 400), words(3, 70)], **UNSEEDED)
         assert llm.complete(words(1, 300), **SEEDED).logprobs == first.logprobs
+
+
+@pytest.mark.usefixtures("our_kernels")
+@pytest.mark.parametrize("kind", ["attention", "moe"])
+def test_on_invariant_kernels_it_reuses_any_prefix_takes_every_draft_and_still_repeats(tiny, kind):
+    first, options = words(1, 333), SEEDED | {"max_tokens": 90, "temperature": 0.1}
+    with open_llm(tiny(kind), device="none", draft=f"ngram,recycle,{tiny(kind)}") as llm:
+        reply = make_drafts_free(llm).complete(first, **options)
+        llm.complete([words(2, 90), [*first, 5]], **UNSEEDED)
+        second = first + reply.tokens + words(3, 50)
+        warm = llm.complete(second, **SEEDED)
+    with open_llm(tiny(kind), device="none", n_batch=100, n_threads=2) as llm:
+        assert reply.logprobs == llm.complete(first, **options, cache_salt="a").logprobs
+        assert warm.logprobs == llm.complete(second, **SEEDED).logprobs
+    assert (reply.timings.accepted > 30, warm.usage.cached_tokens) == (True, 333 + 89)

@@ -164,9 +164,9 @@ def test_bf16_copies_take_only_what_the_context_leaves(shape, name, gpus, given,
     assert chosen.need.gpu - without.need.gpu == pytest.approx(sum(chosen.copy_bytes.values()))
 
 
-def test_bf16_copies_fill_a_card_or_a_share_of_it_up_to_the_margin(shape):
-    for chosen in planned(shape("8B"), card(12), n_ctx=8192), planned(shape("8B"), card(24), n_ctx=8192, share=1 / 2):
-        assert used(chosen, "CUDA0") == pytest.approx(12 * GIB - GPU_MARGIN)
+def test_bf16_copies_fill_a_card_up_to_the_margin_unless_other_models_share_it(shape):
+    assert used(planned(shape("8B"), card(12), n_ctx=8192), "CUDA0") == pytest.approx(12 * GIB - GPU_MARGIN)
+    assert not planned(shape("8B"), card(79), n_ctx=8192, share=1 / 2).copy_bytes
     with pytest.raises(RequestError, match="bf16_copies has no effect"):
         planned(shape("8B"), card(4), bf16_copies=100)
 

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from llamasrv._disk_store import DiskStore, model_folder
 from llamasrv.cli import main
 from llamasrv.errors import ModelError
 from llamasrv.models import resolve
@@ -251,3 +252,11 @@ def test_rm_keeps_a_blob_that_another_file_shares(hub):
     _, kept = resolve("org/same-GGUF:Q4_0"), resolve("org/same-GGUF:Q5_0")
     assert main(["rm", "org/same-GGUF:Q4_0"]) == 0
     assert kept.read_bytes() == GGUF
+
+
+def test_rm_deletes_a_models_prompts_on_disk_and_no_others(hub):
+    folders = [model_folder(resolve(name)) for name in ("org/m-GGUF:Q8_0", "org/m-GGUF:Q4_K_M")]
+    for folder in folders:
+        assert DiskStore(folder, 1000).write(b"secret", b"cells")
+    assert main(["rm", "org/m-GGUF:Q8_0"]) == 0
+    assert [folder.exists() for folder in folders] == [False, True]

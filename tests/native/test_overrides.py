@@ -114,6 +114,6 @@ def test_yarn_extends_the_default_context(tiny):
 def test_a_state_saved_under_other_settings_is_computed_again(tiny, override_kv, options):
     def identity(override_kv, **options):
         with native.Model(tiny(), override_kv=override_kv) as model, model.context(n_ctx=8, **options) as context:
-            return context.slot()._identity()
+            return context._identity()
 
     assert identity({}) == identity({}) != identity(override_kv, **options)

@@ -27,6 +27,17 @@ def post(http, path, **body):
     return response.json()
 
 
+@pytest.mark.parametrize("path", ["/completion", "/v1/completions", "/v1/chat/completions"])
+def test_a_stream_reports_its_prompts_progress_when_asked(http, path):
+    text = f"{path} " + "one two three " * 200
+    body = {"messages": [{"role": "user", "content": text}]} if "chat" in path else {"prompt": text}
+    lines = http.post(path, json={**body, "max_tokens": 2, "stream": True, "return_progress": True}).text.splitlines()
+    reports = [json.loads(line[5:])["prompt_progress"] for line in lines if "prompt_progress" in line]
+    assert reports[0].keys() == {"total", "cache", "processed", "time_ms"}
+    assert reports[0]["processed"] < reports[-1]["processed"] == reports[-1]["total"] > 600
+    assert "prompt_progress" not in http.post(path, json={**body, "max_tokens": 2, "stream": True}).text
+
+
 def test_a_completion_whole_streamed_and_stopped(http):
     whole = post(http, "/completion", **COUNT, n_probs=2, return_tokens=True)
     assert (whole["content"], whole["stop_type"], whole["tokens_predicted"]) == (" 4, 5,", "limit", 6)

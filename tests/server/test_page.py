@@ -55,6 +55,17 @@ def test_a_conversation_by_keyboard_with_timings_and_stats(page, url):
     expect(page.locator("article")).to_have_count(0)
 
 
+@pytest.mark.slow
+def test_a_long_prompt_shows_its_progress(page, url):
+    steer(page, max_tokens=2, cache_prompt=False)
+    page.goto(url)
+    page.locator("#message").fill("one two three " * 600)
+    reply = ask(page, "")
+    expect(reply).to_contain_text("Reading the conversation")
+    expect(reply).to_have_attribute("aria-busy", "false", timeout=60_000)
+    expect(reply.locator("progress")).to_have_count(0)
+
+
 @pytest.mark.parametrize("how", ["button", pytest.param("escape", marks=pytest.mark.slow)])
 def test_stop_frees_the_slot(page, url, llm, how):
     steer(page, ignore_eos=True)

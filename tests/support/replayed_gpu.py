@@ -103,6 +103,7 @@ def replaying(llm, card, controller=None):
         for module in (core, step, steady, model_proposers, model_runner):
             stack.enter_context(patch.object(module, "perf_counter", clock))
         stack.enter_context(patch.multiple(runner, is_asynchronous=True, costs=costs))
+        stack.enter_context(patch.object(stepper.scheduler, "is_invariant", False))
         after(runner, "launch", launch)
         after(runner, "wait", lambda _: clock.end_pass())
         after(runner, "collect", lambda _: SAMPLE * rows(launched))

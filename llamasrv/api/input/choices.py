@@ -33,7 +33,7 @@ def _within_logprob_limit(requests: Sequence[Request], n: int) -> Sequence[Reque
     if (alternatives := requests[0].logprobs) is None:
         return requests
     per_token = n * (alternatives + 1)
-    scored = sum(len(request.prompt.tokens) for request in requests if request.score_prompt)
+    scored = sum(len(request.prompt.tokens) - request.score_start for request in requests if request.score_prompt)
     needed = per_token * (scored + sum(request.max_tokens > 0 for request in requests))
     if needed > MAX_LOGPROBS:
         problem = f"One request may return {MAX_LOGPROBS:,} logprobs, and this one needs at least {needed:,}"

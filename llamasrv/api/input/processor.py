@@ -19,7 +19,7 @@ from llamasrv.api.input.choices import check_prompt_tokens, make_choices
 from llamasrv.api.input.defaults import RequestDefaults, has_system_message, with_defaults, with_system_prompt
 from llamasrv.api.input.infill import Infill
 from llamasrv.api.input.vision import ImageReader, Vision
-from llamasrv.api.options import MAX_CHOICES, ChatOptions, CompletionOptions, GenerationOptions
+from llamasrv.api.options import MAX_CHOICES, ChatOptions, CompletionOptions, GenerationOptions, ScoreOptions
 from llamasrv.api.output.answer_stops import AnswerStops
 from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.api.results import T
@@ -160,6 +160,37 @@ class InputProcessor:
             callbacks=callbacks,
         )
 
+    def scoring(self, prompt: Messages, continuations: Sequence[str], given: ScoreOptions) -> OutputProcessor[Any]:
+        """Prepare a request with a choice for each continuation, whose logprobs are those of its tokens."""
+        is_list = isinstance(continuations, list | tuple) and 0 < len(continuations) <= MAX_CHOICES
+        if not (is_list and all(isinstance(text, str) and text for text in continuations)):
+            raise RequestError(
+                f"continuations must be a list of 1 to {MAX_CHOICES} texts, none empty.", "continuations"
+            )
+        if unknown := given.keys() - ScoreOptions.__annotations__:
+            raise RequestError(f"score takes only {', '.join(ScoreOptions.__annotations__)}.", min(unknown))
+        fixed, spaces = {"logprobs": 0, **given, "max_tokens": 0}, ""
+        options: GenerationOptions
+        if isinstance(prompt, str):
+            options = self._checked(CompletionOptions, fixed)
+            # A word's token begins with the space before it, so spaces at the prompt's end go to the continuation.
+            text = prompt.rstrip(" ")
+            start, spaces = Prompt(self._tokens(text) if text or self._vocab.adds_bos else []), prompt[len(text) :]
+        else:
+            options = chat_options = self._checked(ChatOptions, fixed)
+            check_length = partial(prompt_length.check_length, n_ctx=self._n_ctx, param="messages")
+            _, start = self._render(prompt, None, chat_options, check_length)
+        if self._is_diffusion:
+            diffusion.check_call(options, None)
+        encode, prompts, n_tokens = partial(self.format.encode_continuation, starts_text=prompt == ""), [], 0
+        for text in continuations:
+            prompt_length.check_length(text, encode, n_ctx=self._n_ctx, param="continuations")
+            prompts.append(replace(start, tokens=[*start.tokens, *encode(spaces + text)]))
+            check_prompt_tokens(n_tokens := n_tokens + len(prompts[-1].tokens), 1)
+        requests = self._requests(prompts, "continuations", options)
+        requests = [replace(request, score_prompt=True, score_start=len(start.tokens)) for request in requests]
+        return OutputProcessor(self._engine.prepare(make_choices(requests, 1)), 1, None)
+
     def _prepare(self, requests: list[Request], options: GenerationOptions) -> tuple[RequestHandle, Callbacks | None]:
         """Build the choices of `requests`, with the caller's logits processors if there are any."""
         choices = make_choices(requests, options["n"])
@@ -243,6 +274,7 @@ class InputProcessor:
             logprobs=options["logprobs"],
             prediction=self._vocab.encode(predicted, add_special=False)[: self._n_ctx],
             scope=options["cache_salt"],
+            reports_progress=options["return_progress"],
             reuse_prefix=options["cache_prompt"],
             adapter=self._adapters.choose(options["lora"], options["lora_scale"]),
         )

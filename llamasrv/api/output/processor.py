@@ -154,9 +154,15 @@ class OutputProcessor(Generic[T]):
     def read(self, deltas: Iterable[Delta], *, streamed: bool) -> list[Event]:
         if self._callbacks:
             self._callbacks.raise_error()
-        if self._scores:
-            deltas = self._scores.share(deltas)
-        return [event for delta in deltas for event in self._choices[delta.choice].read(delta, streamed)]
+        events, outputs = [], []
+        for delta in deltas:
+            if delta.progress:
+                events.append(Event(delta.choice, progress=delta.progress))
+            if not delta.progress or delta.tokens or delta.prompt_logprobs or delta.outcome:
+                outputs.append(delta)
+        for delta in self._scores.share(outputs) if self._scores else outputs:
+            events += self._choices[delta.choice].read(delta, streamed)
+        return events
 
     def result(self) -> Result[T]:
         """Return the result of all that has been read."""

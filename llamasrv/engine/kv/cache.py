@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from llamasrv.engine.kv.checkpoints import CheckpointBudget, thinned, total_bytes
@@ -107,6 +107,13 @@ class KVCache:
             if usable >= length + MIN_OFFLOAD_TOKENS:
                 length, source = usable, saved
         return Match(length, source, longest, pending, pending_slot)
+
+    def nearest_idle(self, scope: Hashable, tokens: array[int], count: int) -> Iterator[tuple[int, array[int]]]:
+        """Yield the common prefix and the tokens of the nearest `count` idle slots, and of as many prefixes in RAM."""
+        slots = ((common, slot.tokens) for common, slot in self._index.nearest(scope, tokens) if not slot.busy)
+        yield from itertools.islice(slots, count)
+        for common, saved in itertools.islice(self.host_cache.index.nearest(scope, tokens), count):
+            yield common, saved.tokens
 
     def match_exact(self, tokens: array[int], limit: int, scope: Hashable, chunk: int) -> Match:
         """Find the longest prefix of whole chunks that equals an uncached run bit for bit. No slot may be busy."""
@@ -214,6 +221,10 @@ class KVCache:
         slot.draft_checkpoint.clear()
         self.used -= min(slot.unshared_cells, slot.length - length)
         slot.length, slot.exact = length, min(slot.exact, length)
+        slot.saved, slot.saved_checkpoint = (
+            min(slot.saved, length),
+            slot.saved_checkpoint * (slot.saved_checkpoint <= length),
+        )
         for other, cells in list(slot.shared.items()):
             if not length:
                 del slot.shared[other], other.shared[slot]

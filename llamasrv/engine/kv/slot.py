@@ -20,6 +20,8 @@ class CacheSlot:
         self.length = 0
         self.exact = 0
         """How many leading cells are bit for bit what a seeded sequence would compute in an empty cache."""
+        self.saved = self.saved_checkpoint = 0
+        """How far the disk tier has dealt with its cells, and with its checkpoints."""
         self.scope: Hashable = None
         self.busy = False
         self.last_used = 0

@@ -27,7 +27,7 @@ class DeltaBuilder:
 
     def feed(self, tokens: Iterable[int], *, is_last: bool) -> Delta:
         """Return the delta of the next tokens. At a stop string it has an outcome, and lacks the tokens after that."""
-        delta, text = Delta(self._choice, prompt_logprobs=self.prompt_logprobs), self.detokenizer
+        delta, text = Delta(self._choice, prompt_logprobs=self.prompt_logprobs[:]), self.detokenizer
         self.prompt_logprobs = []
         for token in tokens:
             delta.tokens.append(token)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from llamasrv.engine.output.logprobs import Logprob
 from llamasrv.engine.stats import SequenceUsage
 from llamasrv.errors import ClosedError
 from llamasrv.native.runtime.handles import process
+
+_ids = itertools.count(1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,15 @@ class Outcome:
     """If the reply is one of some choices, the probability of each."""
 
 
+class Progress(NamedTuple):
+    """How far a prompt has been computed, in tokens. `processed` includes those that were `cached`."""
+
+    total: int
+    cached: int
+    processed: int
+    seconds: float
+
+
 @dataclass(slots=True)
 class Delta:
     """What one choice has produced since it was last read."""
@@ -35,6 +47,7 @@ class Delta:
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     outcome: Outcome | None = None
+    progress: Progress | None = None
 
     def extend(self, later: Delta) -> None:
         """Merge the next delta of the same choice into this one."""
@@ -42,13 +55,14 @@ class Delta:
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.prompt_logprobs += later.prompt_logprobs
-        self.outcome = later.outcome
+        self.outcome, self.progress = later.outcome, later.progress or self.progress
 
 
 class OutputQueue:
     """The unread output of one request, however many choices it has. The engine posts and one reader takes."""
 
     def __init__(self, choices: int) -> None:
+        self.id = next(_ids)
         self.n_choices = choices
         self.usage: dict[int, SequenceUsage] = {}
         """For each choice, as of its admission or its latest delta, read or not."""

@@ -7,10 +7,8 @@ from collections.abc import Iterable
 from llamasrv.engine.kv import boundaries
 from llamasrv.engine.kv.cache import KVCache
 from llamasrv.engine.kv.slot import CacheSlot
-from llamasrv.engine.sched.schedulable import Schedulable
+from llamasrv.engine.sched.schedulable import MIN_SHARED_PREFIX, Schedulable
 
-# From about this length, a prefix is worth a checkpoint, or a step's wait while another sequence computes it.
-MIN_SHARED_PREFIX = 16
 # Inside a long message, checkpoints are at least this far apart.
 MIN_GAP_WITHIN_MESSAGE = 512
 

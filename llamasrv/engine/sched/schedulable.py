@@ -10,9 +10,12 @@ from typing import Generic, TypeVar
 
 from llamasrv.engine.kv.media_spans import TEXT, MediaSpans
 from llamasrv.engine.kv.slot import CacheSlot
+from llamasrv.engine.output.logprobs import Logprob
 from llamasrv.engine.output.queue import OutputQueue
 from llamasrv.engine.stats import SequenceStats
 
+# From about this length, a prefix is worth a checkpoint, or a step's wait while another sequence computes it.
+MIN_SHARED_PREFIX = 16
 _ids = itertools.count(1)
 
 
@@ -54,11 +57,17 @@ class Schedulable:
         """On an idle engine, a seeded sequence's batches must depend on neither timing nor earlier traffic.
 
         Logprobs can move by up to 0.3 with the shape of the batch, so the same seed alone does not give the same text.
+        It is cleared for one that runs alone on batch-invariant kernels.
         """
         self.is_repeatable = is_seeded
         """Whether it is seeded and arrived while nothing ran, so that its output is promised to repeat."""
         self.next_logprob: int | None = None
         """If it reports logprobs, the index of the first token that has none yet."""
+        self.prompt_scores: list[Logprob] | None = None
+        """If it reports logprobs for all of its prompt, those that it has so far."""
+        self.n_alternatives = 0
+        self.min_awaited = MIN_SHARED_PREFIX
+        """The fewest tokens of a common prefix that are worth waiting for."""
         self.slot: CacheSlot | None = None
         self.cached: int | None = None
         """The prompt tokens found in a cache when it was first admitted."""

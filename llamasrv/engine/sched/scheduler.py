@@ -12,9 +12,11 @@ from typing import Generic
 
 from llamasrv.engine.kv.boundaries import GENERATION_PROMPT_TOKENS
 from llamasrv.engine.kv.cache import KVCache, Match
+from llamasrv.engine.kv.disk_tier import DiskTier
 from llamasrv.engine.kv.slot import CacheSlot
 from llamasrv.engine.sched.batch_groups import BatchGroups
-from llamasrv.engine.sched.checkpoint_planner import MIN_SHARED_PREFIX, CheckpointPlanner
+from llamasrv.engine.sched.checkpoint_planner import CheckpointPlanner
+from llamasrv.engine.sched.prompt_scores import PromptScores
 from llamasrv.engine.sched.schedulable import S, ScheduledChunk
 
 # Admission looks this far down the queue for cached prompts, and no sequence is overtaken more often than this.
@@ -38,6 +40,10 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self.are_all_seeded = True
         """Whether every running sequence is seeded, so that neither clocks nor earlier traffic may decide this step."""
+        self.is_invariant = False
+        """Whether a lone sequence's logits are the same however its tokens are batched."""
+        self.disk: DiskTier | None = None
+        self._scores = PromptScores()
         self._chunk_size = min(SEEDED_CHUNK, n_batch)
         self._planner = None if kv_cache.kind.can_roll_back_anywhere else CheckpointPlanner(kv_cache, control_tokens)
         self._alone: S | None = None
@@ -61,6 +67,7 @@ class Scheduler(Generic[S]):
         """Forget a sequence that finished, failed or was cancelled. What it computed stays in the prefix cache."""
         if sequence.slot:
             self.running.remove(sequence)
+            self._scores.release(sequence, sequence.slot.exact * (sequence is self._alone and not sequence.is_seeded))
             self.kv_cache.release(sequence.slot)
             sequence.slot = None
             self.are_all_seeded = all(other.is_seeded for other in self.running)
@@ -83,10 +90,13 @@ class Scheduler(Generic[S]):
             for sequence in self._admission_order():
                 if len(self.running) == len(self.kv_cache.slots) or self._is_overtaking_too_often(sequence):
                     break
+                if self._scores.reuse(sequence, may_use_exact=self._is_free_of_batches(sequence)):
+                    self._may_admit = True
+                    continue
                 match = self._match(sequence)
                 # Wait for a prefix that a running sequence is about to compute, so as not to compute it twice.
                 is_still_waiting = match.length < sequence.awaited_prefix <= match.pending
-                if match.pending_slot and (is_still_waiting or match.pending >= match.length + MIN_SHARED_PREFIX):
+                if match.pending_slot and (is_still_waiting or match.pending >= match.length + sequence.min_awaited):
                     sequence.awaited_prefix = match.pending
                     if self._planner:
                         match.pending_slot.checkpoint_positions.add(match.pending)
@@ -126,7 +136,9 @@ class Scheduler(Generic[S]):
         self.kv_cache.grow(slot, chunk.count + len(chunk.draft))
         if chunk.sequence is self._alone and chunk.position == slot.exact:
             is_plain = not (chunk.draft or chunk.is_image) and chunk.n_logits <= 1
-            if is_plain and chunk.count == self._chunk_size and slot.length <= self._exact_limit(chunk.sequence):
+            if not chunk.sequence.is_seeded:
+                slot.exact = slot.length
+            elif is_plain and chunk.count == self._chunk_size and slot.length <= self._exact_limit(chunk.sequence):
                 self.kv_cache.mark_exact(slot)
         if slot.length in slot.checkpoint_positions:
             slot.checkpoint_positions.remove(slot.length)
@@ -166,12 +178,18 @@ class Scheduler(Generic[S]):
         """Return whether a sequence gets an empty KV cache, which a seeded one needs in order to repeat exactly."""
         return sequence.is_seeded and not self.running and self.kv_cache.can_empty_for(sequence.scope)
 
+    def _is_free_of_batches(self, sequence: S) -> bool:
+        """Return whether a seeded sequence would repeat exactly in any batches, so that it needs no fixed ones."""
+        is_plain = not (sequence.adapter or sequence.spans)
+        return self.is_invariant and is_plain and len(self.waiting) == 1 and self._runs_alone(sequence)
+
     def _match(self, sequence: S) -> Match:
         """Look up the sequence's prompt in the prefix cache."""
         if self._runs_alone(sequence):
             # With others waiting, a cache hit would change which of their tokens meet in a batch.
             limit = min(sequence.max_cached_length, self._exact_limit(sequence)) if len(self.waiting) == 1 else 0
-            return self.kv_cache.match_exact(sequence.tokens, limit, sequence.scope, self._chunk_size)
+            chunk = 1 if self._is_free_of_batches(sequence) else self._chunk_size
+            return self.kv_cache.match_exact(sequence.tokens, limit, sequence.scope, chunk)
         # Sequences that arrived together repeat together, whatever earlier traffic left in the host cache.
         use_host_cache = not (sequence.is_repeatable and self.are_all_seeded)
         return self.kv_cache.match(
@@ -198,10 +216,15 @@ class Scheduler(Generic[S]):
         return self.kv_cache.can_pin(committed + needed + HEADROOM)
 
     def _admit_one(self, sequence: S, match: Match) -> None:
-        is_alone = self._runs_alone(sequence)
+        is_alone, is_free = self._runs_alone(sequence), self._is_free_of_batches(sequence)
         claim = self.kv_cache.claim_alone if is_alone else self.kv_cache.claim
         sequence.slot = claim(sequence.tokens, sequence.spans, sequence.scope, match)
         self._alone = sequence if is_alone else None
+        if self.disk and (is_free or not (is_alone or (sequence.is_repeatable and self.are_all_seeded))):
+            self.disk.restore(sequence.slot, sequence.max_cached_length, exact_only=is_free)
+        if is_free:
+            sequence.is_seeded = sequence.is_repeatable = False
+        self._scores.add(sequence)
         if self._planner:
             self._planner.plan(sequence, sequence.slot, match.common, is_alone=is_alone)
         if sequence.cached is None:

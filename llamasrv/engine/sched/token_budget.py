@@ -21,6 +21,8 @@ class TokenBudget:
         """If each chunk `uploads_weights`, a small one takes nearly as long as a large one, so none is cut."""
         self._n_batch = n_batch
         self._chunk_size = self._min_chunk_size = n_batch if uploads_weights else MIN_CHUNK_TOKENS
+        self.seconds_per_token = 0.0
+        """That of the last large pass, or 0 before there was one."""
 
     def tokens(self, running: Sequence[Schedulable], *, has_drafts: bool) -> int:
         streaming = uncomputed = 0
@@ -38,4 +40,5 @@ class TokenBudget:
     def observe(self, n_tokens: int, seconds: float) -> None:
         """Learn from a forward pass."""
         if n_tokens >= MIN_CHUNK_TOKENS:
+            self.seconds_per_token = seconds / n_tokens
             self._chunk_size = max(self._min_chunk_size, int(n_tokens * MAX_CHUNK_SECONDS / seconds))

@@ -29,11 +29,18 @@ class TargetContext(Context):
     """A context whose recurrent layers keep their state after each of a chunk's last tokens, if they can."""
 
     def __init__(
-        self, model: Weights, max_rollback: int, copies: WeightCopies | None = None, **options: Unpack[ContextOptions]
+        self,
+        model: Weights,
+        max_rollback: int,
+        copies: WeightCopies | None = None,
+        has_spare: bool = False,
+        **options: Unpack[ContextOptions],
     ) -> None:
+        """With `has_spare`, the last of `n_seq` is left to `StateBlocks`."""
         self._max_rollback, self.weight_copies = max_rollback, copies
         self._dependencies = (copies._handle,) if copies else ()
         super().__init__(model, **options)
+        self.n_seq -= has_spare
 
     def _adjust(self, params: Any) -> None:
         params.n_rs_seq = usable_rollback(self._max_rollback, params)

@@ -57,9 +57,9 @@ def has_isolated_keys(request: Request) -> bool:
 
 def cache_salt(request: Request, asked: str | None = None) -> str | None:
     """Return the `cache_salt` for a generation. Each isolated key gets salts of its own."""
-    if not has_isolated_keys(request):
+    if not (request.app.state.options["isolate_keys"] and request.state.owner):
         return asked
-    return owned_salt(str(request.state.key_index), hashlib.sha256(asked.encode()).hexdigest() if asked else "")
+    return owned_salt(request.state.owner, hashlib.sha256(asked.encode()).hexdigest() if asked else "")
 
 
 def may_be_embedded(request: Request) -> bool:
@@ -81,12 +81,14 @@ def _offered_keys(request: Request) -> list[bytes]:
 
 
 def _authenticate(request: Request, offered: list[bytes]) -> bool:
-    """Return whether the request may proceed, and if so record which key it used as `state.key_index`."""
+    """Return whether the request may proceed, and if so record which key it used in its `state`."""
     keys = [key.encode() for key in request.app.state.options["api_key"]]
     matches = [index for index, key in enumerate(keys) for one in offered if secrets.compare_digest(one, key)]
     if keys and not matches:
         return False
     request.state.key_index = matches[0] if keys else 0
+    # What is kept on disk belongs to the key itself, as another may have its place in the list after a restart.
+    request.state.owner = hashlib.sha256(keys[matches[0]]).hexdigest() if keys else ""
     return True
 
 

@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 
 from llamasrv import Choices, Gbnf, JsonSchema, Regex
 from llamasrv._options import StrictDict
-from llamasrv.api.options import MAX_TOP_LOGPROBS, ChatFormatOptions
+from llamasrv.api.options import MAX_TOP_LOGPROBS, ChatFormatOptions, ReturnProgress
 from llamasrv.errors import RequestError
 from llamasrv.server.http.responses import Json
 
@@ -92,6 +92,7 @@ class ChatBody(CommonFields, ChatFormatOptions, total=False):
     logprobs: bool
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
     prediction: Prediction
+    return_progress: ReturnProgress
     modalities: list[Literal["text"]]
     verbosity: Annotated[str, Field(description="Ignored: ask for a length in the prompt.")]
     metadata: Ignored

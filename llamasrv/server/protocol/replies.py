@@ -22,6 +22,16 @@ def probabilities(choice: Choice) -> Json:
     return {} if choice.probabilities is None else {"probabilities": choice.probabilities}
 
 
+def prompt_progress(event: Event) -> Json:
+    """Return llama-server's field for an event that has `progress`, and nothing for any other."""
+    if not event.progress:
+        return {}
+    total, cached, processed, seconds = event.progress
+    return {
+        "prompt_progress": {"total": total, "cache": cached, "processed": processed, "time_ms": round(1000 * seconds)}
+    }
+
+
 def usage(result: Result) -> Json:
     """Return OpenAI's `usage` object."""
     used = result.usage

@@ -29,7 +29,7 @@ T = TypeVar("T")
 Observer = Callable[[str, LLM], AbstractContextManager[object]]
 """Makes a context manager from a model's name and `LLM`. That is entered after a load, and left before the unload."""
 UnloadReason = Literal["idle", "room", "request"]  # These are label values of a metric.
-_SHARED_SIZES = ("n_ctx", "max_model_len", "n_batch", "n_parallel", "max_rollback", "cache_ram", "bf16_copies")
+_SHARED_SIZES = ("n_ctx", "max_model_len", "n_batch", "n_parallel", "max_rollback", "cache_ram")
 _WHY = {"idle": "it is idle", "room": "its memory is needed", "request": "a client asked"}
 
 
@@ -179,6 +179,7 @@ class ModelEntry:
         if plan:
             # The model's share decides its sizes. Layers are fitted again, since other programs may have taken memory.
             options |= {size: plan.options.get(size) for size in _SHARED_SIZES}
+            options["bf16_copies"] = options["bf16_copies"] if plan.copy_bytes else 0
             if not plan.files.projector and "image_hosts" not in self.spec.own:
                 options["image_hosts"] = []  # Shared hosts are meant for the models that take images.
         return LLM(name, **options)

@@ -59,12 +59,12 @@ function request({ messages, forgotten, settings: { system, ...sampling } }) {
 async function receive(asked, reply, signal) {
   const [body, start] = [request(asked), performance.now()];
   let [finishReason, saved] = [null, start];
-  for await (const chunk of chatChunks(body, signal)) {
+  for await (const chunk of chatChunks({ ...body, return_progress: true }, signal)) {
     const { delta, finish_reason } = chunk.choices[0];
     if (delta.content || delta.reasoning_content) reply.arrivals.push(Math.round(performance.now() - start));
     reply.content += delta.content ?? "";
     reply.reasoning += delta.reasoning_content ?? "";
-    Object.assign(reply, { model: chunk.model, timings: chunk.timings });
+    Object.assign(reply, { model: chunk.model, timings: chunk.timings, progress: chunk.prompt_progress });
     finishReason = finish_reason;
     if (performance.now() - saved > SAVE_MS) {
       saved = performance.now();

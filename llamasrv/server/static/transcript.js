@@ -38,6 +38,11 @@ function questionView(message, { edit }) {
   return { node, update: () => {} };
 }
 
+function progressView({ total, processed }) {
+  const bar = element("progress", [], { max: total, value: processed });
+  return element("label", [`Reading the conversation: ${processed} of ${total} tokens `, bar], { className: "hint" });
+}
+
 function replyView(reply, { retry }) {
   const thought = element("div");
   const reasoning = element("details", [element("summary", ["Reasoning"]), thought], { className: "reasoning" });
@@ -64,7 +69,7 @@ function replyView(reply, { retry }) {
     reasoning.hidden = !reply.reasoning;
     if (reply.isPending) reasoning.open = !reply.content;
     thought.textContent = reply.reasoning.trim();
-    figure.replaceChildren(timingFigure(reply));
+    figure.replaceChildren(reply.isPending && reply.progress ? progressView(reply.progress) : timingFigure(reply));
     node.ariaBusy = String(Boolean(reply.isPending) || shown !== reply.content);
   }
 

@@ -10,7 +10,14 @@ from pydantic import Field
 from llamasrv import LLM
 from llamasrv.api.input import prompt_length
 from llamasrv.api.input.choices import check_prompt_tokens
-from llamasrv.api.options import MAX_CHOICES, MAX_INFILL_FILES, MAX_TOP_LOGPROBS, InfillFile, SharedOptions
+from llamasrv.api.options import (
+    MAX_CHOICES,
+    MAX_INFILL_FILES,
+    MAX_TOP_LOGPROBS,
+    InfillFile,
+    ReturnProgress,
+    SharedOptions,
+)
 from llamasrv.errors import RequestError
 from llamasrv.server.protocol.fields import CommonFields
 from llamasrv.server.routes.llamacpp.tokens import Mixed, encode_mixed
@@ -28,6 +35,7 @@ class CompletionFields(CommonFields, SharedOptions, total=False):
 
     n_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS, description="The likeliest tokens to list for each.")]
     return_tokens: bool
+    return_progress: ReturnProgress
     response_fields: Annotated[
         list[Annotated[str, Field(max_length=256)]],
         Field(max_length=64, description="Reply with only these, such as `timings/prompt_n`."),

@@ -15,6 +15,7 @@ from llamasrv.engine.core import RequestHandle
 from llamasrv.engine.stats import SequenceUsage
 from llamasrv.server.http.encoding import LazyList, Parts, sse, sse_parts
 from llamasrv.server.http.responses import Json, cancel_on_disconnect, event_stream, lazy_json_response
+from llamasrv.server.protocol.replies import prompt_progress
 from llamasrv.server.routes import dependencies
 from llamasrv.server.routes.llamacpp.line_limits import LineLimits
 from llamasrv.server.routes.llamacpp.props import generation_settings
@@ -96,7 +97,7 @@ class CompletionReply:
                 parts: Parts = []
                 for event in events:
                     counts[event.choice] += len(event.tokens)
-                    if event.text or event.tokens or event.logprobs:
+                    if event.text or event.tokens or event.logprobs or event.progress:
                         partial = self._partial(event, counts[event.choice])
                         parts += sse_parts(partial) if event.logprobs else [sse(partial)]
                     if event.finish_reason:
@@ -114,6 +115,7 @@ class CompletionReply:
             "tokens_predicted": n_generated,
             "tokens_evaluated": self._usage(event.choice).prompt_tokens,
             **_probabilities(event.logprobs),
+            **prompt_progress(event),
         }
 
     def _final(self, index: int) -> Json:

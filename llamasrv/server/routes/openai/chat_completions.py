@@ -16,7 +16,7 @@ from llamasrv.server.http.responses import Json, event_stream
 from llamasrv.server.protocol.bodies import documented, read_body
 from llamasrv.server.protocol.fields import ChatBody, logprobs_option, output_constraint
 from llamasrv.server.protocol.ignored import note_ignored
-from llamasrv.server.protocol.replies import encode_stream, final_chunks, probabilities, whole_response
+from llamasrv.server.protocol.replies import encode_stream, final_chunks, probabilities, prompt_progress, whole_response
 from llamasrv.server.protocol.validation import MAX_UNKNOWN
 from llamasrv.server.routes import dependencies
 
@@ -80,6 +80,8 @@ def _chunks(stream: AsyncStream, header: Json, body: ChatBody) -> AsyncGenerator
 
     def encode(event: Event) -> bytes:
         nonlocal unfinished
+        if event.progress:
+            return sse({**header, "choices": [delta_choice(event.choice, {})], **prompt_progress(event)})
         delta, logprobs = chat_delta(event), chat_logprobs(event.logprobs) if event.logprobs else None
         data = chunk(delta_choice(event.choice, delta, logprobs)) if delta or logprobs else b""
         if event.finish_reason:

@@ -11,7 +11,7 @@ from pydantic import Field, StrictInt
 
 from llamasrv import AsyncStream, Event, Logprob
 from llamasrv._options import only
-from llamasrv.api.options import Alternatives, CompletionOptions, SharedOptions
+from llamasrv.api.options import Alternatives, CompletionOptions, ReturnProgress, SharedOptions
 from llamasrv.api.output.openai_format import envelope
 from llamasrv.engine.output.detokenizer import Detokenizer
 from llamasrv.errors import RequestError
@@ -19,7 +19,7 @@ from llamasrv.server.http.encoding import LazyList, sse
 from llamasrv.server.http.responses import Json, event_stream
 from llamasrv.server.protocol.bodies import documented, read_body
 from llamasrv.server.protocol.fields import CommonFields, output_constraint
-from llamasrv.server.protocol.replies import encode_stream, final_chunks, probabilities, whole_response
+from llamasrv.server.protocol.replies import encode_stream, final_chunks, probabilities, prompt_progress, whole_response
 from llamasrv.server.routes import dependencies
 
 router = APIRouter()
@@ -33,6 +33,7 @@ class CompletionBody(CommonFields, SharedOptions, total=False):
         Annotated[str | list[str] | list[StrictInt] | list[list[StrictInt]], Field(examples=["Once upon a time"])]
     ]
     echo: bool
+    return_progress: ReturnProgress
     logprobs: Alternatives
     best_of: Annotated[int, Field(description="Only where it equals `n`.")]
     suffix: Annotated[str, Field(description="Fill in the middle: the text that follows the completion.")]
@@ -104,6 +105,8 @@ def _chunks(stream: AsyncStream, header: Json, body: CompletionBody) -> AsyncGen
 
     def encode(event: Event) -> bytes:
         nonlocal unfinished
+        if event.progress:
+            return sse({**header, "choices": [_choice(event.choice, "", None, None)], **prompt_progress(event)})
         logprobs = _logprobs(event.logprobs, detokenizers[event.choice], body)
         choice = _choice(event.choice, event.text, logprobs, event.finish_reason)
         if event.finish_reason and "choices" in body:

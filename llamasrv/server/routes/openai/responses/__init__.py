@@ -32,7 +32,7 @@ from llamasrv.server.routes.openai.responses.request import (
     output_constraint,
 )
 from llamasrv.server.routes.openai.responses.response import ResponseBuilder
-from llamasrv.server.routes.openai.responses.store import MAX_STORED_BYTES, ResponseStore, StoredResponse
+from llamasrv.server.routes.openai.responses.store import MAX_STORED_BYTES, Key, ResponseStore, StoredResponse
 from llamasrv.server.routes.openai.responses.tools import ClientTools
 
 _FIELD_NAMES = {"messages": "input", "reasoning_effort": "reasoning.effort"}
@@ -168,9 +168,9 @@ async def _put(request: Request, items: list[Json], builder: ResponseBuilder, *,
         _store(request).put_item(_key(request, item["id"]), item)
 
 
-def _key(request: Request, id: str) -> tuple[int, str]:
-    """Return an id's key in the store. It includes the API key's index, so that keys cannot read each other's."""
-    return request.state.key_index, id
+def _key(request: Request, id: str) -> Key:
+    """Return an id's key in the store. It includes the API key's digest, so that keys cannot read each other's."""
+    return request.state.owner, id
 
 
 def _history(request: Request, body: ResponseBody) -> list[Json]:

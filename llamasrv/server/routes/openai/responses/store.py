@@ -1,4 +1,4 @@
-"""An in-memory LRU store of responses and their items, for `previous_response_id` and `item_reference`."""
+"""An LRU store of responses and their items, for `previous_response_id` and `item_reference`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import NotRequired, TypedDict, cast
 
 from pydantic_core import to_json
 
+from llamasrv._disk_store import DiskStore
 from llamasrv.server.http.responses import Json
 
 MAX_STORED_BYTES = 64 * 2**20
 
-Key = tuple[int, str]
-"""The index of an API key, and an id."""
+Key = tuple[str, str]
+"""The digest of an API key, and an id."""
 
 
 class StoredResponse(TypedDict):
@@ -27,10 +28,11 @@ class StoredResponse(TypedDict):
 class ResponseStore:
     """Holds JSON text, whose size is known exactly. Only the event loop's thread uses it."""
 
-    def __init__(self, capacity: int = MAX_STORED_BYTES) -> None:
-        self._capacity = capacity
-        self._entries = defaultdict[int, OrderedDict[tuple[str, str], bytes]](OrderedDict)
-        self._sizes = Counter[int]()
+    def __init__(self, capacity: int = MAX_STORED_BYTES, disk: DiskStore | None = None) -> None:
+        """`capacity` is for memory. Each entry also goes to `disk`, where only its id and its API key can open it."""
+        self._capacity, self._disk = capacity, disk
+        self._entries = defaultdict[str, OrderedDict[tuple[str, str], bytes]](OrderedDict)
+        self._sizes = Counter[str]()
         """The bytes held for each API key. The key that holds the most loses its entries first."""
 
     @property
@@ -62,6 +64,11 @@ class ResponseStore:
         self._delete(kind, key)
         if len(data := to_json(value)) > self._capacity:
             return
+        if self._disk:
+            self._disk.write(_secret(kind, key), data)
+        self._hold(kind, key, data)
+
+    def _hold(self, kind: str, key: Key, data: bytes) -> None:
         owner, id = key
         self._entries[owner][kind, id] = data
         self._sizes[owner] += len(data)
@@ -71,13 +78,20 @@ class ResponseStore:
 
     def _get(self, kind: str, key: Key) -> object:
         entries, id = self._entries[key[0]], key[1]
-        if (kind, id) not in entries:
-            return None
-        entries.move_to_end((kind, id))
-        return json.loads(entries[kind, id])
+        if data := entries.get((kind, id)):
+            entries.move_to_end((kind, id))
+        elif self._disk and (data := self._disk.read(_secret(kind, key))):
+            self._hold(kind, key, data)
+        if data and self._disk:
+            self._disk.touch([_secret(kind, key)])
+        return json.loads(data) if data else None
 
     def _delete(self, kind: str, key: Key) -> bool:
         owner, id = key
         data = self._entries[owner].pop((kind, id), b"")
         self._sizes[owner] -= len(data)
-        return bool(data)
+        return bool((self._disk and self._disk.delete(_secret(kind, key))) or data)
+
+
+def _secret(kind: str, key: Key) -> bytes:
+    return ascii((kind, key)).encode()
