@@ -38,7 +38,7 @@ RUN /opt/llamasrv/bin/pip install --no-cache-dir --constraint requirements.lock 
 FROM ${BACKEND}-runtime
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates libgomp1 python3 tini \
+    && apt-get install --yes --no-install-recommends ca-certificates libgomp1 python3-venv tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --no-create-home --home-dir /cache llamasrv \
     && install --directory --owner 10001 --group 0 --mode 775 /cache

@@ -8,7 +8,7 @@ from openai import OpenAI
 from source import llama_cpp_source
 
 from llamasrv import LLM, native
-from llamasrv.models import resolve
+from llamasrv.models import resolve, stores
 from llamasrv.native.kernels import build, selection
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.servers import serving
@@ -26,13 +26,16 @@ os.environ.setdefault("LLAMASRV_TORCH_INDEX", "")
 # A server that a test starts must not find the prompts of an earlier run.
 os.environ["LLAMASRV_CACHE_DISK"] = "0"
 
+# Nor may a test find the developer's own models.
+stores.USUAL_FOLDERS.clear()
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
 def model_path():
-    return resolve(SMALL_MODEL)
+    return resolve(f"{SMALL_MODEL}:Q8_0")
 
 
 @pytest.fixture(scope="session")

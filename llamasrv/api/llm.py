@@ -15,6 +15,7 @@ from typing import Literal, Unpack, cast, overload
 from llamasrv.api import tracing
 from llamasrv.api.aio import AsyncLLM
 from llamasrv.api.batches import BatchRun, Finished, ItemError, in_order
+from llamasrv.api.input.manifests import with_manifest
 from llamasrv.api.input.processor import Messages, Output, Prompts
 from llamasrv.api.input.templates import read_template
 from llamasrv.api.options import ChatOptions, CompletionOptions, LLMKeywords, ScoreOptions, llm_options
@@ -33,13 +34,13 @@ from llamasrv.native.runtime.handles import Closing
 class LLM(Closing):
     """A model and the engine that runs it. Threads and event loops may share one: their calls are batched together.
 
-    `model` is a GGUF file, a folder, or a Hub repository with an optional `:Q4_K_M`. Sampling options, `max_tokens`
-    and `system` set the defaults of its calls.
+    `model` is a GGUF file, a folder, a Hub repository with an optional `:Q4_K_M`, or a model that Ollama or LM Studio
+    has. Sampling options, `max_tokens` and `system` set the defaults of its calls.
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMKeywords]) -> None:
         self.name = os.fspath(model)
-        start, settings = perf_counter(), llm_options(options)
+        start, settings = perf_counter(), with_manifest(model, llm_options(options))
         template = read_template(settings["chat_template"])
         files = build.find_generator(model, settings)
         self.runtime = runtime = build.within_memory(files, settings, partial(Runtime, self.name, settings, template))

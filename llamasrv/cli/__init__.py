@@ -8,19 +8,21 @@ import gc
 import io
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
+from itertools import zip_longest
 from types import ModuleType
 
 from llamasrv import __version__
+from llamasrv.cli.spellings.llama_server_flags import FLAGS
 from llamasrv.errors import LlamasrvError
 
 # Each is a module here, with `configure(parser)` and `run(arguments)`. Only the one in use is imported.
 COMMANDS = {
     "serve": "Serve a model over HTTP, as OpenAI's API does.",
     "chat": "Chat with a model in the terminal, or answer one prompt.",
-    "pull": "Download or convert a model, and print the path of its GGUF.",
+    "pull": "Download, convert or update a model, and print the path of its GGUF.",
     "list": "List the models on this machine, with their sizes and where they fit.",
     "show": "Describe a model.",
     "rm": "Delete a downloaded model.",
@@ -63,7 +65,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parser = build_parser(argv[:1])
     finally:
         gc.enable()
-    arguments, unknown = parser.parse_known_args(argv[:end])
+    words = list(_respelled(parser, argv[:end]))
+    arguments, unknown = parser.parse_known_args(words)
+    # A value may be joined to its flag, so -mg would pass for the model "g".
+    unknown += [word for word in words if word in FLAGS and not _knows(arguments.parser, word)]
     rest = list(argv[end + 1 :])
     if "program" in arguments:
         arguments.program, rest = rest, []
@@ -78,6 +83,23 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if "words" in arguments:
         arguments.words = [*arguments.words, *unknown, *rest]
     return arguments
+
+
+def _respelled(parser: argparse.ArgumentParser, words: Sequence[str]) -> Iterator[str]:
+    """Yield `words`, with two of llama-server's habits undone: underscores in flags, and `--draft` with a length."""
+    for word, following in zip_longest(words, words[1:], fillvalue=""):
+        spelling = "--draft-max" if word == "--draft" and following.isdecimal() else word.replace("_", "-")
+        is_ours = spelling != "--draft-max" and _knows(parser, word)
+        yield spelling if spelling in FLAGS and not is_ours and _knows(parser, spelling) else word
+
+
+def _knows(parser: argparse.ArgumentParser, flag: str) -> bool:
+    """Return whether the parser, or one of its commands, has exactly this flag."""
+    return any(
+        flag in action.option_strings
+        or (isinstance(action.choices, dict) and any(_knows(command, flag) for command in action.choices.values()))
+        for action in parser._actions  # noqa: SLF001 - argparse has no public list of its flags
+    )
 
 
 def _flags(parser: argparse.ArgumentParser) -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 from pydantic.fields import FieldInfo
 
 from llamasrv._options import as_text, checked, only
+from llamasrv.cli.spellings.llama_server_flags import FLAGS, Same
 from llamasrv.errors import RequestError
 
 T = TypeVar("T")
@@ -20,49 +21,50 @@ T = TypeVar("T")
 # Each of its keys is a flag of its own, where a command takes them.
 _WITHOUT_FLAG = ("defaults",)
 MODEL_HELP = "A GGUF file, a folder or a Hub repository, as org/repo or org/repo:Q4_K_M."
-# llama-server's flags for an option, and what its special values mean here. None is the default.
-_LLAMA_SERVER: dict[str, tuple[str, dict[str, str | None]]] = {
-    "model": ("-m -hf -hfr --hf-repo", {}),
-    "alias": ("-a", {}),
-    "n_ctx": ("-c --ctx-size", {"0": None}),
-    "n_gpu_layers": ("-ngl --gpu-layers", {"auto": None, "all": "-1", "-1": None}),
-    "n_threads": ("-t --threads", {"-1": None, "0": None}),
-    "n_parallel": ("-np --parallel", {"-1": None}),
-    "flash_attn": ("-fa", {"auto": None}),
-    "type_k": ("-ctk --cache-type-k", {}),
-    "type_v": ("-ctv --cache-type-v", {}),
-    "tensor_split": ("-ts", {}),
-    "draft": ("-md --model-draft", {}),
-    "temperature": ("--temp", {}),
-    "max_tokens": ("-n --n-predict", {"-1": None}),
-}
-
-
-class _JoinWithCommas(argparse.Action):
-    """Joins the values of a repeated flag with commas."""
-
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, f"{getattr(namespace, self.dest)},{values}" if self.dest in namespace else values)
-
-
-class _Switch(argparse.Action):
-    """Takes true or false, or nothing. A path or a prompt after it is a positional argument."""
-
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        if "words" in namespace and re.search(r"[/\\.\s]", values):
-            namespace.words, values = [*namespace.words, values], self.const
-        setattr(namespace, self.dest, values)
+# Parsed arguments have this attribute if an option was given under llama-server's name for it.
+SPELLED = "is_spelled_as_llama_server"
 
 
 class _Value(argparse.Action):
     """Stores a value. Under one of llama-server's flags, that program's special values are translated first."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        flags, special_values = _LLAMA_SERVER.get(self.dest, ("", {}))
-        if option_string in flags.split():
-            values = special_values.get(values, values)
+        if option_string in _aliases(self.dest):
+            setattr(namespace, SPELLED, True)
+        if option_string in FLAGS and isinstance(rule := FLAGS[option_string].rule, Same):
+            values = rule.special.get(values, values)
         if values is not None:
-            setattr(namespace, self.dest, values)
+            setattr(namespace, self.dest, self.combined(getattr(namespace, self.dest, None), values))
+
+    def combined(self, earlier: Any, value: str) -> Any:
+        """Return the option's value, given what it was before this flag."""
+        return value
+
+
+class _Append(_Value):
+    def combined(self, earlier: Any, value: str) -> Any:
+        return [*(earlier or ()), value]
+
+
+class _JoinWithCommas(_Value):
+    def combined(self, earlier: Any, value: str) -> Any:
+        return value if earlier is None else f"{earlier},{value}"
+
+
+class _Switch(_Value):
+    """Takes true or false, or nothing. A path or a prompt after it is a positional argument."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if "words" in namespace and re.search(r"[/\\.:\s]", values):
+            namespace.words, values = [*namespace.words, values], self.const
+        super().__call__(parser, namespace, values, option_string)
+
+
+@cache
+def _aliases(option: str) -> list[str]:
+    """Return llama-server's flags for an option, but for the one that is llamasrv's too."""
+    same = (spelling for spelling, (_, rule) in FLAGS.items() if isinstance(rule, Same) and rule.option == option)
+    return [spelling for spelling in same if spelling != f"--{option.replace('_', '-')}"]
 
 
 @cache
@@ -70,11 +72,11 @@ def _hints(kind: type) -> dict[str, Any]:
     return get_type_hints(kind, include_extras=True)
 
 
-def _action(annotation: Any) -> type[argparse.Action] | str:
+def _action(annotation: Any) -> type[argparse.Action]:
     """Return the argparse action for an option's type. Flags for dicts and for lists of strings can be repeated."""
     if get_origin(annotation) is dict:
         return _JoinWithCommas
-    return "append" if {str, list[str]} <= set(get_args(annotation)) else _Value
+    return _Append if {str, list[str]} <= set(get_args(annotation)) else _Value
 
 
 def add_flags(parser: argparse._ActionsContainer, kind: type, *, without: Container[str] = ()) -> None:
@@ -84,8 +86,8 @@ def add_flags(parser: argparse._ActionsContainer, kind: type, *, without: Contai
             continue
         field = FieldInfo.from_annotation(hint)
         default = f" Default: {field.default}." if field.default not in (None, "", [], {}) else ""
-        aliases = _LLAMA_SERVER.get(name, ("", {}))[0].split()
-        also = f" Also {aliases[0]}." if aliases else ""
+        aliases = _aliases(name)
+        also = f" Also {min(aliases, key=len)}." if aliases else ""
         is_switch = bool in (field.annotation, *get_args(field.annotation))
         settings: dict[str, Any] = {"dest": name, "action": _action(field.annotation), "default": argparse.SUPPRESS}
         switch: dict[str, Any] = {"action": _Switch, "nargs": "?", "const": "true"} if is_switch else {}
@@ -97,7 +99,7 @@ def add_flags(parser: argparse._ActionsContainer, kind: type, *, without: Contai
         )
         for alias in aliases:
             with suppress(argparse.ArgumentError):  # The command has a flag of its own by that name.
-                parser.add_argument(alias, **settings, help=argparse.SUPPRESS)
+                parser.add_argument(alias, **settings | switch, help=argparse.SUPPRESS)
 
 
 def add_words(parser: argparse.ArgumentParser, usage: str = "[MODEL]", about: str = MODEL_HELP) -> None:

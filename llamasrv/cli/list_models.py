@@ -1,9 +1,10 @@
-"""`llamasrv list`: the models in llamasrv's cache and in the Hub's."""
+"""`llamasrv list`: the models in llamasrv's cache, in the Hub's, and in Ollama's and LM Studio's folders."""
 
 from __future__ import annotations
 
 import argparse
 import json
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ from rich.filesize import decimal
 
 from llamasrv.cli.show import default_plan
 from llamasrv.errors import LlamasrvError
-from llamasrv.models import DEFAULT_MODEL
+from llamasrv.models import DEFAULT_MODEL, resolve
 from llamasrv.models.downloaded import converted_folders, downloaded_models
 from llamasrv.models.paths import models_dir
 from llamasrv.models.removal import checkpoint_files, total_bytes
+from llamasrv.models.stores import usual_models
 from llamasrv.native.runtime.gguf_header import file_bytes
 from llamasrv.profiling.documents import print_table
 
@@ -28,12 +30,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     downloaded = downloaded_models()
     paths = {model.name: model.path for model in downloaded} | {str(path): path for path in converted_folders()}
+    owners = {}
+    for owner, model in usual_models():
+        with suppress(LlamasrvError):
+            paths[model.name], owners[model.name] = resolve(model.location), owner
     models: list[dict[str, Any]] = [
         {
             "name": name,
             "bytes": file_bytes(path),
-            "fits": _fits(path),
-            "origin": "converted" if path.is_relative_to(models_dir()) else "downloaded",
+            "fits": _fits(name, path),
+            "origin": owners.get(name, "converted" if path.is_relative_to(models_dir()) else "downloaded"),
             "modified": datetime.fromtimestamp(path.stat().st_mtime).date().isoformat(),
             "path": str(path),
         }
@@ -53,8 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"The checkpoints that were converted take {decimal(size)} more. See `llamasrv rm --help`.")
 
 
-def _fits(path: Path) -> str:
+def _fits(name: str, path: Path) -> str:
     try:
-        return default_plan(path, with_projector=True).fits
+        return default_plan(name, path).fits
     except LlamasrvError:
         return "no"

@@ -17,8 +17,8 @@ from llamasrv._disk_store import DEFAULT_MIB
 from llamasrv._options import StrictDict
 from llamasrv.api import tracing
 from llamasrv.api.input.defaults import RequestDefaults
-from llamasrv.cli import legacy
 from llamasrv.cli.flags import add_flags, add_words, given_options
+from llamasrv.cli.spellings import llama_cpp_python, llama_server
 from llamasrv.compat.server import config_file_options
 from llamasrv.errors import RequestError
 from llamasrv.server import config
@@ -33,10 +33,12 @@ examples:
   llamasrv serve HuggingFaceTB/SmolLM3-3B:Q4_K_M    a model from the Hub
   llamasrv serve model.gguf -c 16384 -ngl 99        a file, with llama-server's flags
   llamasrv serve chat=a.gguf embed=b.gguf           several, each loaded on first use
+  llamasrv serve --models-dir ~/.ollama             all that Ollama has
   llamasrv serve --host 0.0.0.0 --api-key SECRET    for other machines"""
 # The sections of the help, with patterns of their options' names. The last takes whatever is left.
 _GROUPS = {
-    "model": "model alias n_ctx max_model_len chat_template tool_format mmproj image_hosts pooling *lora config",
+    "model": "model models_dir alias n_ctx max_model_len chat_template tool_format mmproj image_hosts pooling "
+    "*lora config",
     "network and access": "host port api_key isolate_keys cors_origins allowed_hosts root_path ssl_*",
     "speed and memory": "n_threads n_parallel n_batch draft max_rollback flash_attn type_? cache_* "
     "own_kernels mmap mlock repack",
@@ -74,7 +76,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
                 add_flags(group, kind, without=kind.__annotations__.keys() - {name})
     description = "For requests that leave them out. A model's own, in --config, come first."
     add_flags(parser.add_argument_group("request defaults", description), RequestDefaults)
-    legacy.configure(parser)
+    llama_cpp_python.configure(parser)
+    llama_server.configure(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -89,12 +92,15 @@ def server_options(arguments: argparse.Namespace) -> ServerOptions:
     """Return the options that the flags, the variables and the config file set together."""
     if arguments.words:
         arguments.model, arguments.words = [*arguments.words, *getattr(arguments, "model", [])], []
-    is_legacy = legacy.translate(arguments)
+    is_legacy, is_llama_server = llama_cpp_python.translate(arguments), llama_server.translate(arguments)
     path = given_options(arguments, _PathFlags).get("config")
     from_file = _read(path, "JSON" if is_legacy else "TOML") if path else {}
     given = {**given_options(arguments, ServerFlags), **given_options(arguments, RequestDefaults)}
     if is_legacy and not (given.get("api_key") or from_file.get("api_key")):
-        from_file["api_key"] = legacy.api_key()
+        from_file["api_key"] = llama_cpp_python.api_key()
+    # A llama-server command line must not silently lose its key.
+    if is_llama_server and not from_file.get("api_key"):
+        from_file["api_key"] = os.environ.get("LLAMA_API_KEY") or None
     options = config.merge_options({"cache_disk": DEFAULT_MIB, **from_file}, given)
     for name in ("LLAMASRV_API_KEY", "API_KEY")[: 1 + is_legacy]:
         if os.environ.get(name) == "" and not options["api_key"]:
@@ -121,6 +127,6 @@ def _traced(folder: Path, registry: ModelRegistry) -> AbstractContextManager[obj
     def recorded(name: str, llm: LLM) -> AbstractContextManager[object]:
         return tracing.record(llm.runtime, folder / tracing.subfolder_name(name) if registry.has_several else folder)
 
-    if all(model.embeds for model in registry.models):
+    if registry.models and all(model.embeds for model in registry.models):
         raise RequestError(f"--trace records generation, and {', '.join(registry.names)} generates no text.", "trace")
     return registry.observed(recorded)

@@ -15,13 +15,15 @@ from llamasrv import native
 from llamasrv._options import checked
 from llamasrv.api.capabilities import capabilities
 from llamasrv.errors import LlamasrvError
-from llamasrv.loading.files import find
+from llamasrv.loading.files import find, model_header
 from llamasrv.loading.memory import Machine
 from llamasrv.loading.options import LoadOptions
 from llamasrv.loading.plan import LoadPlan, plan
 from llamasrv.models import resolve
 from llamasrv.models.downloaded import versions_of
 from llamasrv.models.names import local_path, split_choice
+from llamasrv.models.projectors import find_projector, projector_beside
+from llamasrv.models.stores import stored_model
 from llamasrv.native.header import ModelKind, read_header
 from llamasrv.native.quantizer import file_type_name
 from llamasrv.native.runtime.gguf_header import file_bytes
@@ -35,14 +37,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    is_local = local_path(split_choice(arguments.model)[0]).exists()
-    path = resolve(arguments.model) if is_local else versions_of(arguments.model)[-1].path
+    name = arguments.model
+    is_local = stored_model(name) or local_path(split_choice(name)[0]).exists()
+    path = resolve(name) if is_local else versions_of(name)[-1].path
+    if stored_model(name):
+        model_header(name)  # This explains a file that only Ollama can run.
     try:
-        chosen, problem = default_plan(path, with_projector=not local_path(arguments.model).is_file()), None
+        chosen, problem = default_plan(name, path), None
     except LlamasrvError as error:
         chosen, problem = None, str(error)
     with native.Model(path, vocab_only=True) as model:
-        facts, metadata = _facts(model, chosen), model.metadata
+        facts, metadata = (
+            _facts(model, chosen, can_see=bool(_projector(name, path) or projector_beside(path))),
+            model.metadata,
+        )
     facts["problem"] = problem
     if arguments.json:
         print(json.dumps(facts | {"plan": chosen.document() if chosen else None, "metadata": metadata}, indent=1))
@@ -50,17 +58,17 @@ def run(arguments: argparse.Namespace) -> None:
     facts["size"] = decimal(facts["size"])
     facts["parameters"] = f"{facts['parameters'] / 1e6:,.0f} million"
     facts["capabilities"] = ", ".join(facts["capabilities"])
-    facts["sampling"] = ", ".join(f"{name}={value}" for name, value in facts["sampling"].items())
-    for name, value in facts.items():
+    facts["sampling"] = ", ".join(f"{key}={value}" for key, value in facts["sampling"].items())
+    for label, value in facts.items():
         if value:
-            print(f"{name.replace('_', ' '):18} {cell_text(value)}")
+            print(f"{label.replace('_', ' '):18} {cell_text(value)}")
     if chosen:
         print_plan(chosen.document())
 
 
-def default_plan(path: Path, *, with_projector: bool) -> LoadPlan:
+def default_plan(name: str, path: Path) -> LoadPlan:
     """Return the plan for a model with no options. Nothing is downloaded, so a projector counts only if it is there."""
-    options = checked(LoadOptions, {"mmproj": (with_projector and _projector(path)) or "none"})
+    options = checked(LoadOptions, {"mmproj": _projector(name, path) or "none"})
     files = find(path, options)
     return plan(files, {**options, "mmproj": None}, Machine.detect(options))
 
@@ -74,11 +82,14 @@ def print_plan(document: Mapping[str, Any]) -> None:
     print_table(("memory", "where", "MiB"), sizes, 2)
 
 
-def _projector(model: Path) -> Path | None:
-    return min(model.parent.glob("*mmproj*.gguf"), default=None)
+def _projector(name: str, model: Path) -> Path | None:
+    """Return the projector that loads with the model `name`, if it is on this machine."""
+    if stored_model(name) or local_path(split_choice(name)[0]).exists():
+        return find_projector(name, model, None)
+    return projector_beside(model)
 
 
-def _facts(model: native.Model, chosen: LoadPlan | None) -> dict[str, Any]:
+def _facts(model: native.Model, chosen: LoadPlan | None, *, can_see: bool) -> dict[str, Any]:
     header = read_header(path := model.path)
     generates = header.kind in (ModelKind.GENERATOR, ModelKind.DIFFUSION)
     others = ["drafting"] if header.kind is ModelKind.HEAD else ["embedding"]
@@ -91,7 +102,7 @@ def _facts(model: native.Model, chosen: LoadPlan | None) -> dict[str, Any]:
         "fits": chosen.fits if chosen else "no",
         "trained_context": header.n_ctx_train,
         "context_that_fits": chosen.max_model_len if chosen and header.kind is ModelKind.GENERATOR else None,
-        "capabilities": capabilities(model, model.chat_template or "", bool(_projector(path))) if generates else others,
+        "capabilities": capabilities(model, model.chat_template or "", can_see) if generates else others,
         "sampling": recommended_sampling(model.metadata),
         "licence": model.metadata.get("general.license"),
     }

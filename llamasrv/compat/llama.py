@@ -15,7 +15,7 @@ import numpy as np
 
 from llamasrv import Embedder, native
 from llamasrv.api.output.openai_format import Json, envelope
-from llamasrv.compat import calls
+from llamasrv.compat import caches, calls
 from llamasrv.compat.backend import Backend
 from llamasrv.compat.settings import (
     IGNORED_IN_PYTHON,
@@ -56,7 +56,6 @@ _MISSING_ATTRIBUTES = {
         ("eval", "sample", "generate", "scores", "eval_logits", "eval_tokens", "input_ids", "n_tokens", "ctx", "model"),
         "Write your own loop with llamasrv.native.",
     ),
-    "set_cache": "Prompt prefixes are cached without being asked.",
     "create_chat_completion_openai_v1": "Use create_chat_completion, or the openai package with `llamasrv serve`.",
 }
 
@@ -105,6 +104,8 @@ class Llama:
         if self._is_for_langchain:
             settings = {name: value for name, value in settings.items() if (name, value) not in _LANGCHAIN_DEFAULTS}
         settings = {name: value for name, value in settings.items() if name not in IGNORED_IN_PYTHON}
+        if caches.is_named(settings.get("draft_model"), caches.LlamaPromptLookupDecoding):
+            del settings["draft_model"]
         self._call_defaults = {"repeat_last_n": last_n_tokens_size, "lora": _ADAPTER if lora_path else None}
         options = load_options(settings, UNSUPPORTED_IN_PYTHON)
         if lora_path:
@@ -133,6 +134,14 @@ class Llama:
 
     def __setstate__(self, arguments: Json) -> None:
         Llama.__init__(self, **arguments)
+
+    def set_cache(self, cache: object) -> None:
+        """Prefixes are always cached in RAM. For a `LlamaDiskCache` the model loads again, with `cache_disk` set."""
+        mib = caches.disk_mib(cache)
+        if mib and isinstance(self._backend, Backend) and self._backend.options["cache_disk"] != mib:
+            arguments = {**self.__getstate__(), "cache_disk": mib}
+            self.close()
+            self.__setstate__(arguments)
 
     @classmethod
     def from_pretrained(

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from llamasrv.api.input.callbacks import LogitsProcessor, StoppingCriterion
+from llamasrv.compat.caches import LlamaDiskCache, LlamaPromptLookupDecoding, LlamaRAMCache
 from llamasrv.compat.callbacks import LogitsProcessorList, StoppingCriteriaList
 from llamasrv.compat.grammar import LlamaGrammar
 from llamasrv.compat.llama import Llama, LlamaTokenizer
@@ -19,7 +20,7 @@ from llamasrv.native import raw
 from llamasrv.native.runtime import logs
 
 PACKAGE = "llama_cpp"
-_SUBMODULES = ("llama", "llama_cpp", "llama_grammar", "llama_tokenizer")
+_SUBMODULES = ("llama", "llama_cache", "llama_cpp", "llama_grammar", "llama_speculative", "llama_tokenizer")
 _CLASSES = (Llama, LlamaGrammar, LlamaState, LlamaTokenizer, LogitsProcessorList, StoppingCriteriaList)
 _CALL_EARLIER = "Call llamasrv.compat.install() at the start of the program."
 
@@ -57,8 +58,9 @@ def _replacement() -> ModuleType:
     package = module_from_spec(ModuleSpec(PACKAGE, None, is_package=True))
     vars(package).update(
         {name: value for name, value in vars(raw).items() if name.startswith(("LLAMA_", "GGML_TYPE_"))},
-        **{kind.__name__: kind for kind in _CLASSES},
+        **{kind.__name__: kind for kind in (*_CLASSES, LlamaDiskCache, LlamaPromptLookupDecoding, LlamaRAMCache)},
         **dict.fromkeys(_SUBMODULES, package),
+        LlamaCache=LlamaRAMCache,
         LogitsProcessor=LogitsProcessor,
         StoppingCriteria=StoppingCriterion,
         __version__=raw.library.package_version,

@@ -16,25 +16,22 @@ from llamasrv.compat.settings import (
     validate_as,
 )
 from llamasrv.errors import RequestError
-from llamasrv.native.sampling.options import RANDOM_SEEDS
 
 _NETWORK = ("api_key", "root_path", "ssl_keyfile", "ssl_certfile")
 _RENAMED = {"model_alias": "alias", "lora_path": "default_lora"}
 _TOKENIZER = "The tokenizer in the GGUF is always used. For another template, give --chat-template."
 _UNSUPPORTED: UnsupportedOptions = {
     **UNSUPPORTED,
-    "seed": (-1, "Send seed with each request."),
     "last_n_tokens_size": (64, "Send repeat_last_n with each request."),
     "chat_template_kwargs": (None, "Send chat_template_kwargs with each request."),
     "vocab_only": (False, "Any server has /extras/tokenize; in Python, use llamasrv.native.Model(vocab_only=True)."),
     "hf_tokenizer_config_path": (None, _TOKENIZER),
     "hf_pretrained_model_name_or_path": (None, _TOKENIZER),
-    "cache_type": ("ram", "Prefixes are cached in memory: --cache-ram says how much."),
     "draft_model": ("prompt-lookup-decoding", "Prompt lookup is on by default. For a small model, use --draft."),
 }
-# Prefix caching is always on, draft length adapts, no request interrupts another, and embedding models are detected.
-_IGNORED = ("cache", "draft_model_num_pred_tokens", "interrupt_requests", "embedding")
-_SPECIAL_CASES = ("hf_model_repo_id", "cache_size", "disable_ping_events")
+# Both caches are on anyway, draft length adapts, no request interrupts another, and embedding models are detected.
+_IGNORED = ("cache", "cache_type", "draft_model_num_pred_tokens", "interrupt_requests", "embedding")
+_SPECIAL_CASES = ("seed", "hf_model_repo_id", "cache_size", "disable_ping_events")
 
 NAMES = (*RENAMED, *IGNORED, *_NETWORK, *_RENAMED, *_UNSUPPORTED, *_IGNORED, *_SPECIAL_CASES)
 _SERVER_SETTINGS = ("host", "port", *_NETWORK, "interrupt_requests", "disable_ping_events")
@@ -44,8 +41,6 @@ _MODEL_SETTINGS = ("model", *(name for name in NAMES if name not in _SERVER_SETT
 def server_options(given: Mapping[str, Any], model: str | None) -> dict[str, Any]:
     """Translate settings whose names are in `NAMES`. With a repository, `model` is a file name or pattern in it."""
     kept = {_RENAMED.get(name, name): value for name, value in given.items() if name not in _IGNORED}
-    if str(kept.get("seed")) in map(str, RANDOM_SEEDS):
-        del kept["seed"]
     options = load_options(kept, _UNSUPPORTED)
     if "," in validate_as("api_key", str, options.get("api_key", "")):
         raise RequestError("api_key holds a comma, which would make two keys of it. Choose another key.", "api_key")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llamasrv._options import split_commas
 from llamasrv.errors import ModelError, RequestError
@@ -15,8 +15,9 @@ from llamasrv.loading.options import LoadOptions, split_scale
 from llamasrv.models import resolve
 from llamasrv.models.downloaded import downloaded_models
 from llamasrv.models.early_exit import first_layers
-from llamasrv.models.names import resolve_adapter
 from llamasrv.models.projectors import find_projector
+from llamasrv.models.resolution import resolve_adapter
+from llamasrv.models.stores import manifest_of
 from llamasrv.native import raw
 from llamasrv.native.header import Header, ModelKind, read_header
 from llamasrv.native.runtime.gguf_header import file_bytes
@@ -64,7 +65,7 @@ class ModelFiles:
 def find(name: str | os.PathLike[str], options: LoadOptions, *, embeds: bool = False) -> ModelFiles:
     """Return the files of the model `name`. With `embeds` it is to make embeddings, whatever it was made for."""
     raw.library.load()  # A broken library should not come to light only after a long download.
-    header = read_header(resolve(name), options["override_kv"])
+    header = model_header(name, options["override_kv"])
     if header.kind is ModelKind.HEAD:
         advice = "Give it as draft, beside the model that it was made for."
         raise ModelError(f"{name} ({header.architecture}) is a draft head. {advice}")
@@ -76,6 +77,29 @@ def find(name: str | os.PathLike[str], options: LoadOptions, *, embeds: bool = F
     projector = find_projector(name, header.path, options["mmproj"])
     sizes = file_bytes(projector) if projector else 0, adapter_bytes
     return ModelFiles(header, header.kind, projector, *sizes, *_drafters(header, options["draft"]))
+
+
+def model_header(name: str | os.PathLike[str], override_kv: Mapping[str, Any] | None = None) -> Header:
+    """Return the header of the model `name`. If that is a file which only Ollama can run, the error names another."""
+    path = resolve(name)
+    try:
+        return read_header(path, override_kv)
+    except ModelError as error:
+        if override_kv or not (manifest := manifest_of(name)):
+            raise
+        raise ModelError(
+            f"llama.cpp cannot run Ollama's file of {manifest.name}. {manifest.hub_advice} ({error})"
+        ) from None
+
+
+def wants_drafter(path: Path) -> bool:
+    """Return whether a model is large enough to gain from a drafter, and `auto` finds none."""
+    if file_bytes(path) < MIN_TARGET_BYTES:
+        return False
+    with suppress(ModelError):
+        header = read_header(path)
+        return header.kind is ModelKind.GENERATOR and not (header.has_mtp or _pairable(header))
+    return False
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from llamasrv._options import did_you_mean
 from llamasrv.errors import ModelError
 from llamasrv.models import files
 from llamasrv.models.names import is_repository, split_choice
-from llamasrv.models.paths import hub_cache, models_dir, read_pointer, repository_dir, repository_of
+from llamasrv.models.paths import hub_cache, hub_folder, models_dir, read_pointer, repository_dir, repository_of
 from llamasrv.native.runtime.gguf_header import file_bytes
 
 
@@ -33,9 +33,9 @@ def downloaded_models() -> list[Downloaded]:
     return sorted({model.name: model for model in all_versions()}.values())
 
 
-def all_versions() -> list[Downloaded]:
-    """Return every version of every model in both caches, oldest first."""
-    return sorted((*_converted(), *_in_hub_cache()), key=lambda model: model.path.stat().st_mtime)
+def all_versions(repository: str = "*/*") -> list[Downloaded]:
+    """Return every version of every model in both caches, or of one repository, oldest first."""
+    return sorted((*_converted(repository), *_in_hub_cache(repository)), key=lambda model: model.path.stat().st_mtime)
 
 
 def converted_folders() -> list[Path]:
@@ -54,8 +54,11 @@ def versions_of(name: str) -> list[Downloaded]:
         model.name
         for model in versions
         if (model.repository.lower() == location.lower() or model.path in fetched)
-        and (choice or model.choice).lower() in (model.choice.lower(), model.path.name.lower())
+        and (choice or model.choice).lower()
+        in (model.choice.lower(), model.path.name.lower(), files.head_kind(model.choice))
     }
+    if choice is None:  # A draft head is meant only if it is named, or if the repository has nothing else here.
+        names = {name for name in names if not files.head_kind(name.partition(":")[2])} or names
     if not names:
         hint = did_you_mean(name, [model.name for model in versions] + [model.repository for model in versions])
         raise ModelError(f"{name} is not downloaded.{hint} `llamasrv list` shows what is.")
@@ -64,18 +67,19 @@ def versions_of(name: str) -> list[Downloaded]:
     return [model for model in versions if model.name in names]
 
 
-def _converted() -> Iterator[Downloaded]:
-    for path in models_dir().glob("hub/*/*/*.gguf"):
+def _converted(pattern: str) -> Iterator[Downloaded]:
+    for path in models_dir().glob(f"hub/{pattern}/*.gguf"):
         if files.models_among([path.name]):
             repository, choice = f"{path.parts[-3]}/{path.parts[-2]}", path.stem.rpartition("-")[2]
             yield Downloaded(repository, choice, path, file_bytes(path))
 
 
-def _in_hub_cache() -> Iterator[Downloaded]:
-    for snapshot in hub_cache().glob("models--*/snapshots/*/"):
+def _in_hub_cache(pattern: str) -> Iterator[Downloaded]:
+    for snapshot in hub_cache().glob(f"{hub_folder(pattern).name}/snapshots/*/"):
         repository = repository_of(snapshot.parts[-3])
-        names = files.models_among(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*"))
-        for name in names:
+        listing = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+        names = files.models_among(listing)
+        for name in (*names, *files.heads_among(listing)):
             if all((snapshot / shard).is_file() for shard in files.shard_names(name)):
                 quantization = files.quantization(name)
                 choice = quantization if quantization and files.matching(names, quantization) == [name] else name

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub
@@ -11,7 +11,7 @@ from huggingface_hub import constants, errors
 
 from llamasrv._cache import announce
 from llamasrv.errors import ModelError
-from llamasrv.models.paths import hub_folder
+from llamasrv.models.paths import CONVERTER_INPUTS, digest, hub_folder, receipt
 from llamasrv.models.sources import Folder, Source
 
 _LISTING_TIMEOUT_S = 30
@@ -22,26 +22,37 @@ class Repository:
     """One commit of a repository, so that a push during the download cannot mix two versions."""
 
     def __init__(self, name: str) -> None:
-        info = huggingface_hub.HfApi().model_info(name, timeout=_LISTING_TIMEOUT_S)
+        info = huggingface_hub.HfApi().model_info(name, timeout=_LISTING_TIMEOUT_S, files_metadata=True)
         self.name = name
-        self.files = sorted(file.rfilename for file in info.siblings or ())
+        listing = sorted(info.siblings or (), key=lambda file: file.rfilename)
+        self.files = [file.rfilename for file in listing]
+        self.sizes: Mapping[str, int] = {file.rfilename: file.size for file in listing if file.size}
+        # A change to the model card alone makes a new commit, but no new checkpoint.
+        inputs = [file for file in listing if file.rfilename.endswith(CONVERTER_INPUTS)]
+        self.checkpoint_version = digest([(file.rfilename, file.blob_id or info.sha) for file in inputs])
         # The Hub derives tags such as "base_model:quantized:org/name" from the model card.
         self.base_models = {tag.rpartition(":")[2].lower() for tag in info.tags or () if tag.startswith("base_model:")}
-        self._commit = info.sha
+        self.commit = info.sha
 
     def fetch(self, file: str) -> Path:
         """Return the local path of `file`, downloading it if it is not cached."""
         if file not in self.files:
             raise ModelError(f"{self.name} is incomplete: it lacks {file}. Use another repository of this model.")
         try:
-            cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._commit)
+            cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.commit)
             if isinstance(cached, str):
                 return Path(cached)
             if file.lower().endswith(_WEIGHTS):
                 announce(f"Downloading {self.name}/{file}")
-            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._commit))
+            known = {path.resolve() for path in hub_folder(self.name).glob("snapshots/**/*")}
+            path = Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.commit))
         except Exception as error:  # The client's HTTP library and its downloader share no base class.
             raise ModelError(_error_message(self.name, error, f"Cannot download {file} from {self.name}")) from error
+        if path.resolve() not in known:
+            with suppress(OSError):
+                receipt(path).parent.mkdir(parents=True, exist_ok=True)
+                receipt(path).touch()
+        return path
 
 
 @contextmanager

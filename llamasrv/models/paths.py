@@ -10,6 +10,7 @@ from llamasrv._cache import build_once, cache_dir
 
 # Increase this whenever the cache's layout changes, or the converter would write something else for the same input.
 CONVERTER_VERSION = 1
+CONVERTER_INPUTS = (".safetensors", ".json", ".jinja", ".bin", ".model")
 PROJECTOR = "mmproj-F16.gguf"
 """The file of a converted model's projector, beside the model."""
 
@@ -29,6 +30,11 @@ def hub_cache() -> Path:
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE)
+
+
+def hub_file(path: Path) -> str:
+    """Return the name that a file in the Hub's cache has in its repository."""
+    return "/".join(path.parts[len(path.parts) - path.parts[::-1].index("snapshots") + 1 :])
 
 
 def hub_repository(path: Path) -> str | None:
@@ -53,7 +59,17 @@ def read_pointer(pointer: Path) -> Path | None:
 
 def write_pointer(pointer: Path, download: Path | None) -> None:
     """Note where the Hub's client has put a download, so that later starts need no network."""
-    build_once(pointer, lambda scratch: scratch.write_bytes(os.fsencode(download or "")))
+    build_once(pointer, lambda scratch: scratch.write_bytes(os.fsencode(download or "")), lambda _: False)
+
+
+def version_file(converted: Path) -> Path:
+    """Return the file that says which version of a checkpoint `converted` was made from."""
+    return converted.with_suffix(".version")
+
+
+def receipt(download: Path) -> Path:
+    """Return the file that exists if llamasrv, and not another program, put `download` in the Hub's cache."""
+    return models_dir() / "receipts" / digest(download.resolve())
 
 
 def digest(value: object) -> str:

@@ -9,7 +9,8 @@ from llamasrv.errors import ModelError
 from llamasrv.models import files
 from llamasrv.models.downloaded import converted_folders, versions_of
 from llamasrv.models.names import local_path
-from llamasrv.models.paths import hub_folder, models_dir
+from llamasrv.models.paths import hub_cache, hub_folder, models_dir, receipt
+from llamasrv.models.stores import stored_model
 
 
 def files_of(name: str) -> tuple[list[Path], list[Path]]:
@@ -21,6 +22,8 @@ def files_of(name: str) -> tuple[list[Path], list[Path]]:
         return _with_projectors([path], path.parent), []
     if path.exists():
         raise ModelError(f"{path} is your own file or folder, and only what `llamasrv list` names is deleted.")
+    if stored := stored_model(name):
+        raise ModelError(f"{name} is in another program's store, where nothing is deleted: {stored.location}")
     versions = versions_of(name)
     shards = [model.path.with_name(shard) for model in versions for shard in files.shard_names(model.path.name)]
     repository, path = versions[0].repository, versions[0].path
@@ -33,6 +36,11 @@ def checkpoint_files(repository: str) -> list[Path]:
     """Return the weights, other than GGUFs, that the Hub's cache has of a repository."""
     patterns = "snapshots/*/*.safetensors", "snapshots/*/pytorch_model*.bin"
     return [file for pattern in patterns for file in hub_folder(repository).glob(pattern) if file.is_file()]
+
+
+def from_other_programs(paths: Iterable[Path]) -> list[Path]:
+    """Return those of `paths` that are in the Hub's cache, but are not known to be llamasrv's downloads."""
+    return [path for path in paths if path.is_relative_to(hub_cache()) and not receipt(path).exists()]
 
 
 def total_bytes(paths: Iterable[Path]) -> int:
@@ -49,6 +57,8 @@ def delete(paths: list[Path]) -> None:
         is_cached_blob = snapshots and blob.is_relative_to(snapshots.parents[1].resolve())
         if snapshots and is_cached_blob and not _is_linked(blob, snapshots.parents[1]):
             blob.unlink(missing_ok=True)
+        if not blob.exists():
+            receipt(blob).unlink(missing_ok=True)
 
 
 def _is_linked(blob: Path, hub_cache: Path) -> bool:
@@ -57,5 +67,5 @@ def _is_linked(blob: Path, hub_cache: Path) -> bool:
 
 def _with_projectors(model_files: list[Path], folder: Path) -> list[Path]:
     others = [path for path in folder.rglob("*.gguf") if path not in model_files and path.is_file()]
-    projectors = [path for path in others if "mmproj" in path.name.lower()]
+    projectors = [path for path in others if files.projectors_among([path.name])]
     return model_files if files.models_among(path.name for path in others) else model_files + projectors

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +19,8 @@ class Source(Protocol):
     name: str
     files: list[str]
     """Relative paths, with forward slashes."""
+    sizes: Mapping[str, int]
+    """The bytes of each file that would have to be downloaded."""
 
     def fetch(self, file: str) -> Path:
         """Return the local path of `file`, downloading it if needed."""
@@ -26,10 +29,11 @@ class Source(Protocol):
 class Folder:
     """A local folder as a `Source`."""
 
-    def __init__(self, root: Path, name: str | None = None) -> None:
+    def __init__(self, root: Path, name: str | None = None, depth: int = _FOLDER_DEPTH) -> None:
         self.root = root
         self.name = name or str(root)
-        self.files = sorted(_list(root, _FOLDER_DEPTH))
+        self.files = sorted(_list(root, depth))
+        self.sizes: Mapping[str, int] = {}
 
     def fetch(self, file: str) -> Path:
         path = self.root / file

@@ -99,7 +99,7 @@ def create_app(registry: ModelRegistry, options: ServerOptions) -> FastAPI:
     app = App(title="llamasrv", version=__version__, openapi_url=None, lifespan=_lifespan)
     app.state.registry, app.state.options = registry, options
     app.state.admission_limits = AdmissionLimits(options["max_queue"], registry.slots)
-    app.state.metrics = Metrics(registry.models)
+    app.state.metrics = Metrics(registry)
     app.state.executors, app.state.encoding_lock = create_executors(), asyncio.Lock()
     folder, mib = _disk_store.root() / _disk_store.RESPONSES, options["cache_disk"]
     app.state.responses = ResponseStore(disk=_disk_store.DiskStore(folder, mib << 20) if mib else None)

@@ -15,7 +15,8 @@ from llamasrv.api.input.defaults import RequestDefaults, with_defaults
 from llamasrv.api.options import gather_defaults
 from llamasrv.errors import RequestError
 from llamasrv.loading.files import DRAFT_KEYWORDS
-from llamasrv.models.names import is_repository
+from llamasrv.models.names import is_hub_name
+from llamasrv.models.stores import stored_model
 from llamasrv.server.settings import ModelConfig, ServerFlags, ServerOptions, checked_subset
 
 Table = dict[str, Any]
@@ -129,14 +130,14 @@ def _file_name(text: str) -> str:
 
 
 def _resolve_paths(table: Table, folder: Path) -> Table:
-    """Return `table` with its relative paths joined to `folder`. Hub repositories and URLs stay as they are."""
+    """Return `table` with its relative paths joined to `folder`. Names of models and URLs stay as they are."""
 
     def file(text: str) -> str:
         return str(folder / os.path.expanduser(_file_name(text)))  # noqa: PTH111 - Path.expanduser raises for an unknown user
 
     def weights(text: str) -> str:
         location = text.partition(":")[0]
-        is_remote = "://" in text or (is_repository(location) and not (folder / location).exists())
+        is_remote = "://" in text or ((is_hub_name(text) or stored_model(text)) and not (folder / location).exists())
         return text if is_remote else file(text)
 
     def draft(text: str) -> str:
@@ -144,6 +145,7 @@ def _resolve_paths(table: Table, folder: Path) -> Table:
 
     resolvers: dict[str, Any] = {
         "model": weights,
+        "models_dir": lambda given: file(given) if isinstance(given, str) else list(map(file, given)),
         "mmproj": lambda given: given if str(given).lower() == "none" else weights(str(given)),
         "draft": lambda spec: ",".join(map(draft, split_commas(spec))),
         "lora": lambda adapters: {name: weights(text) for name, text in adapters.items()},

@@ -16,6 +16,10 @@ from markdown_it.token import Token
 
 # CommonMark reads these as emphasis, and a model means them as they stand: 2**3, a*(b+c), __init__.
 _CODE_IN_PROSE = re.compile(r"(?<=[\w)\]])\*{1,2}(?=[\w(\[])|(?<!\w)__[a-z]+(?:_[a-z]+)*__", re.ASCII)
+# A model escapes little but these. Any other backslash is part of a path, a pattern or a formula.
+_ESCAPE = re.compile(r"\\[*_`|#~$]")
+_PATH = re.compile(r"(?<!\S)\W*[A-Za-z]:(?:\\\S*)?\Z|\\[^\W_]\S*\Z")
+_MAX_PATH = 260
 _TAGS = {
     *("p", "h1", "h2", "h3", "h4", "h5", "h6", "blockquote", "ul", "ol", "li", "pre", "hr", "br"),
     *("table", "thead", "tbody", "tr", "th", "td", "a", "code", "em", "strong", "s"),
@@ -43,6 +47,18 @@ def _keep_code_in_prose(state: StateInline, silent: bool) -> bool:
     return True
 
 
+def _keep_backslash(state: StateInline, silent: bool) -> bool:
+    at = state.pos
+    if state.src[at] != "\\":
+        return False
+    if _ESCAPE.match(state.src, at) and not _PATH.search(state.src, max(0, at - _MAX_PATH), at):
+        return False
+    if not silent:
+        state.pending += "\\"
+    state.pos += 1
+    return True
+
+
 def _keep_indentation(state: StateCore) -> None:
     """Make the page show unfenced code as it was written. It preserves white space in paragraphs."""
     for token in state.tokens:
@@ -60,6 +76,7 @@ def _image_as_link(_renderer: object, tokens: Sequence[Token], index: int, *_: o
 # The newline rule would strip the indentation of a paragraph's later lines.
 _parser = MarkdownIt("js-default").disable("newline")
 _parser.inline.ruler.before("emphasis", "code_in_prose", _keep_code_in_prose)
+_parser.inline.ruler.before("escape", "backslash", _keep_backslash)
 # A table asks the rules that can end a block quote whether each of its rows ends it.
 _parser.block.ruler.before("table", "limit", _limit_tokens, {"alt": ["blockquote"]})
 _parser.core.ruler.push("indentation", _keep_indentation)

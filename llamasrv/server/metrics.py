@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
@@ -17,6 +17,7 @@ from llamasrv.server.registry.entry import ModelEntry, UnloadReason
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
+from llamasrv.server.registry.model_registry import ModelRegistry
 
 BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 PHASES = ("admit", "plan", "draft", "decode", "sample", "text", "post")
@@ -141,12 +142,10 @@ class Metrics:
     With several models, every series has the label `model`, which is empty for a request that reached none.
     """
 
-    def __init__(self, models: Sequence[ModelEntry]) -> None:
-        self._models = {model.name: model for model in models}
-        self._counts = {name: ModelCounters() for name in self._models}
-        self._without_model = (
-            self._counts[models[0].name] if len(models) == 1 else self._counts.setdefault("", ModelCounters())
-        )
+    def __init__(self, registry: ModelRegistry) -> None:
+        self._registry = registry
+        self._counts = defaultdict[str, ModelCounters](ModelCounters)
+        self._without_model = self._counts["" if registry.has_several else registry.models[0].name]
 
     def counting_steps(self, name: str, llm: LLM) -> AbstractContextManager[None]:
         """Count the steps of `llm` for the duration of the block. This is an `Observer` for the registry."""
@@ -168,9 +167,10 @@ class Metrics:
         from prometheus_client import core
 
         families: dict[str, Any] = {}
-        for model in self._counts:
-            for name, description, value, labels in self._samples(model):
-                labels = {"model": model, **labels} if len(self._models) > 1 else labels
+        models = {model.name: model for model in self._registry.models}
+        for model in [*models, ""] if self._registry.has_several else models:
+            for name, description, value, labels in self._samples(self._counts[model], models.get(model)):
+                labels = {"model": model, **labels} if self._registry.has_several else labels
                 kind: Any = core.CounterMetricFamily if name.endswith("_total") else core.GaugeMetricFamily
                 sample: tuple[Any, ...] = (value,)
                 if isinstance(value, Histogram):
@@ -180,11 +180,10 @@ class Metrics:
                 families[name].add_metric(list(labels.values()), *sample)
         return families.values()
 
-    def _samples(self, name: str) -> Iterator[Sample]:
-        counts = self._counts[name]
+    def _samples(self, counts: ModelCounters, model: ModelEntry | None) -> Iterator[Sample]:
         for (route, status), count in counts.requests.items():
             yield Sample("requests_total", "Requests that ended.", count, {"route": route, "status": str(status)})
-        if model := self._models.get(name):
+        if model:
             yield Sample("request_seconds", "Time of a successful POST.", counts.request_seconds)
             yield from _load_samples(model)
             if model.embeds is False:

@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from typing import Any
 
 from llamasrv import LLM, Embedder, _disk_store
 from llamasrv._options import split_commas
@@ -44,7 +45,8 @@ def banner(registry: ModelRegistry, listener: socket.socket, options: ServerOpti
         ("model", name) if name == model.name else ("adapter", f"{name}, on {model.name}")
         for name, model in registry.names.items()
     ]
-    instance, all_settings = registry.models[0].instance, [model.spec.settings for model in registry.models]
+    instance = None if registry.has_several else registry.models[0].instance
+    all_settings: list[Any] = [model.spec.settings for model in registry.models] or [options]
     settings = instance.options if isinstance(instance, LLM) else all_settings[0]
     may_offload = any(one["n_gpu_layers"] != 0 for one in all_settings)
     local_gpus = machine.gpus() if may_offload and not instance else []
@@ -62,7 +64,7 @@ def banner(registry: ModelRegistry, listener: socket.socket, options: ServerOpti
             lines.append(("drafts", _describe_drafts(instance, all_settings[0]["draft"])))
             lines.append(("tools", instance.runtime.chat_format.describe_tools()))
     else:
-        lines.append(("loading", f"on first use, up to {min(len(registry.models), options['max_loaded'])} at once"))
+        lines.append(("loading", f"on first use, up to {options['max_loaded']} at once"))
     if most := max(one["cache_disk"] or 0 for one in (options, *all_settings)):
         lines.append(("disk", f"up to {most} MiB of encrypted prompts in {_disk_store.root()} (off: --cache-disk 0)"))
     heading = f"llamasrv is serving at {url}/v1 (chat: {url}/, reference: {url}/docs)"

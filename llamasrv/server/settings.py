@@ -86,6 +86,10 @@ class ServerFlags(ModelSettings, total=False):
             f"Default: {DEFAULT_MODEL}.",
         ),
     ]
+    models_dir: Annotated[
+        str | list[str] | None,
+        Field(default=None, description="Also serve every model in a tree of GGUFs, or in Ollama's store. Repeatable."),
+    ]
     alias: Annotated[
         Annotated[str, AfterValidator(as_text)] | None,
         Field(default=None, description="A single model's id in responses. Default: its name."),

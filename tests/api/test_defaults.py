@@ -77,7 +77,7 @@ def test_no_default_overrules_what_a_call_says_of_reasoning(defaults, given, exp
 
 @pytest.mark.parametrize(
     "defaults",
-    [{"temperature": -1}, {"seed": 1}, {"reasoning_effort": "lots"}],
+    [{"temperature": -1}, {"n": 2}, {"reasoning_effort": "lots"}],
 )
 def test_bad_defaults_are_refused_before_the_load(defaults):
     with pytest.raises(RequestError, match=f"defaults.{next(iter(defaults))}"):

@@ -33,7 +33,9 @@ def test_before_the_import(run):
         assert importlib.util.find_spec("llama_cpp") and llama_cpp.__version__
         llm = llama_cpp.Llama(model, n_threads=1, type_k=llama_cpp.GGML_TYPE_F32)
         assert llm("a", max_tokens=1)["usage"]["completion_tokens"] == 1
-        for line in ("from llama_cpp import LlamaRAMCache", "import llama_cpp.llama_chat_format"):
+        from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+        llama_cpp.Llama(model, draft_model=LlamaPromptLookupDecoding()).set_cache(llama_cpp.LlamaCache())
+        for line in ("from llama_cpp import llama_decode", "import llama_cpp.llama_chat_format"):
             with pytest.raises(ImportError, match="is not supported after llamasrv.compat.install"):
                 exec(line)
     """)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from llamasrv import LLM, native
+from llamasrv import LLM, _disk_store, native
 from llamasrv.chat import ChatFormat, PromptOptions
-from llamasrv.compat import Llama, LlamaGrammar
+from llamasrv.compat import Llama, LlamaDiskCache, LlamaGrammar, LlamaPromptLookupDecoding, LlamaRAMCache
 from llamasrv.compat.formats import TEMPLATES
 from llamasrv.errors import ClosedError, RequestError
 from tests.conftest import SMALL_MODEL
@@ -216,3 +216,15 @@ def test_chat_formats(upstream, name, vocabulary, prompt):
     with native.Model(upstream / "models" / f"ggml-vocab-{vocabulary}.gguf", vocab_only=True) as model:
         tokens = ChatFormat(model.vocab, TEMPLATES[name]).prepare(chat, PromptOptions()).tokens
         assert model.vocab.decode(tokens, special=True) == prompt
+
+
+def test_a_disk_cache_outlives_its_llama(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMASRV_CACHE_DIR", str(tmp_path))
+    llama = Llama(tiny(), n_ctx=1024, draft_model=LlamaPromptLookupDecoding(num_pred_tokens=2))
+    llama.set_cache(LlamaRAMCache())
+    with pytest.raises(RequestError, match="no cache of your own"):
+        llama.set_cache({})
+    llama.set_cache(LlamaDiskCache(capacity_bytes=2**26))
+    llama("abc" * 300, max_tokens=1)
+    llama.close()
+    assert _disk_store.entries(_disk_store.model_folder(tiny()))

@@ -1,23 +1,25 @@
 """The real Hub client against a small Hub on the loopback interface."""
 
 import hashlib
+import io
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from llamasrv._disk_store import DiskStore, model_folder
 from llamasrv.cli import main
 from llamasrv.errors import ModelError
-from llamasrv.models import resolve
+from llamasrv.models import resolve, updates
 from llamasrv.models.convert import upstream as converter
 from llamasrv.models.projectors import find_projector
+from llamasrv.native.devices import machine
 from tests.models.checkpoints import GGUF, as_bytes, checkpoint, save
 
-COMMIT = "c" * 40
 QUANTIZED = {
     "README.md": b"",
     "m-Q4_K_M.gguf": GGUF + b"4",
@@ -25,6 +27,14 @@ QUANTIZED = {
     "big/Q8_0/m-Q8_0-00001-of-00002.gguf": GGUF + b"1",
     "big/Q8_0/m-Q8_0-00002-of-00002.gguf": GGUF + b"2",
 }
+
+
+def sha1(data):
+    return hashlib.sha1(data, usedforsecurity=False).hexdigest()
+
+
+def commit_of(repository):
+    return sha1(b"".join(name.encode() + as_bytes(content) for name, content in repository.items()))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -36,13 +46,17 @@ class Handler(BaseHTTPRequestHandler):
         if name not in hub.repositories:
             self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/"):
-            siblings = [{"rfilename": file} for file in hub.repositories[name]]
-            self.reply(200, as_bytes({"id": name, "sha": COMMIT, "siblings": siblings, "tags": hub.tags.get(name)}), {})
+            siblings = [
+                {"rfilename": file, "size": len(as_bytes(content)), "blobId": sha1(as_bytes(content))}
+                for file, content in hub.repositories[name].items()
+            ]
+            commit = commit_of(hub.repositories[name])
+            self.reply(200, as_bytes({"id": name, "sha": commit, "siblings": siblings, "tags": hub.tags.get(name)}), {})
         elif name in hub.refusals:
             self.reply(403, b"", hub.refusals[name])
         else:
             body = as_bytes(hub.repositories[name][file])
-            self.reply(200, body, {"ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Repo-Commit": COMMIT})
+            self.reply(200, body, {"ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Repo-Commit": parts[3]})
 
     do_HEAD = do_GET
 
@@ -61,7 +75,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(cache, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repositories = {"org/m-GGUF": QUANTIZED, "org/tiny": checkpoint("BF16", shards=2)}
+        server.repositories = {"org/m-GGUF": dict(QUANTIZED), "org/tiny": checkpoint("BF16", shards=2)}
         server.requests, server.refusals, server.tags = [], {}, {}
         # The client reads HF_ENDPOINT and its other variables once, when imported.
         url = f"http://127.0.0.1:{server.server_port}"
@@ -84,7 +98,8 @@ def test_only_the_chosen_files_are_downloaded(hub, capsys):
     assert first.read_bytes() == GGUF + b"1"
     assert first.with_name("m-Q8_0-00002-of-00002.gguf").read_bytes() == GGUF + b"2"
     assert downloaded(hub) == {"m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"}
-    assert resolve("org/m-GGUF").name == "m-Q4_K_M.gguf"
+    assert resolve("org/m-GGUF") == first
+    assert resolve("org/m-GGUF:Q4_K_M") == resolve("org/m-GGUF") != first
     output = capsys.readouterr()
     assert "Downloading org/m-GGUF/m-Q4_K_M.gguf" in output.err
     assert not output.out
@@ -202,7 +217,8 @@ def test_a_gated_checkpoint_has_an_open_gguf_and_a_refused_gguf_has_a_checkpoint
     hub.refusals = {"org/tiny": {"X-Error-Code": "GatedRepo"}}
     assert resolve("org/tiny:Q4_K_M").name == "m-Q4_K_M.gguf"
     hub.refusals = {"org/tiny-GGUF": {}}
-    assert resolve("org/tiny").name == "tiny-Q8_0.gguf"
+    assert resolve("org/tiny").name == "m-Q4_K_M.gguf"
+    assert resolve("org/tiny:Q8_0").name == "tiny-Q8_0.gguf"
 
 
 def listed(capsys):
@@ -260,3 +276,87 @@ def test_rm_deletes_a_models_prompts_on_disk_and_no_others(hub):
         assert DiskStore(folder, 1000).write(b"secret", b"cells")
     assert main(["rm", "org/m-GGUF:Q8_0"]) == 0
     assert [folder.exists() for folder in folders] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("org/m-GGUF:latest", b"4"),
+        ("hf.co/org/m-GGUF:Q8_0", b"1"),
+        ("https://huggingface.co/org/m-GGUF/", b"4"),
+        ("https://huggingface.co/org/m-GGUF/tree/main", b"4"),
+        ("https://huggingface.co/org/m-GGUF/tree/main/big/Q8_0", b"1"),
+        ("https://huggingface.co/org/m-GGUF/blob/main/big/Q8_0/m-Q8_0-00002-of-00002.gguf", b"1"),
+        ("https://huggingface.co/org/m-GGUF/resolve/main/m%2Bx-APEX.gguf?download=true", b"a"),
+        ("https://huggingface.co/org/m-GGUF?show_file_info=m%2Bx-APEX.gguf", b"a"),
+        ("hf://org/m-GGUF/m+x-APEX.gguf", b"a"),
+        ("org/m-GGUF:apex", b"a"),
+        ("org/m-GGUF:mtp", b"h"),
+        ("org/m-GGUF:mtp-m-Q8_0.gguf", b"h"),
+    ],
+)
+def test_a_name_works_as_it_is_pasted(hub, name, content):
+    hub.repositories["org/m-GGUF"] |= {"m+x-APEX.gguf": GGUF + b"a", "mtp-m-Q8_0.gguf": GGUF + b"h"}
+    assert resolve(name).read_bytes() == GGUF + content
+
+
+def test_a_url_of_another_revision_is_refused(hub):
+    with pytest.raises(ModelError, match="revision v2"):
+        resolve("https://huggingface.co/org/m-GGUF/blob/v2/m-Q4_K_M.gguf")
+
+
+@pytest.mark.parametrize(
+    ("memory", "chosen", "fits"),
+    [(9000, "UD-Q4_K_XL", True), (520, "IQ4_XS", True), (400, "UD-IQ2_M", True), (100, "UD-IQ2_M", False)],
+)
+def test_with_no_tag_the_best_that_fits_is_downloaded(hub, monkeypatch, capsys, memory, chosen, fits):
+    sizes = {"BF16": 1600, "IQ4_XS": 400, "UD-Q4_K_XL": 450, "UD-IQ2_M": 250}
+    hub.repositories["org/u-GGUF"] = {f"u-{kind}.gguf": GGUF.ljust(size) for kind, size in sizes.items()}
+    monkeypatch.setattr(machine, "total_memory", lambda: memory)
+    assert resolve("org/u-GGUF").name == f"u-{chosen}.gguf"
+    assert ("will not fit" not in capsys.readouterr().err.partition("Downloading")[0]) == fits
+
+
+def test_pull_follows_a_changed_repository_and_nothing_else_does(hub, tmp_path, monkeypatch):
+    names = ("org/m-GGUF", "org/m-GGUF:Q4_K_M", "org/tiny")
+    *_, converted = map(resolve, names)
+    before = converted.stat().st_ino
+    hub.repositories["org/m-GGUF"]["m-Q4_K_M.gguf"] = GGUF + b"new"
+    hub.repositories["org/tiny"]["README.md"] = b"Only words have changed."
+    assert resolve(names[0]).read_bytes() == GGUF + b"4"
+    assert [main(["pull", name]) for name in (names[0], names[2])] == [0, 0]
+    assert {resolve(name).read_bytes() for name in names[:2]} == {GGUF + b"new"}
+    assert len(list((tmp_path / "downloads").rglob("m-Q4_K_M.gguf"))) == 1
+    assert converted.stat().st_ino == before
+    old = converted.read_bytes()
+    hub.repositories["org/tiny"]["config.json"] |= {"rope_theta": 777.0}
+    assert main(["pull", "org/tiny"]) == 0
+    assert resolve("org/tiny").read_bytes() != old
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert [main(["pull", name]) for name in names] == [0, 0, 0]
+
+
+def test_pull_knows_a_head_or_a_small_sibling(hub):
+    for name in ("org/Qwen3-30B-A3B-GGUF", "org/Qwen3-0.6B-GGUF", "org/Other-8B-GGUF"):
+        hub.repositories[name] = QUANTIZED
+    hub.repositories["org/m-GGUF"] |= {"eagle3-m-F16.gguf": GGUF, "eagle3-m-Q8_0.gguf": GGUF}
+    offers = {
+        "org/m-GGUF": "org/m-GGUF:eagle3-m-Q8_0.gguf",
+        "org/Qwen3-30B-A3B-GGUF": "org/Qwen3-0.6B-GGUF",
+        "org/Qwen3-0.6B-GGUF": None,
+        "org/Other-8B-GGUF": None,
+    }
+    assert {name: updates.drafter_for(name, resolve(name)) for name in offers} == offers
+    assert resolve(offers["org/m-GGUF"]).name == "eagle3-m-Q8_0.gguf"
+    assert main(["rm", "org/m-GGUF:eagle3"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "typed", "is_kept"), [([], None, 1), ([], "n", 1), ([], "y", 0), (["--yes"], None, 0)]
+)
+def test_rm_asks_about_another_programs_download(hub, monkeypatch, flags, typed, is_kept):
+    hf_hub_download("org/m-GGUF", "m-Q4_K_M.gguf", revision=commit_of(QUANTIZED))
+    path = resolve("org/m-GGUF:Q4_K_M")
+    monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+    sys.stdin.isatty = lambda: typed is not None
+    assert (main(["rm", "org/m-GGUF", *flags]), path.exists()) == (2 * is_kept, is_kept)

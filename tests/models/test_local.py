@@ -137,3 +137,22 @@ def test_every_listed_model_can_be_chosen_by_its_name(listing):
     assert not any("mmproj" in name or "00002-of" in name for name in models)
     for name in models:
         assert files.choose(models, name.upper(), "source") == name
+
+
+@pytest.mark.parametrize(
+    ("listing", "expected"),
+    [
+        ("a-Q4_0 a-Q8_0 mmproj-Q8_0 mmproj-F16", "mmproj-F16"),
+        ("llava-7b-Q4_0 mmproj-model-f16", "mmproj-model-f16"),
+        ("text-Q4_0 vision-Q4_0 mmproj-vision-F16", None),
+        ("one-Q4_0 two-Q4_0 mmproj-F16", None),
+        ("one-Q4_0 two-Q4_0 mmproj-two-F16 one.mmproj-Q8_0", "one.mmproj-Q8_0"),
+        ("qwen-8b-Q4_0 qwen-8b-vl-Q4_0 mmproj-qwen-8b-vl-F16", None),
+        ("one-tuned-Q4_0 two-Q4_0 mmproj-one-F16", "mmproj-one-F16"),
+        ("Q8_0/a-Q8_0 a-Q4_0 mmproj-F16", "mmproj-F16"),
+        ("x/m-Q4_0 y/m-Q4_0 y/mmproj-F16", None),
+    ],
+)
+def test_a_projector_belongs_to_its_own_model(listing, expected):
+    names = [f"{name}.gguf" for name in listing.split()]
+    assert files.projector_of(names[0], names) == (expected and f"{expected}.gguf")

@@ -120,7 +120,7 @@ def test_a_server_on_every_address_takes_the_names_of_a_private_network(llm):
 
 
 def test_a_model_name_is_only_a_name(url, model_path, monkeypatch):
-    monkeypatch.setattr("llamasrv.server.registry.specs.resolve", pytest.fail)
+    monkeypatch.setattr("llamasrv.loading.files.resolve", pytest.fail)
     for name in (str(model_path), "some/repository"):
         assert httpx.post(f"{url}/v1/completions", json=BODY | {"model": name}).json()["model"] == "test/model"
     chat = {"messages": [{"role": "user", "content": "Hi"}], "chat_template": str(model_path)}

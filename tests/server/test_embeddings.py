@@ -82,6 +82,9 @@ def test_bad_input_is_a_400_that_names_the_field(embedding_url, fields, param, c
 def test_rerank_puts_the_best_first(rerank_url):
     body = {"query": "Where is Oslo?", "documents": [TEXTS[0], {"text": TEXTS[1]}, TEXTS[2]]}
     every = httpx.post(rerank_url, json=body).json()["results"]
+    assert httpx.post(rerank_url, json={**body, "top_n": 0}).json()["results"] == []
+    tei = httpx.post(rerank_url, json={"query": body["query"], "texts": body["documents"]}).json()
+    assert tei == [{"index": one["index"], "score": pytest.approx(one["relevance_score"], abs=0.1)} for one in every]
     (best,) = httpx.post(rerank_url, json={**body, "top_n": 1, "return_documents": True}).json()["results"]
     scores = [result["relevance_score"] for result in every]
     assert (len(scores), scores) == (3, sorted(scores, reverse=True))

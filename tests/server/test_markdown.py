@@ -18,6 +18,8 @@ MARKS = ["*", "**", "_", "`", "\n", "  ", "> ", "- ", "1. ", "# ", "[", "]", "<i
         "a_b_c, __init__ and __name__, f(*args, **kwargs)",
         "def f(x):\n    if x:\n\treturn 1",
         "[a](javascript:b)",
+        r"C:\Users\me\.ssh, C:\_new\#1\*.txt and \\host\share\$x",
+        r"\d+\.\d+ and \(x\)",
     ],
 )
 def test_code_in_prose_stays_as_written(text):
@@ -32,6 +34,7 @@ def test_code_in_prose_stays_as_written(text):
             "<p><strong>a</strong> <em>b</em>, <strong>c d</strong>, 日<strong>本</strong>語</p>",
         ),
         ("if a:\n    b\n\n    c", '<p>if a:    b</p><pre tabindex="0"><code>    c</code></pre>'),
+        (r"\*a\* snake\_case\_name", "<p>*a* snake_case_name</p>"),
         ("3. a\r\n4. c", '<ol start="3"><li><p>a</p></li><li><p>c</p></li></ol>'),
         ("```c\n# <i>", '<pre tabindex="0"><code># &lt;i&gt;</code></pre>'),
         ("a|\n-|\n1|", "<table><thead><tr><th>a</th></tr></thead><tbody><tr><td>1</td></tr></tbody></table>"),

@@ -8,7 +8,7 @@ import pytest
 
 from llamasrv import Embedder
 from tests.server.scripted import scripted_server, tool_call
-from tests.support.servers import serving
+from tests.support.servers import eventually, hosting, serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"options": {"temperature": 0, "num_predict": 8}, "stream": False}
@@ -80,7 +80,7 @@ def test_what_is_not_followed_is_reported_or_refused_in_ollamas_format(http):
         ("generate", {"prompt": "a", "context": [1, 2]}, 400, "context must be"),
         ("generate", {"prompt": "a", "suffix": "b"}, 400, "fill-in-the-middle"),
         ("chat", {"messages": HELLO, "options": {"temperature": "hot"}}, 400, "temperature"),
-        ("pull", {"model": "a"}, 501, "--model"),
+        ("push", {"model": "a"}, 501, "--model"),
     ]:
         response = http.post(f"/api/{path}", json=body)
         assert (response.status_code, words in response.json()["error"]) == (status, True), response.text
@@ -94,8 +94,39 @@ def test_embeddings_are_those_of_the_python_api_and_need_the_key(tiny_embedder):
             assert post(http, "embed", input="a " * 100_000)["prompt_eval_count"] == embedder.n_ctx
             raw = post(http, "embeddings", prompt="a")["embedding"]
             assert np.allclose(raw, embedder.embed("a", normalize=False), atol=1e-3)
+            assert len(post(http, "embeddings", prompt="a " * 100_000, truncate=True)["embedding"]) == len(raw)
             [row] = http.post("/embedding", json={"content": "a"}).json()
             assert np.allclose(row["embedding"], rows[:1], atol=1e-3)
         for path in ("/api/embed", "/api/chat", "/completion", "/tokenize", "/chat/completions"):
             assert httpx.post(url + path, json={}).status_code == 401
         assert [httpx.get(url + path).status_code for path in ("/api/tags", "/props", "/models")] == [401] * 3
+
+
+def test_a_program_finds_the_server_and_a_browser_the_page(http):
+    assert http.get("/").text == "Ollama is running"
+    assert "<title>" in http.get("/", headers={"accept": "text/html,*/*"}).text
+    form = {"content-type": "application/x-www-form-urlencoded"}
+    for agent, status in [("Mozilla/5.0 (Windows NT) WindowsPowerShell/5.1", 200), ("Mozilla/5.0 Firefox/9", 400)]:
+        assert http.post("/api/show", content="{}", headers=form | {"user-agent": agent}).status_code == status
+
+
+def test_listed_names_work_everywhere_and_keep_alive_decides_when_a_model_unloads(tiny):
+    with hosting(model=[f"One={tiny()}", f"two={tiny(seed=1)}"], n_ctx=256) as registry:
+        http, one = httpx.Client(base_url=registry.url, timeout=None), registry.names["One"]
+        body = {"model": "one:latest", "messages": HELLO, "max_tokens": 1}
+        assert http.post("/v1/chat/completions", json=body).json()["model"] == "One"
+        assert http.get("/v1/models/One:latest").json()["meta"]["n_ctx"] == 256
+        assert post(http, "pull", model="one", stream=True) == [{"status": "success"}]
+        assert http.post("/api/pull", json={"model": "three"}).status_code == 404
+
+        for given, seconds in [("1h30m", 5400), (90, 90), ("1.5m", 90), (-1, float("inf")), ("-1m", float("inf"))]:
+            assert post(http, "generate", model="one", keep_alive=given)["done_reason"] == "load"
+            assert one.idle_seconds == seconds
+        assert http.post("/api/generate", json={"model": "one", "keep_alive": "soon"}).status_code == 400
+        assert post(http, "generate", model="one", keep_alive=0)["done_reason"] == "unload"
+        assert not one.instance
+        for soon in (0, "300ms"):
+            assert post(http, "chat", model="one", messages=HELLO, keep_alive=soon, **GREEDY)["eval_count"]
+            eventually(lambda: not one.instance)
+        assert (one.loads, one.idle_seconds) == (3, 600)
+        http.close()

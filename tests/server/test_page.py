@@ -200,9 +200,9 @@ def test_nothing_is_forgotten_for_a_message_that_is_too_long_by_itself(page, sho
     answered(page, "First")
     page.get_by_label("Message").fill("word " * 300)
     page.keyboard.press("Enter")
-    press(page, "Forget the oldest messages")
     expect(page.get_by_role("alert")).to_contain_text("too long")
     page.get_by_label("Message").fill("")
+    expect(page.locator("#notice")).to_be_hidden()
     answered(page, "Second")
     assert texts(bodies[-1]) == ["First", "ok", "Second"]
 
@@ -279,8 +279,13 @@ def test_the_model_can_be_chosen_and_has_its_own_stats(page, tiny):
         expect(ask(page, "Hello").locator(".text")).to_have_text("hi")
         expect(page.locator("#figures")).to_contain_text("KV cache in use")
         assert (bodies[0]["model"], page.evaluate("document.body.scrollWidth")) == (odd, 360)
+        press(page, "Chats")
+        press(page, "New chat")
         page.get_by_label("Model").select_option("a")
         expect(page.locator("#figures")).to_contain_text("not loaded")
+        press(page, "Chats")
+        page.get_by_role("link", name="Hello").click()
+        expect(page.get_by_label("Model")).to_have_value(odd)
 
 
 @pytest.mark.slow
@@ -295,3 +300,132 @@ def test_a_phone_needs_no_sideways_scrolling(page, url):
     expect(page.get_by_label("System prompt")).to_be_in_viewport()
     page.get_by_role("button", name="Chats").click()
     expect(page.get_by_role("link", name="long")).to_be_in_viewport(ratio=1)
+
+
+def hold(page):
+    """Keeps the page's requests from the server. Returns their routes, for the test to finish."""
+    routes = []
+    page.route("**/v1/chat/completions", lambda route: routes.append(route))
+    return routes
+
+
+def release(route, text):
+    route.continue_(post_data=json.dumps(route.request.post_data_json | {"choices": [text]}))
+
+
+@pytest.mark.slow
+def test_two_tabs_lose_neither_message(page, short_url):
+    held = hold(page)
+    page.goto(short_url)
+    with page.expect_request("**/v1/chat/completions"):
+        ask(page, "One")
+    other = page.context.new_page()
+    steer(other, choices=["second"])
+    other.goto(page.url)
+    expect(other.locator(".user")).to_have_text(["One"])
+    answered(other, "Two")
+    release(held[0], "first")
+    for tab in (page, other):
+        expect(tab.locator(".text")).to_have_text(["first", "second"])
+    page.reload()
+    expect(page.locator(".user, .text")).to_have_text(["One", "first", "Two", "second"])
+
+
+@pytest.mark.slow
+def test_a_crash_before_the_first_token_keeps_the_question(page, short_url):
+    page.route("**/v1/chat/completions", lambda route: route.abort(), times=1)
+    page.goto(short_url)
+    expect(ask(page, "One")).to_contain_text("Interrupted")
+    expect(page.locator("#notice")).to_be_hidden()
+    page.reload()
+    steer(page, choices=["ok"])
+    press(page, "Retry")
+    expect(page.locator(".user, .text")).to_have_text(["One", "ok"])
+
+
+@pytest.mark.slow
+def test_an_early_retry_keeps_the_later_turns(page, short_url):
+    steer(page, choices=["old"])
+    page.goto(short_url)
+    for question in ("One", "Two"):
+        answered(page, question)
+    steer(page, choices=["new"])
+    page.get_by_role("button", name="Retry").first.click()
+    expect(page.locator(".user, .text")).to_have_text(["One", "new"])
+    expect(page.locator(".assistant")).to_have_attribute("aria-busy", "false")
+    page.reload()
+    press(page, "Previous version")
+    expect(page.locator(".user, .text")).to_have_text(["One", "old", "Two", "old"])
+
+
+@pytest.mark.slow
+def test_settings_and_an_unsent_message_survive_a_reload(page, short_url):
+    page.goto(short_url)
+    page.get_by_label("Temperature").fill("0.25")
+    page.get_by_label("Message").fill("Not yet")
+    expect(page.locator("nav a")).to_have_text(["Not yet"])
+    page.reload()
+    expect(page.get_by_label("Temperature")).to_have_value("0.25")
+    expect(page.get_by_label("Message")).to_have_value("Not yet")
+    page.get_by_label("Message").fill("")
+    press(page, "New chat")
+    expect(page.locator("nav a")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_a_reply_goes_on_while_another_chat_is_open(page, short_url):
+    held = hold(page)
+    page.goto(short_url)
+    with page.expect_request("**/v1/chat/completions"):
+        ask(page, "One")
+    press(page, "New chat")
+    expect(page.locator("article")).to_have_count(0)
+    release(held[0], "whole")
+    page.get_by_role("link", name="One").click()
+    expect(page.locator(".text")).to_have_text("whole")
+
+
+@pytest.mark.slow
+def test_a_slow_click_copies_code_while_the_reply_streams(page, url):
+    steer(page, grammar='root ::= "```\\ncode\\n```\\n" [a-z \\n]{2000,}')
+    page.goto(url)
+    reply = ask(page, "Go")
+    expect(reply.locator("svg")).to_be_visible()
+    reply.get_by_role("button", name="Copy the code").click(delay=1500)
+    assert page.evaluate("navigator.clipboard.readText()") == "code"
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_enter_starts_a_line_on_a_phone(browser, short_url):
+    with browser.new_context(is_mobile=True, has_touch=True) as context:
+        (page := context.new_page()).goto(short_url)
+        page.get_by_label("Message").focus()
+        ask(page, "One")
+        expect(page.get_by_label("Message")).to_have_value("One\n")
+
+
+@pytest.mark.slow
+def test_chats_of_version_1_open_whole(page, short_url):
+    question = {"role": "user", "images": []}
+    reply = {"role": "assistant", "reasoning": "", "arrivals": [5], "isPending": False, "model": "test/model"}
+    messages = [kind | {"content": text} for kind, text in zip([question, reply] * 2, "abcd", strict=True)]
+    chat = {"id": "x", "title": "a", "updated": 1, "settings": {"top_k": 3}, "messages": messages, "forgotten": 2}
+    page.goto(f"{short_url}/health")
+    page.evaluate(
+        """(chat) => new Promise((resolve) => {
+            const opening = indexedDB.open("llamasrv", 1);
+            opening.onupgradeneeded = () => {
+                const store = opening.result.createObjectStore("conversations", { keyPath: "id" });
+                store.createIndex("list", ["updated", "title"]);
+                store.put(chat);
+            };
+            opening.onsuccess = () => resolve(opening.result.close());
+        })""",
+        chat,
+    )
+    bodies = steer(page, choices=["f"])
+    page.goto(f"{short_url}/#x")
+    expect(page.locator(".user, .text")).to_have_text(list("abcd"))
+    answered(page, "e")
+    assert (texts(bodies[0]), bodies[0]["top_k"]) == (list("cde"), 3)

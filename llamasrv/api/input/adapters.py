@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from llamasrv import native
 from llamasrv.errors import RequestError
 from llamasrv.loading.options import split_scale
-from llamasrv.models.names import resolve_adapter
+from llamasrv.models.resolution import resolve_adapter
 from llamasrv.native.lora import Adapter, load_adapter
 
 MAX_SCALE = 100
+# The name of the adapter that is part of a model, as in Ollama's store. It is on for requests that name no other.
+OWN_ADAPTER = ""
 
 
 class Adapters:
@@ -25,6 +27,8 @@ class Adapters:
 
     def choose(self, name: str | None, scale: float | None) -> Adapter | None:
         """Return the adapter that a request names, at its scale, or None for the base model."""
+        if name is None and OWN_ADAPTER in self._loaded:
+            name = OWN_ADAPTER
         if name is None:
             if scale is not None:
                 raise RequestError("lora_scale is given, but no adapter is chosen.", "lora_scale")

@@ -14,7 +14,7 @@ from llamasrv import chat
 from llamasrv._options import as_text, from_json
 from llamasrv.chat.prompt.effort import Effort
 from llamasrv.errors import RequestError
-from llamasrv.native.sampling.options import SamplerChainOptions
+from llamasrv.native.sampling.options import SamplerChainOptions, Seed
 
 logger = logging.getLogger("llamasrv")
 
@@ -26,8 +26,10 @@ _REASONING_OFF = {"reasoning_effort": "none", "reasoning_budget": 0, "enable_thi
 
 
 class RequestDefaults(SamplerChainOptions, total=False):
-    """The options that may have a default. A seed may not: seeded requests give up most of the prefix cache."""
+    """The options that may have a default."""
 
+    seed: Seed
+    stop: Annotated[str | list[str] | None, Field(default=None, description="A stop string. Repeat it for several.")]
     max_tokens: Annotated[
         int | None, Field(default=None, ge=1, description="The most output tokens. Default: until the context is full.")
     ]

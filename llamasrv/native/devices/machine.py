@@ -102,6 +102,15 @@ def available_memory() -> int:
     return int(max(0, available))
 
 
+def total_memory() -> int:
+    """Return the bytes of RAM, within a container's limit, and of the GPUs that have their own."""
+    limits = [
+        one for folder in _cgroup_folders() for one in _read_numbers(folder, "memory.max", "memory.limit_in_bytes")
+    ]
+    cards = sum(card.total_bytes for card in preferred(gpus()) if not card.shares_ram)
+    return int(min([psutil.virtual_memory().total, *limits])) + cards
+
+
 def gpu(address: int) -> Gpu:
     """Describe one of ggml's devices, with its current free memory."""
     props = raw.ggml_backend_dev_props()

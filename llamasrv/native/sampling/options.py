@@ -18,6 +18,11 @@ Window = Annotated[int, Field(ge=-1, le=INT32_MAX)]
 RANDOM_SEEDS = (-1, raw.LLAMA_DEFAULT_SEED)
 # Low enough to forbid a token, yet finite, so that a grammar which allows nothing else can still end.
 BANNED_BIAS = -1e9
+Seed = Annotated[
+    int | None,
+    Field(default=None, ge=-(2**63), lt=2**64, description="Default, and with -1: fresh entropy."),
+    AfterValidator(lambda seed: None if seed in RANDOM_SEEDS else seed),
+]
 
 
 class SamplerChainOptions(StrictDict, total=False):
@@ -64,11 +69,7 @@ class SamplingOptions(SamplerChainOptions, total=False):
         dict[int, Annotated[float, Field(ge=BANNED_BIAS, le=-BANNED_BIAS)]],
         Field(default={}, description="Added to logits, by token."),
     ]
-    seed: Annotated[
-        int | None,
-        Field(default=None, ge=-(2**63), lt=2**64, description="Default, and with -1: fresh entropy."),
-        AfterValidator(lambda seed: None if seed in RANDOM_SEEDS else seed),
-    ]
+    seed: Seed
 
 
 _METADATA_NAMES = {"temp": "temperature", "penalty_last_n": "repeat_last_n", "penalty_repeat": "repeat_penalty"}

@@ -120,7 +120,8 @@ class AnyContentTypeRoute(APIRoute):
 
 def _may_be_browser(headers: Headers) -> bool:
     # Old browsers post forms without the first two, but no page can change its User-Agent without a preflight.
-    return "origin" in headers or "sec-fetch-site" in headers or "Mozilla/" in headers.get("user-agent", "")
+    agent = headers.get("user-agent", "")
+    return "origin" in headers or "sec-fetch-site" in headers or ("Mozilla/" in agent and "PowerShell/" not in agent)
 
 
 class CrossOriginGuard:

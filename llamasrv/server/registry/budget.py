@@ -15,14 +15,13 @@ from llamasrv.server.registry.specs import ModelSpec
 
 
 class Budget:
-    """The memory that `n_models` models share.
+    """The memory that several models share.
 
     It does its own accounting besides asking the system, which counts memory-mapped weights and unfilled caches as
     free.
     """
 
-    def __init__(self, n_models: int) -> None:
-        self._n_models = n_models
+    def __init__(self) -> None:
         self._total = MemorySize()
         self._most_by_device: dict[str, int] = {}
         """The most that each GPU has had free, which is what it has with none of these models."""
@@ -45,7 +44,7 @@ class Budget:
         gpu = min(free.gpu, self._total.gpu - sum(part.gpu for part in held))
         return MemorySize(max(0, need.ram - max(0, ram)), max(0, need.gpu - max(0, gpu)))
 
-    def plan(self, model: ModelSpec) -> LoadPlan:
+    def plan(self, model: ModelSpec, n_models: int) -> LoadPlan:
         """Plan for an equal share of the machine without its models, so that the order of loads does not matter.
 
         It downloads or converts the model if need be.
@@ -55,4 +54,4 @@ class Budget:
         files, now = find(model.settings["model"], options, embeds=embeds), Machine.detect(options)
         self.free()
         free = tuple(self._most_by_device.get(gpu.device, gpu.free_bytes) for gpu in now.placement.devices)
-        return plan(files, options, replace(now, ram=self._total.ram, free=free), 1 / self._n_models)
+        return plan(files, options, replace(now, ram=self._total.ram, free=free), 1 / n_models)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import logging
+import math
 import threading
 import time
 from collections import Counter
@@ -40,7 +41,7 @@ class ModelEntry:
     model.
     """
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, on_release: Callable[[ModelEntry], None]) -> None:
         self.spec = spec
         self.name = spec.name
         self.instance: LLM | Embedder | None = None
@@ -52,7 +53,9 @@ class ModelEntry:
         """The number of requests that use it or wait for it."""
         self.key_indexes: set[int] = set()
         """The API keys that have asked for it since it was last unloaded."""
-        self.on_release: Callable[[], None] = lambda: None
+        self.keep_alive: float | None = None
+        """The idle seconds before it unloads, if a request has said. They hold until it is unloaded."""
+        self._on_release = on_release
         self.last_used = time.monotonic()
         self.footprint: MemorySize | None = None
         """The memory reserved for it, from before a load until after the unload."""
@@ -79,16 +82,20 @@ class ModelEntry:
 
     @property
     def max_length(self) -> int | None:
-        """The context length, if it is known. An `n_ctx` shared by all models may exceed an embedding model's."""
-        is_n_ctx_certain = self.embeds is False or "n_ctx" in self.spec.own
+        """The context length, if it is known. An `n_ctx` may exceed what an embedding model can take."""
         settings = self.spec.settings
-        limit = (None if self.embeds else settings["max_model_len"]) or settings["n_ctx"]
-        return self.n_ctx or (limit if is_n_ctx_certain or "max_model_len" in self.spec.own else None)
+        is_certain = self.embeds is False or (self.embeds is None and "max_model_len" in self.spec.own)
+        return self.n_ctx or (settings["max_model_len"] or settings["n_ctx"] if is_certain else None)
 
     @property
     def slots(self) -> int:
         """How many sequences it can run at once."""
         return engine.limits.n_seq if (engine := self.engine) else 1
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long it stays loaded without a request."""
+        return (self.spec.settings["idle_timeout"] or math.inf) if self.keep_alive is None else self.keep_alive
 
     @property
     def is_idle(self) -> bool:
@@ -105,7 +112,7 @@ class ModelEntry:
         """Drop one request's reference."""
         self.ref_count -= 1
         self.last_used = time.monotonic()
-        self.on_release()
+        self._on_release(self)
 
     def run_in_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         """Run `work` on the model's own thread, after any earlier work."""
@@ -145,6 +152,7 @@ class ModelEntry:
         logger.info("Unloading %s: %s.", self.name, _WHY[reason])
         self.unloads[reason] += 1
         self.key_indexes.clear()
+        self.keep_alive = None
         self.unloading = self.run_in_thread(self._free_and_collect, self._detach())
         self.unloading.add_done_callback(on_unloaded)
 
@@ -162,7 +170,7 @@ class ModelEntry:
 
     def stop_observing(self, observer: Observer) -> None:
         with self._observers_lock:
-            self._observers.pop(observer).close()
+            self._observers.pop(observer, ExitStack()).close()
 
     def close(self) -> None:
         """Free the model. Waits for a load in progress, as nothing can interrupt one."""

@@ -42,16 +42,24 @@ class _LoadFailure(NamedTuple):
 class Loader:
     """Decides which models are in memory. Only the event loop uses it."""
 
-    def __init__(self, models: Sequence[ModelEntry], options: ServerOptions) -> None:
+    def __init__(self, models: Sequence[ModelEntry], options: ServerOptions, *, has_several: bool) -> None:
         self._models = models
         self._max_loaded = options["max_loaded"]
         self._load_wait = options["load_wait"]
-        self._budget = Budget(min(len(models), self._max_loaded)) if len(models) > 1 else None
+        self._budget = Budget() if has_several else None
         self._loads: dict[ModelEntry, asyncio.Task[_LoadFailure | None]] = {}
         self._failures: dict[ModelEntry, _LoadFailure] = {}
         self._released = asyncio.Event()
-        for model in models:
-            model.on_release = self._released.set
+
+    def on_release(self, model: ModelEntry) -> None:
+        """Note that a request has finished with `model`."""
+        self._released.set()
+        if model.keep_alive == 0:
+            self.unload_unless_busy(model)
+
+    def has_pending(self, model: ModelEntry) -> bool:
+        """Return whether `model` is loaded, loading, unloading or awaited."""
+        return bool(model.instance or model.ref_count or model.unloading or model in self._loads)
 
     async def ensure_loaded(self, model: ModelEntry) -> LLM | Embedder:
         """Return the model's instance, loading it if need be, or raise a 503.
@@ -78,7 +86,7 @@ class Loader:
     def unload_idle(self) -> None:
         """Unload the models that are past their idle timeout, and evict one if RAM has run low."""
         for model in self._idle():
-            if 0 < (model.spec.settings["idle_timeout"] or 0) <= time.monotonic() - model.last_used:
+            if model.idle_seconds <= time.monotonic() - model.last_used:
                 self._unload(model, "idle")
         # Other programs may have grown. The last model stays, or one that barely fits would load for every request.
         loaded = [model for model in self._models if model.instance]
@@ -119,7 +127,8 @@ class Loader:
         try:
             plan = None
             if self._budget:
-                plan = await model.run_in_thread(self._budget.plan, model.spec)
+                n_models = min(len(self._models), self._max_loaded)
+                plan = await model.run_in_thread(self._budget.plan, model.spec, n_models)
                 model.embeds = plan.files.kind is ModelKind.EMBEDDER
                 if failure := await self._reserve(self._budget, model, plan.need):
                     return failure

@@ -10,14 +10,18 @@ from typing import Any
 
 from llamasrv._options import as_text, checked, only, split_commas
 from llamasrv.api.input.defaults import with_defaults
+from llamasrv.api.input.manifests import with_manifest
 from llamasrv.api.input.templates import read_template
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import ModelError, RequestError
+from llamasrv.loading.files import model_header
 from llamasrv.loading.options import split_scale
-from llamasrv.models import DEFAULT_MODEL, files, resolve
-from llamasrv.models.names import is_repository, local_path, split_choice
+from llamasrv.models import DEFAULT_MODEL
+from llamasrv.models.names import is_hub_name, local_path, split_choice
+from llamasrv.models.resolution import local_file
+from llamasrv.models.stores import models_in
 from llamasrv.native.devices.placement import Placement
-from llamasrv.native.header import Header, ModelKind, read_header
+from llamasrv.native.header import Header, ModelKind
 from llamasrv.native.weights import ModelOptions
 from llamasrv.server.settings import ModelConfig, ServerOptions, checked_subset
 
@@ -36,7 +40,6 @@ class ModelSpec:
     settings: ModelConfig
     own: frozenset[str]
     """The settings that were given for this model alone."""
-    is_one_of_several: bool
 
     @property
     def adapters(self) -> dict[str, str]:
@@ -54,13 +57,16 @@ class ModelSpec:
 
     def keywords(self) -> tuple[bool, dict[str, Any]]:
         """Return whether it embeds, and the keywords of its `Embedder` or `LLM`. This may download the model."""
-        header = read_header(resolve(self.settings["model"]), self.settings["override_kv"])
+        header = model_header(self.settings["model"], self.settings["override_kv"])
         if not self.embeds(header):
-            return False, {**only(LLMOptions, self.settings), "lora": self.adapters}
+            return False, dict(
+                with_manifest(self.settings["model"], {**only(LLMOptions, self.settings), "lora": self.adapters})
+            )
         self.check_as_embedder()
-        # A batch size and a context length that are given for every model are meant for those that generate.
+        # A batch size that is given for every model is meant for those that generate.
         options = {name: self.settings.get(name) for name in (*EMBEDDER_OPTIONS, *self.own & {"n_batch"})}
-        if (n_ctx := self.settings["n_ctx"]) and self.is_one_of_several and "n_ctx" not in self.own:
+        # llama-server and Ollama also cap it, and so their users' settings are often above the trained length.
+        if n_ctx := self.settings["n_ctx"]:
             options["n_ctx"] = min(n_ctx, header.n_ctx_train)
         return True, options
 
@@ -74,34 +80,53 @@ class ModelSpec:
 
 
 def model_specs(options: ServerOptions) -> list[ModelSpec]:
-    """Return the specs of all the models.
+    """Return the specs of the models that are named, as against those in `models_dir`.
 
     Those of `model` come first. One that `models` has too takes its other settings from there.
     """
-    given = list(_parse_model_flag(options["model"] or ([] if options["models"] else DEFAULT_MODEL)))
+    given = list(
+        _parse_model_flag(options["model"] or ([] if options["models"] or options["models_dir"] else DEFAULT_MODEL))
+    )
     _refuse_duplicates([name for name, _ in given])
     tables: dict[str, Mapping[str, Any]] = {
         name: {**options["models"].get(name, {}), "model": location} for name, location in given
     }
     tables |= {name: table for name, table in options["models"].items() if name not in tables}
-    shared: dict[str, Any] = {**only(ModelConfig, options)}
-    if shared["idle_timeout"] is None:
-        shared["idle_timeout"] = DEFAULT_IDLE_TIMEOUT if len(tables) > 1 else 0
-    if len(tables) > 1:
+    if is_one_of_several := len(tables) > 1 or bool(options["models_dir"]):
         _refuse_single_model_flags(options)
-    models = []
-    for name, table in tables.items():
-        own = checked_subset(ModelConfig, table, f"models.{name}.")
-        defaults = with_defaults(own.get("defaults", {}), shared["defaults"])
-        settings = checked(ModelConfig, {**shared, **own, "defaults": defaults})
-        models.append(ModelSpec(options["alias"] or name, settings, frozenset(own), len(tables) > 1))
+    models = [_spec(name, table, options, is_one_of_several=is_one_of_several) for name, table in tables.items()]
     all_names = [name for model in models for name in (model.name, *model.settings["lora"])]
     _refuse_duplicates(all_names)
-    if invalid := [name for name in all_names if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable())]:
+    if invalid := [name for name in all_names if not _is_valid(name)]:
         raise RequestError(
             f"{invalid[0][:80]!r} cannot name a model: use 1 to {MAX_NAME_CHARACTERS} visible characters."
         )
     return models
+
+
+def folder_specs(options: ServerOptions) -> list[ModelSpec]:
+    """Return the specs of the models that `models_dir` has now. Raises `OSError` if a folder cannot be read."""
+    given, specs = options["models_dir"] or [], []
+    for folder in [given] if isinstance(given, str) else given:
+        for name, location, projector in models_in(local_path(folder)):
+            table = {"model": str(location), "mmproj": None if options["mmproj"] else projector}
+            if _is_valid(name):
+                specs.append(_spec(name, table, options, is_one_of_several=True))
+    return specs
+
+
+def _spec(name: str, table: Mapping[str, Any], options: ServerOptions, *, is_one_of_several: bool) -> ModelSpec:
+    shared: dict[str, Any] = {**only(ModelConfig, options)}
+    if shared["idle_timeout"] is None:
+        shared["idle_timeout"] = DEFAULT_IDLE_TIMEOUT * is_one_of_several
+    own = checked_subset(ModelConfig, table, f"models.{name}.")
+    defaults = with_defaults(own.get("defaults", {}), shared["defaults"])
+    settings = checked(ModelConfig, {**shared, **own, "defaults": defaults})
+    return ModelSpec(options["alias"] or name, settings, frozenset(own))
+
+
+def _is_valid(name: str) -> bool:
+    return 0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable()
 
 
 def check_sources(model: ModelSpec) -> Path | None:
@@ -111,14 +136,10 @@ def check_sources(model: ModelSpec) -> Path | None:
     projector = str(model.settings["mmproj"] or "none")
     projectors = [] if projector.lower() == "none" else [projector]
     for text in [model.settings["model"], *model.adapter_files, *projectors]:
-        path = _path(text)
-        if path.is_file():
-            files.checked(path)
-        elif not path.exists() and not is_repository(text.partition(":")[0]):
+        if not (local_file(text) or (path := _path(text)).exists() or is_hub_name(text)):
             advice = "Check the path, or name a Hub repository: org/repo."
             raise ModelError(f"There is no file or folder at {path}, which the model {model.name} needs. {advice}")
-    path = _path(model.settings["model"])
-    return files.checked(path) if path.is_file() else None
+    return local_file(model.settings["model"])
 
 
 def _path(text: str) -> Path:
@@ -138,10 +159,11 @@ def _parse_model_flag(given: str | list[str]) -> Iterator[tuple[str, str]]:
         is_whole = "," not in text or _exists(text) or _exists(text.partition("=")[2] or text)
         for item in [text] if is_whole else split_commas(text):
             name, equals, location = map(str.strip, item.partition("="))
-            if not equals or item.startswith(("/", "./", "../", "~")) or _exists(item):
+            if not equals or item.startswith(("/", "./", "../", "~")) or "://" in name or _exists(item):
                 # Name a file without its directories, which clients should not see.
                 path, location = local_path(item), item
                 name = path.name if item and (_exists(item) or Path(item).is_absolute()) else item
+                name = ":".join(filter(None, split_choice(item))) if "://" in item else name
             if not (name and location):
                 raise RequestError(f"--model takes MODEL or NAME=MODEL, not {item!r}.", "model")
             yield as_text(name), location

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import cache
 from importlib.resources import files
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 
 router = APIRouter(include_in_schema=False)
 
-_SCRIPTS = ("page", "dom", "panels", "server", "status", "store", "transcript")
+_SCRIPTS = ("page", "chat", "compose", "dom", "panels", "server", "status", "store", "transcript")
 _FILES = {"page.css": "text/css"} | {f"{name}.js": "text/javascript" for name in _SCRIPTS}
 _HEADERS = {
     # Should a model's text ever become markup, it could still run nothing and send nothing anywhere.
@@ -25,10 +25,13 @@ def _read(name: str) -> bytes:
     return files("llamasrv.server").joinpath("static", name).read_bytes()
 
 
-# Ollama's clients find out whether the server is up with HEAD.
 @router.api_route("/", methods=["GET", "HEAD"])
-async def page() -> Response:
-    return Response(_read("index.html"), headers=_HEADERS, media_type="text/html")
+async def page(request: Request) -> Response:
+    headers = _HEADERS | {"Vary": "Accept"}
+    if "text/html" not in request.headers.get("accept", ""):
+        # Ollama's apps look for these words to find out whether the server is up.
+        return Response("Ollama is running", headers=headers, media_type="text/plain")
+    return Response(_read("index.html"), headers=headers, media_type="text/html")
 
 
 @router.get("/static/{name}")

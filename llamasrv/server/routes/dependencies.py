@@ -33,7 +33,7 @@ class Overrides(TypedDict):
 
 async def llm_for(request: Request, body: Mapping[str, Any]) -> tuple[str, LLM, Overrides]:
     """Return the model id to report, the loaded `LLM`, and the options that every call to it must pass."""
-    name, model = _acquire(request, body)
+    name, model = await _acquire(request, body)
     instance = None if model.embeds else await _loaded(request, model)
     if not isinstance(instance, LLM):
         raise RequestError(f"{name} makes embeddings or ranks texts, and cannot generate text.", "model")
@@ -52,7 +52,7 @@ def _check_stop_tokens(tokens: list[int], ending: frozenset[int]) -> None:
 
 async def embedder(request: Request, body: Mapping[str, Any]) -> tuple[str, Embedder]:
     """Return the model id to report, and the loaded `Embedder`."""
-    name, model = _acquire(request, body)
+    name, model = await _acquire(request, body)
     instance = None if model.embeds is False else await _loaded(request, model)
     if not isinstance(instance, Embedder):
         advice = "Serve an embedding or reranking model, or this one with --pooling."
@@ -63,12 +63,12 @@ async def embedder(request: Request, body: Mapping[str, Any]) -> tuple[str, Embe
 
 async def vocabulary(request: Request, body: Mapping[str, Any]) -> native.Vocab:
     """Return the vocabulary of the model, which may be of either kind."""
-    return (await _loaded(request, _acquire(request, body)[1])).model.vocab
+    return (await _loaded(request, (await _acquire(request, body))[1])).model.vocab
 
 
-def _acquire(request: Request, body: Mapping[str, Any]) -> tuple[str, ModelEntry]:
+async def _acquire(request: Request, body: Mapping[str, Any]) -> tuple[str, ModelEntry]:
     """Look up the model that `body` names, and keep it from being unloaded until the response has ended."""
-    name, model = registry(request).find(body.get("model"))
+    name, model = await registry(request).find(body.get("model"))
     if not model.instance and may_be_embedded(request):
         raise HTTPException(403, f"{name} is not loaded, and a link or an image on another site may not load it.")
     request_context(request).acquire_model(name, model)

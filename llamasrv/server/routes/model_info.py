@@ -14,8 +14,9 @@ from llamasrv import LLM, native
 from llamasrv.api.capabilities import capabilities
 from llamasrv.api.input.templates import read_template
 from llamasrv.errors import LlamasrvError
-from llamasrv.models.names import local_path
 from llamasrv.models.projectors import find_projector
+from llamasrv.models.resolution import local_file
+from llamasrv.native.header import ModelKind, read_header
 from llamasrv.native.runtime.gguf_header import file_bytes
 from llamasrv.server.registry.entry import ModelEntry
 
@@ -49,16 +50,19 @@ async def model_info(model: ModelEntry) -> ModelInfo | None:
         settings: Mapping[str, Any] = model.spec.settings
         if isinstance(instance, LLM):
             settings = {**instance.options, "model": instance.name}
-        path = instance.model.path if instance else local_path(settings["model"])
+        path = instance.model.path if instance else None
         # On the model's own thread, reading the header would wait for a load or a download.
-        info = await asyncio.to_thread(_read, path, settings, embeds=bool(model.embeds)) or info
+        info = await asyncio.to_thread(_read, path, settings, embeds=model.embeds) or info
         if info:
             _known[model] = loads, info
     return info
 
 
-def _read(path: Path, settings: Mapping[str, Any], *, embeds: bool) -> ModelInfo | None:
+def _read(path: Path | None, settings: Mapping[str, Any], *, embeds: bool | None) -> ModelInfo | None:
     try:
+        if not (path := path or local_file(settings["model"])):
+            return None
+        embeds = read_header(path).kind is ModelKind.EMBEDDER if embeds is None else embeds
         with native.Model(path, vocab_only=True) as model:
             template = "" if embeds else read_template(settings["chat_template"]) or model.chat_template or ""
             can_see = not embeds and takes_images(settings["model"], path, settings["mmproj"])

@@ -24,13 +24,15 @@ class ModelBody(StrictDict, total=False):
 async def list_models(request: Request) -> Response:
     """Every model and LoRA adapter. Listing them loads none."""
     models = registry(request)
+    await models.refresh()
     return json_response({"object": "list", "data": list(map(models.card, models.names))})
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
     """A server with one model and no adapters answers to any name."""
-    return json_response(registry(request).card(name))
+    models = registry(request)
+    return json_response(models.card((await models.find(name))[0]))
 
 
 @router.post("/models/load", openapi_extra=documented(ModelBody))
@@ -44,7 +46,7 @@ async def load_model(request: Request) -> Response:
 async def unload_model(request: Request) -> Response:
     """Free a model's memory. The next request for it loads it again. A model that is in use gives a 409."""
     body, models = await read_body(request, ModelBody), registry(request)
-    name, model = models.find(body.get("model"))
+    name, model = await models.find(body.get("model"))
     if models.is_borrowed:
         raise HTTPException(409, f"{name} belongs to the program that runs this server, and cannot be unloaded.")
     if has_isolated_keys(request) and model.key_indexes - {request.state.key_index}:

@@ -12,6 +12,18 @@ export function button(label, onclick, properties = {}) {
   return element("button", [label], { type: "button", onclick, ...properties });
 }
 
+// Makes the children of `node` like those of `wanted`. Those that stay keep their focus, selection and handlers.
+export function patch(node, wanted) {
+  const children = [...wanted.childNodes];
+  for (const extra of [...node.childNodes].slice(children.length)) extra.remove();
+  children.forEach((child, index) => {
+    const old = node.childNodes[index];
+    if (!old) node.append(child);
+    else if (!old.cloneNode().isEqualNode(child.cloneNode())) old.replaceWith(child);
+    else if (old.nodeName !== "BUTTON") patch(old, child);
+  });
+}
+
 // A button that copies what `text()` returns.
 export function copyButton(label, text, properties = {}) {
   const copy = () => {

@@ -1,64 +1,79 @@
-// The open conversation: sending, editing and retrying its messages, its settings, and the list of the others.
+// The open chat: sending, editing and retrying its messages, its settings, and the list of the others.
 
+import { ABANDONED_MS, Chat, newId, titleOf } from "./chat.js";
+import { isBlank, watchBox, write, written } from "./compose.js";
 import { $, button, element } from "./dom.js";
-import { chatChunks } from "./server.js";
-import { contextLength, model, watchServer } from "./status.js";
+import { chatChunks, countTokens } from "./server.js";
+import { contextLength, model, wantModel, watchServer } from "./status.js";
 import * as store from "./store.js";
-import { notify, showConversation, submitOnEnter } from "./transcript.js";
+import { notify, showConversation } from "./transcript.js";
 
 const SAVE_MS = 1000;
-const TITLE_LENGTH = 80;
 const CONTEXT_FULL = "The conversation has filled the model's context.";
+const OLD_TAB = "Chats cannot be opened or saved until you reload or close this page in its other tabs.";
 
-let conversation = newConversation({});
-let attached = [];
-let running = null;
+// The chats in which this tab is writing a reply, by id. They go on while another is open.
+const answering = new Map();
+let chat = new Chat(newId(), {});
+let recheck;
 
-// `forgotten` counts the first messages, which are shown but no longer sent.
-function newConversation(settings) {
-  const id = crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
-  return { id, title: "", updated: 0, settings: { ...settings }, messages: [], forgotten: 0 };
-}
+const actions = {
+  edit: (question, content) => answer(before(question), { ...question, content }),
+  retry: (reply) => answer(before(reply)),
+  versions: (message) => chat.versions(message),
+  choose: (message) => (saving(chat.choose(message)), clearNotice(), show()),
+};
+
+const before = (message) => chat.path.slice(0, chat.path.indexOf(message));
+// A reply's `forgotten` counts the first messages, which are shown but were not sent.
+const forgottenIn = (messages) => messages.findLast((message) => message.role === "assistant")?.forgotten ?? 0;
 
 function show() {
-  showConversation(conversation, {
-    edit: (question, content) => answer(before(question), { ...question, content }),
-    retry: (reply) => answer(before(reply)),
-  });
+  const { path, running } = chat;
+  showConversation(path, forgottenIn(path), actions);
+  $("stop").hidden = !running;
+  $("send").ariaDisabled = String(Boolean(running));
+  document.body.classList.toggle("running", Boolean(running));
+  clearTimeout(recheck);
+  if (!running && path.some((message) => message.isPending)) recheck = setTimeout(reload, ABANDONED_MS);
 }
 
-function before(message) {
-  return conversation.messages.slice(0, conversation.messages.indexOf(message));
+// Any notice but that of an outage is about what the user has just changed.
+function clearNotice() {
+  if ($("notice").dataset.code !== "unreachable") notify();
 }
 
-async function save(changed) {
-  const [first] = changed.messages;
-  Object.assign(changed, { title: first?.content.trim().slice(0, TITLE_LENGTH) || "Image", updated: Date.now() });
-  if (changed === conversation) history.replaceState(null, "", first ? `#${changed.id}` : location.pathname);
+async function saving(...writes) {
   try {
-    await (first && !changed.isDeleted ? store.save(changed) : store.remove(changed.id));
+    await Promise.all(writes);
+    if ($("notice").dataset.code === "unsaved") notify();
     await showList();
   } catch (error) {
-    notify(`This browser could not save the chat: ${error.message}`);
+    notify(`This browser could not save the chat: ${error.message}`, {}, "unsaved");
   }
 }
 
-function request({ messages, forgotten, settings: { system, ...sampling } }) {
+function saveBox() {
+  const draft = written();
+  history.replaceState(null, "", `#${chat.id}`);
+  saving(chat.messages.length || chat.create(titleOf(draft)), store.saveDraft(chat.id, isBlank(draft) ? null : draft));
+}
+
+function request({ settings: { system, ...sampling }, model }, messages) {
   const parts = ({ content, images }) => [
     ...images.map((url) => ({ type: "image_url", image_url: { url } })),
     { type: "text", text: content },
   ];
   const sent = messages
-    .slice(forgotten)
     .filter((message) => message.role === "user" || message.content)
     .map((message) => ({ role: message.role, content: message.images?.length ? parts(message) : message.content }));
   return { model, ...sampling, messages: [...(system ? [{ role: "system", content: system }] : []), ...sent] };
 }
 
 // Streams a reply into `reply`, and returns whether it ended because the context is full.
-async function receive(asked, reply, signal) {
-  const [body, start] = [request(asked), performance.now()];
-  let [finishReason, saved] = [null, start];
+async function receive(body, reply, signal) {
+  const start = performance.now();
+  let finishReason = null;
   for await (const chunk of chatChunks({ ...body, return_progress: true }, signal)) {
     const { delta, finish_reason } = chunk.choices[0];
     if (delta.content || delta.reasoning_content) reply.arrivals.push(Math.round(performance.now() - start));
@@ -66,144 +81,134 @@ async function receive(asked, reply, signal) {
     reply.reasoning += delta.reasoning_content ?? "";
     Object.assign(reply, { model: chunk.model, timings: chunk.timings, progress: chunk.prompt_progress });
     finishReason = finish_reason;
-    if (performance.now() - saved > SAVE_MS) {
-      saved = performance.now();
-      save(asked);
-    }
   }
   if (finishReason !== "length") return false;
   const { cache_n, prompt_n, predicted_n } = reply.timings;
-  const isFull = cache_n + prompt_n + predicted_n >= contextLength();
+  const isFull = cache_n + prompt_n + predicted_n >= contextLength(reply.model);
   reply.ending = isFull ? "The context is full" : "Cut at the token limit";
   return isFull;
 }
 
-// Replaces the conversation with `earlier`, a new `question` if there is one, and the model's reply.
-async function answer(earlier, question, forgotten = conversation.forgotten) {
-  if (running) return;
-  const asked = conversation;
-  const original = { messages: asked.messages, forgotten: asked.forgotten };
-  const reply = { role: "assistant", content: "", reasoning: "", arrivals: [], isPending: true };
-  asked.messages = [...earlier, ...(question ? [question] : []), reply];
-  asked.forgotten = Math.min(forgotten, asked.messages.length - 2);
-  const { signal } = setRunning(new AbortController());
+// Starts a branch after `earlier`, with a new `question` if there is one, and the model's reply. Returns whether it could.
+function answer(earlier, question, forgotten = forgottenIn(chat.path)) {
+  if (chat.running) return false;
+  const asked = [...earlier, ...(question ? [{ ...question, id: newId(), parent: earlier.at(-1)?.id ?? "" }] : [])];
+  const reply = { role: "assistant", id: newId(), parent: asked.at(-1).id, content: "", reasoning: "", arrivals: [] };
+  Object.assign(reply, { forgotten: Math.min(forgotten, asked.length - 1), isPending: true, saved: Date.now() });
+  const [added, chosen] = [[...asked.slice(earlier.length), reply], { ...chat.chosen }];
+  Object.assign(chat, { model: model || chat.model, running: { reply, controller: new AbortController() } });
+  history.replaceState(null, "", `#${chat.id}`);
+  saving(chat.add(added));
   notify();
   show();
-  save(asked);
   $("message").focus();
-  let [error, isFull] = [null, false];
-  try {
-    isFull = await receive(asked, reply, signal);
-  } catch (caught) {
-    reply.ending = signal.aborted ? "Stopped" : "Interrupted";
-    error = signal.aborted ? null : caught;
-  }
-  reply.isPending = false;
-  if (running?.signal === signal) setRunning(null);
-  // A request that was refused changes nothing, and its question goes back into the box.
-  const isRefused = error && !reply.arrivals.length;
-  if (isRefused) Object.assign(asked, original);
-  save(asked);
-  if (asked !== conversation) return;
-  if (isRefused) show();
-  if (isRefused && question) returnToBox(question);
-  if (isFull || error?.code === "context_length_exceeded") offerWayOn(earlier, question, forgotten, error);
-  else if (error) notify(error.message, {}, error.code);
+  generate(chat, asked.slice(reply.forgotten)).then(({ owner, error, isFull }) => {
+    if (owner !== chat) return;
+    // A request that was refused changes nothing, and its question goes back into the box.
+    if (error?.isRefusal) saving(chat.withdraw(added, chosen));
+    if (error?.isRefusal && question) returnToBox(question);
+    show();
+    if (isFull || error?.code === "context_length_exceeded") offerWayOn(earlier, question, forgotten, error);
+    else if (error) notify(error.message, {}, error.code);
+  });
+  return true;
 }
 
-function offerWayOn(earlier, question, forgotten, error) {
-  const asked = [...earlier, ...(question ? [question] : [])];
-  const starts = [...asked.keys()].filter((index) => asked[index].role === "user" && index > forgotten);
-  if (!starts.length) {
-    notify(error ? `That message is too long. ${error.message}` : CONTEXT_FULL, error ? {} : { "New chat": startNew });
-    return;
+async function generate(owner, messages) {
+  const { reply, controller } = owner.running;
+  const timer = setInterval(() => saving(owner.saveReply(reply)), SAVE_MS);
+  const outcome = { owner };
+  answering.set(owner.id, owner);
+  try {
+    outcome.isFull = await receive(request(owner, messages), reply, controller.signal);
+  } catch (error) {
+    outcome.error = controller.signal.aborted ? null : error;
+    reply.ending = controller.signal.aborted ? "Stopped" : error.isRefusal ? error.message : "Interrupted";
   }
+  clearInterval(timer);
+  reply.isPending = false;
+  saving(owner.saveReply(reply));
+  owner.running = null;
+  answering.delete(owner.id);
+  return outcome;
+}
+
+async function offerWayOn(earlier, question, forgotten, error) {
+  const [owner, asked] = [chat, [...earlier, ...(question ? [question] : [])]];
+  const starts = [...asked.keys()].filter((index) => asked[index].role === "user" && index > forgotten);
+  const isTooLong = error && (!starts.length || (await countTokens(model, asked.at(-1).content)) >= contextLength(model));
   const forget = () => {
-    if (error && question?.content === $("message").value) clearBox();
+    if (error && question?.content === written().content) (write(), saveBox());
     answer(earlier, question, starts[Math.floor(starts.length / 2)]);
   };
-  notify(CONTEXT_FULL, { "Forget the oldest messages": forget, "New chat": startNew });
-}
-
-function setRunning(controller) {
-  $("stop").hidden = !controller;
-  $("send").ariaDisabled = String(Boolean(controller));
-  document.body.classList.toggle("running", Boolean(controller));
-  return (running = controller);
-}
-
-function attach(images) {
-  attached = images;
-  const preview = (src, index) => {
-    const remove = () => (attach(attached.toSpliced(index, 1)), $("message").focus());
-    return button(element("img", [], { src, alt: "" }), remove, { ariaLabel: "Remove the image", title: "Remove" });
-  };
-  $("attached").replaceChildren(...images.map(preview));
-  $("attached").hidden = !images.length;
-}
-
-function attachFiles(files) {
-  for (const file of files) {
-    const reader = Object.assign(new FileReader(), { onload: () => attach([...attached, reader.result]) });
-    if (file.type.startsWith("image/")) reader.readAsDataURL(file);
-    else notify(`${file.name} is not an image.`);
-  }
-}
-
-function clearBox() {
-  $("message").value = "";
-  attach([]);
+  if (owner !== chat || chat.running) return;
+  if (isTooLong) notify(`That message is too long. ${error.message}`);
+  else notify(CONTEXT_FULL, { ...(starts.length && { "Forget the oldest messages": forget }), "New chat": () => startNew() });
 }
 
 function returnToBox({ content, images }) {
-  $("message").value = [content, $("message").value].filter(Boolean).join("\n");
-  attach([...images, ...attached]);
+  const later = written();
+  write({ content: [content, later.content].filter(Boolean).join("\n"), images: [...images, ...later.images] });
+  saveBox();
 }
 
-function open(next) {
-  running?.abort();
-  setRunning(null);
-  conversation = next;
-  // Its reply was under way when the page was closed.
-  for (const message of next.messages) {
-    if (message.isPending) Object.assign(message, { isPending: false, ending: "Interrupted" });
-  }
-  for (const field of $("settings").elements) field.value = next.settings[field.name] ?? "";
-  notify();
+function open(next, draft) {
+  if (next !== chat && !chat.messages.length && isBlank(written())) saving(chat.discardIfEmpty());
+  chat = next;
+  write(draft);
+  clearNotice();
+  showSettings();
   show();
   showList();
 }
 
+function showSettings() {
+  for (const field of $("settings").elements) {
+    if (field !== document.activeElement || !document.hasFocus()) field.value = chat.settings[field.name] ?? "";
+  }
+  wantModel(chat.model);
+}
+
 async function openFromAddress() {
-  const saved = location.hash && (await store.load(location.hash.slice(1)).catch(() => null));
-  if (saved || conversation.messages.length) open(saved || newConversation(conversation.settings));
+  const id = location.hash.slice(1);
+  const next = id === chat.id ? chat : (answering.get(id) ?? new Chat(id, {}));
+  const [isStored, draft] = await Promise.all([next.load(), store.loadDraft(id)]).catch(() => []);
+  if (id !== location.hash.slice(1)) return;
+  if (isStored) open(next, draft);
+  else if (chat.messages.length) open(new Chat(newId(), chat.settings));
   else showList();
 }
 
-function startNew() {
+// Shows what another tab has done to the open chat.
+async function reload() {
+  const shown = chat;
+  const isStored = await shown.load();
+  if (shown !== chat) return;
+  if (isStored) (showSettings(), show());
+  else if (chat.messages.length) startNew(written());
+}
+
+function startNew(draft) {
   history.pushState(null, "", location.pathname);
-  open(newConversation(conversation.settings));
+  open(new Chat(newId(), chat.settings), draft);
   showView("chat");
 }
 
 async function showList() {
   const item = ({ id, title }) => {
-    const remove = async () => {
+    const remove = () => {
       if (!confirm(`Delete "${title}"?`)) return;
-      if (id === conversation.id) {
-        conversation.isDeleted = true; // A reply that is under way would save it again.
-        startNew();
-      }
-      await store.remove(id);
-      showList();
+      const doomed = id === chat.id ? chat : (answering.get(id) ?? new Chat(id));
+      if (doomed === chat) startNew();
+      saving(doomed.remove());
     };
     const link = element("a", [title], { href: `#${id}`, onclick: () => showView("chat") });
-    link.ariaCurrent = id === conversation.id ? "page" : null;
+    link.ariaCurrent = id === chat.id ? "page" : null;
     return element("li", [link, button("×", remove, { ariaLabel: `Delete ${title}` })]);
   };
   const chats = await store.list().catch(() => []);
   // Rebuilding it would take the keyboard's focus away.
-  const state = JSON.stringify([chats, conversation.id]);
+  const state = JSON.stringify([chats, chat.id]);
   if (state !== $("chat-list").state) Object.assign($("chat-list"), { state }).replaceChildren(...chats.map(item));
 }
 
@@ -214,34 +219,38 @@ function showView(name) {
   if (name === "chat") $("message").focus();
 }
 
+function saveSettings() {
+  clearNotice();
+  if (chat.messages.length) saving(chat.saveFields());
+  else saveBox();
+}
+
 $("compose").onsubmit = (event) => {
   event.preventDefault();
-  const question = { role: "user", content: $("message").value, images: attached };
-  if (running || !(question.content.trim() || attached.length)) return;
-  clearBox();
-  answer(conversation.messages, question);
+  if (!isBlank(written()) && answer(chat.path, { role: "user", ...written() })) (write(), saveBox());
 };
-$("message").onkeydown = submitOnEnter;
-$("message").onpaste = (event) => attachFiles([...event.clipboardData.files].filter((file) => /^image/.test(file.type)));
-$("attach").onclick = () => $("files").click();
-$("files").onchange = () => (attachFiles($("files").files), ($("files").value = ""));
-$("stop").onclick = () => (running?.abort(), $("message").focus());
-$("new").onclick = startNew;
+$("stop").onclick = () => (chat.running?.controller.abort(), $("message").focus());
+$("new").onclick = () => startNew();
 $("settings").onsubmit = (event) => event.preventDefault();
 $("settings").oninput = () => {
   const filled = [...$("settings").elements].filter((field) => field.value);
   const value = (field) => (field.type === "number" ? field.valueAsNumber : field.value);
-  conversation.settings = Object.fromEntries(filled.map((field) => [field.name, value(field)]));
-  if (conversation.messages.length) save(conversation);
+  chat.settings = Object.fromEntries(filled.map((field) => [field.name, value(field)]));
+  saveSettings();
 };
 for (const name of ["chats", "panels"]) {
   $(`show-${name}`).onclick = () => showView(document.body.dataset.view === name ? "chat" : name);
 }
 document.onkeydown = (event) => {
-  if (event.key === "Escape") running?.abort();
+  if (event.key === "Escape") chat.running?.controller.abort();
 };
 window.onhashchange = openFromAddress;
-store.otherTabs.onmessage = ({ data: id }) => (id === conversation.id && !running ? openFromAddress() : showList());
+store.otherTabs.addEventListener("blocked", () => notify(OLD_TAB, {}, "unsaved"));
+store.otherTabs.onmessage = ({ data: id }) => (id === chat.id && reload(), showList());
 
-watchServer(() => running || openFromAddress());
+watchBox(() => (clearNotice(), saveBox()));
+watchServer(
+  () => (notify(), show()),
+  () => ((chat.model = model), saveSettings()),
+);
 openFromAddress();

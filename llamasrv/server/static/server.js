@@ -5,13 +5,13 @@ const CUT_OFF = "The connection to the server was lost before the reply was comp
 
 export const access = { key: sessionStorage.getItem("llamasrv-key") ?? "", onRefused: () => {} };
 
-const failure = (message, code) => Object.assign(new Error(message), { code });
+const failure = (message, code, isRefusal = false) => Object.assign(new Error(message), { code, isRefusal });
 
 export function useKey(key) {
   sessionStorage.setItem("llamasrv-key", (access.key = key));
 }
 
-// GETs `path`, or POSTs `body` to it. An error has a message for the user, and a `code`.
+// GETs `path`, or POSTs `body` to it. An error has a message for the user, a `code`, and `isRefusal` if the request was at fault.
 export async function call(path, body, signal) {
   const key = access.key;
   // Send the key's UTF-8 bytes, which is what the server compares.
@@ -23,7 +23,7 @@ export async function call(path, body, signal) {
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   // An error in another form is a proxy's.
-  throw error?.message ? failure(error.message, error.code) : failure(UNREACHABLE, "unreachable");
+  throw error?.message ? failure(error.message, error.code, response.status < 500) : failure(UNREACHABLE, "unreachable");
 }
 
 // Yields the chunks of a streamed chat completion.
@@ -41,7 +41,12 @@ export async function* chatChunks(body, signal) {
       yield chunk;
     }
   }
-  throw failure(CUT_OFF);
+  throw failure(CUT_OFF, "unreachable");
+}
+
+// Returns the tokens of a text, or 0 if the server cannot count them now.
+export function countTokens(model, input) {
+  return call("extras/tokenize/count", { model, input }).then(async (response) => (await response.json()).count).catch(() => 0);
 }
 
 // Returns Markdown as sanitized HTML, or null if the server cannot render it now.

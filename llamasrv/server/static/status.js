@@ -9,12 +9,22 @@ const POLL_MS = 1000;
 
 let cards = [];
 let metrics;
+let wanted;
 let wasUnreachable = false;
 export let model = "";
 
-export const contextLength = () => cards.find((card) => card.id === model)?.max_model_len ?? Infinity;
+export const contextLength = (id) => cards.find((card) => card.id === id)?.max_model_len ?? Infinity;
+
+// Chooses a chat's model, now or as soon as the server lists it. Without an `id`, the present one stays.
+export function wantModel(id) {
+  wanted = id;
+  const ids = cards.map((card) => card.id);
+  const chosen = [wanted, model, localStorage.getItem("llamasrv-model"), ids[0]].find((one) => ids.includes(one));
+  if (chosen) chooseModel(chosen);
+}
 
 function chooseModel(id) {
+  if (id === model && id === $("models").value) return;
   model = $("model").textContent = $("models").value = id;
   metrics = undefined;
   showSnippet();
@@ -32,7 +42,7 @@ async function listModels() {
   $("models").replaceChildren(...ids.map((id) => new Option(id, id)));
   $("models").hidden = ids.length === 1;
   $("model").hidden = ids.length > 1;
-  chooseModel([model, localStorage.getItem("llamasrv-model"), ids[0]].find((id) => ids.includes(id)));
+  wantModel(wanted);
 }
 
 async function refresh() {
@@ -41,7 +51,7 @@ async function refresh() {
     await listModels();
     const text = await (await call("metrics")).text();
     // A LoRA adapter's metrics are those of its base model.
-    const now = readMetrics(text, cards.find((card) => card.id === model).parent ?? model);
+    const now = readMetrics(text, cards.find((card) => card.id === model)?.parent ?? model);
     $("figures").replaceChildren(...serverStats(now, metrics));
     metrics = now;
     if ($("notice").dataset.code === "unreachable") notify();
@@ -59,8 +69,8 @@ async function poll() {
   setTimeout(poll, POLL_MS);
 }
 
-// `onUnlocked` is called when the user has given a key.
-export function watchServer(onUnlocked) {
+// `onUnlocked` is called when the user has given a key, and `onChosen` when they have chosen a model.
+export function watchServer(onUnlocked, onChosen) {
   access.onRefused = () => {
     if (access.key) $("key-note").textContent = "The server refused that key.";
     $("unlock").hidden = false;
@@ -77,7 +87,8 @@ export function watchServer(onUnlocked) {
     onUnlocked();
   };
   $("models").onchange = () => {
-    chooseModel($("models").value);
+    wantModel($("models").value);
+    onChosen();
     localStorage.setItem("llamasrv-model", model);
     refresh();
   };

@@ -25,7 +25,7 @@ router = APIRouter()
 async def props(request: Request, model: str = "") -> Response:
     """A model's context length, chat template and default samplers. It is loaded if need be."""
     vocab = await dependencies.vocabulary(request, {"model": model})
-    name, entry = registry(request).find(model)
+    name, entry = await registry(request).find(model)
     instance, info = entry.instance, await model_info(entry)
     assert instance
     llm = instance if isinstance(instance, LLM) else None

@@ -19,5 +19,5 @@ async def refuse_management() -> None:
     raise HTTPException(501, f"This server is llamasrv, whose models cannot be changed over HTTP. {advice}")
 
 
-for name in ("pull", "push", "create", "copy", "delete", "blobs/{digest}"):
+for name in ("push", "create", "copy", "delete", "blobs/{digest}"):
     router.add_api_route(f"/api/{name}", refuse_management, methods=["POST", "DELETE", "HEAD"], include_in_schema=False)

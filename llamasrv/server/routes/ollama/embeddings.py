@@ -17,7 +17,7 @@ from llamasrv.server.http.responses import cancel_on_disconnect, json_response, 
 from llamasrv.server.protocol.bodies import documented, read_body
 from llamasrv.server.protocol.fields import MAX_INPUTS
 from llamasrv.server.routes import dependencies
-from llamasrv.server.routes.ollama.protocol import ModelFields, model_selector, nanoseconds, read_options, tagged
+from llamasrv.server.routes.ollama.protocol import ModelFields, keep_loaded, nanoseconds, read_options, tagged
 
 router = APIRouter(route_class=AnyContentTypeRoute)
 
@@ -30,6 +30,7 @@ class OllamaEmbedBody(ModelFields, total=False):
 
 class OllamaEmbeddingBody(ModelFields, total=False):
     prompt: Annotated[str, Field(examples=["Hello"])]
+    truncate: Annotated[bool, Field(description="Cut the prompt to the context length. Default: false.")]
 
 
 @router.post("/api/embed", openapi_extra=documented(OllamaEmbedBody))
@@ -61,11 +62,13 @@ async def ollama_embedding(request: Request) -> Response:
     _, embedder = await _embedder(request, body)
     if not body.get("prompt"):
         return json_response({"embedding": []})
-    row = await cancel_on_disconnect(request, embedder.aio.embed(body["prompt"], normalize=False))
+    work = embedder.aio.embed(body["prompt"], normalize=False, truncate=body.get("truncate", False))
+    row = await cancel_on_disconnect(request, work)
     return json_response({"embedding": row.tolist()})
 
 
 async def _embedder(request: Request, body: ModelFields) -> tuple[str, Embedder]:
     read_options(request, body)
-    name, embedder = await dependencies.embedder(request, model_selector(request, body.get("model")))
+    await keep_loaded(request, body)
+    name, embedder = await dependencies.embedder(request, body)
     return body.get("model") or tagged(name), embedder

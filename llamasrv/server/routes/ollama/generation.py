@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -15,7 +16,7 @@ from llamasrv.server.protocol.bodies import documented, read_body
 from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.registry.model_registry import registry
 from llamasrv.server.routes import dependencies
-from llamasrv.server.routes.ollama.protocol import model_selector, tagged
+from llamasrv.server.routes.ollama.protocol import keep_loaded, tagged
 from llamasrv.server.routes.ollama.request import (
     GenerationFields,
     OllamaChatBody,
@@ -41,7 +42,8 @@ async def ollama_chat(request: Request) -> Response:
     options = generation_options(request, body)
     if not (given := body.get("messages")):
         return await _load(request, body, is_chat=True)
-    name, llm, overrides = await dependencies.llm_for(request, model_selector(request, body.get("model")))
+    await keep_loaded(request, body)
+    name, llm, overrides = await dependencies.llm_for(request, body)
     reply = OllamaReply(request, body.get("model") or tagged(name), is_chat=True)
     options |= {**overrides, "tools": body.get("tools"), "continue_final_message": is_prefill(given)}
     messages = await dependencies.run_by_body_size(request, partial(chat_messages, given))
@@ -57,7 +59,8 @@ async def ollama_generate(request: Request) -> Response:
     options, raw = generation_options(request, body), is_raw(body)
     if not (body.setdefault("prompt", "") or body.get("suffix") or body.get("images")):
         return await _load(request, body, is_chat=False)
-    name, llm, overrides = await dependencies.llm_for(request, model_selector(request, body.get("model")))
+    await keep_loaded(request, body)
+    name, llm, overrides = await dependencies.llm_for(request, body)
     reply = OllamaReply(request, body.get("model") or tagged(name), is_chat=False)
     options |= overrides
     output, context = output_constraint(request, body), None
@@ -80,11 +83,14 @@ async def _with_reasoning(request: Request, llm: LLM, body: GenerationFields, op
 
 
 async def _load(request: Request, body: GenerationFields, *, is_chat: bool) -> Response:
-    """Load the model. With a `keep_alive` of 0 the client asks to unload it, so it is left as it is."""
-    selector = model_selector(request, body.get("model"))
-    name, model = registry(request).find(selector["model"])
-    if body.get("keep_alive") not in (0, "0", "0s", "0m", "0h"):
-        await dependencies.vocabulary(request, selector)
-    return OllamaReply(request, body.get("model") or tagged(name), is_chat=is_chat).empty(
-        "load" if model.instance else "unload"
-    )
+    """Load the model, or with a `keep_alive` of 0 unload it. One that is in use unloads when its requests end."""
+    await keep_loaded(request, body)
+    models = registry(request)
+    name, model = await models.find(body.get("model"))
+    if not (is_unloaded := "keep_alive" in body and model.keep_alive == 0):
+        await dependencies.vocabulary(request, body)
+    elif models.loader.unload_unless_busy(model):
+        model.keep_alive = None
+        await asyncio.gather(*filter(None, [model.unloading]), return_exceptions=True)
+    reply = OllamaReply(request, body.get("model") or tagged(name), is_chat=is_chat)
+    return reply.empty("unload" if is_unloaded else "load")

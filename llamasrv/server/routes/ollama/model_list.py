@@ -1,4 +1,4 @@
-"""`/api/tags`, `/api/ps`, `/api/show` and `/api/version`."""
+"""`/api/tags`, `/api/ps`, `/api/show`, `/api/pull` and `/api/version`."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from llamasrv.native.quantizer import file_type_name
 from llamasrv.server.http.auth import AnyContentTypeRoute
 from llamasrv.server.http.responses import Json, json_response
 from llamasrv.server.protocol.bodies import documented, read_body
+from llamasrv.server.protocol.fields import Ignored
 from llamasrv.server.protocol.ignored import note_ignored
 from llamasrv.server.registry.entry import ModelEntry
-from llamasrv.server.registry.model_registry import registry
+from llamasrv.server.registry.model_registry import UnknownModelError, registry
 from llamasrv.server.routes import dependencies
 from llamasrv.server.routes.model_info import ModelInfo, model_info
-from llamasrv.server.routes.ollama.protocol import ModelName, model_selector, tagged, timestamp
+from llamasrv.server.routes.ollama.protocol import ModelName, tagged, timestamp
 
 router = APIRouter(route_class=AnyContentTypeRoute)
 
@@ -35,9 +36,17 @@ _UNKNOWN = ModelInfo({}, 0, 0, 0, "", ())
 _SUFFIX_COMMENT = "{# Fill-in-the-middle takes {{ .Suffix }}. #}"
 
 
-class OllamaShowBody(StrictDict, total=False):
+class _Named(StrictDict, total=False):
     model: ModelName
     name: Annotated[ModelName, Field(description="The older spelling of `model`.")]
+
+
+class OllamaPullBody(_Named, total=False):
+    stream: bool
+    insecure: Ignored
+
+
+class OllamaShowBody(_Named, total=False):
     verbose: Annotated[bool, Field(description="Ignored: the vocabulary is never listed.")]
 
 
@@ -52,8 +61,9 @@ async def ollama_version() -> Response:
 @router.head("/api/tags", include_in_schema=False)
 async def ollama_tags(request: Request) -> Response:
     """Every model and LoRA adapter. Listing them loads none."""
-    listed = []
-    for name, model in registry(request).names.items():
+    listed, models = [], registry(request)
+    await models.refresh()
+    for name, model in list(models.names.items()):
         info = await model_info(model) or _UNKNOWN
         fields = {"modified_at": timestamp(info.modified), "capabilities": info.capabilities}
         listed.append(_summary(name, model, info) | fields)
@@ -64,11 +74,11 @@ async def ollama_tags(request: Request) -> Response:
 async def ollama_ps(request: Request) -> Response:
     """The models that are in memory."""
     listed = []
-    for model in registry(request).models:
+    for model in list(registry(request).models):
         info = await model_info(model) if model.instance else None
         if instance := model.instance:
             idle = 0 if model.ref_count else time.monotonic() - model.last_used
-            left = min(model.spec.settings["idle_timeout"] or _NEVER_SECONDS, _NEVER_SECONDS) - idle
+            left = min(model.idle_seconds, _NEVER_SECONDS) - idle
             summary = _summary(model.name, model, info or _UNKNOWN)
             on_gpus = round(summary["size"] * _gpu_fraction(instance))
             fields = {"expires_at": timestamp(time.time() + left), "size_vram": on_gpus, "context_length": model.n_ctx}
@@ -76,13 +86,25 @@ async def ollama_ps(request: Request) -> Response:
     return json_response({"models": listed})
 
 
+@router.post("/api/pull", openapi_extra=documented(OllamaPullBody))
+async def ollama_pull(request: Request) -> Response:
+    """Succeeds for a model that the server has, as apps pull before they chat. Nothing is downloaded."""
+    body = await read_body(request, OllamaPullBody)
+    try:
+        await registry(request).find(body.get("model") or body.get("name"))
+    except UnknownModelError as error:
+        raise UnknownModelError(f"{error} It downloads no others: add one with --model or --models-dir.") from None
+    kind = "application/x-ndjson" if body.get("stream", True) else "application/json"
+    return Response(b'{"status":"success"}\n', media_type=kind)
+
+
 @router.post("/api/show", openapi_extra=documented(OllamaShowBody))
 async def ollama_show(request: Request) -> Response:
     """A model's capabilities, context length and metadata. It is loaded only if nothing else would find its file."""
     body = await read_body(request, OllamaShowBody)
     note_ignored(request, *filter(body.get, ["verbose"]))
-    selector = model_selector(request, body.get("model") or body.get("name"))
-    name, model = registry(request).find(selector["model"])
+    selector = {"model": body.get("model") or body.get("name")}
+    name, model = await registry(request).find(selector["model"])
     if not (info := await model_info(model)):
         await dependencies.vocabulary(request, selector)
         if not (info := await model_info(model)):

@@ -41,12 +41,17 @@ class Document(TypedDict):
     text: str
 
 
+Documents = Annotated[list[str | Document], Field(min_length=1, max_length=MAX_INPUTS, examples=[["Hello"]])]
+
+
 class RerankBody(StrictDict, total=False):
     query: Required[str]
-    documents: Required[Annotated[list[str | Document], Field(min_length=1, max_length=MAX_INPUTS)]]
+    documents: Documents
+    texts: Annotated[Documents, Field(description="In place of `documents`, for a reply in the format of TEI.")]
     model: str
-    top_n: Annotated[int, Field(ge=1, description="Default: every document.")]
+    top_n: Annotated[int, Field(ge=0, description="Default: every document.")]
     return_documents: bool
+    return_text: Annotated[bool, Field(description="With `texts`, as `return_documents`.")]
     truncate: Truncate
 
 
@@ -82,16 +87,23 @@ async def create_embeddings(request: Request) -> Response:
 async def rerank(request: Request) -> Response:
     """Documents by relevance to a query, best first, in the shape that Jina, Cohere and llama-server use."""
     body = await read_body(request, RerankBody)
+    field: Literal["texts", "documents"] = "texts" if "texts" in body else "documents"
+    if ("texts" in body) == ("documents" in body):
+        raise RequestError("Give the texts to rank as documents, or else as texts.", "documents")
     model, embedder = await dependencies.embedder(request, body)
-    texts = [document if isinstance(document, str) else document["text"] for document in body["documents"]]
+    texts = [document if isinstance(document, str) else document["text"] for document in body[field]]
     counts: list[int] = []
-    with renamed_error_params({"texts": "documents"}):
+    with renamed_error_params({"texts": field}):
         work = embedder.aio.rerank(body["query"], texts, truncate=body.get("truncate", False), on_usage=counts.append)
         scores = await cancel_on_disconnect(request, work)
+    order = (-scores).argsort(kind="stable")[: body.get("top_n")].tolist()
+    if field == "texts":
+        shown = [{"text": text} if body.get("return_text") else {} for text in texts]
+        return json_response([{"index": index, "score": float(scores[index]), **shown[index]} for index in order])
     results = [
         {"index": index, "relevance_score": float(scores[index])}
         | ({"document": {"text": texts[index]}} if body.get("return_documents") else {})
-        for index in (-scores).argsort(kind="stable")[: body.get("top_n")].tolist()
+        for index in order
     ]
     return json_response({"object": "list", "model": model, "results": results, "usage": _usage(counts)})
 

@@ -1,0 +1,1 @@
+"""The command lines of other servers, which `llamasrv serve` takes too."""
