@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from llamasrv._version import __version__ as __version__
@@ -55,6 +56,8 @@ _EXPORTS = {
     "chat": ["Choices", "Gbnf", "JsonSchema", "Regex", "ToolCallDelta"],
     "engine.output.logprobs": ["Logprob"],
 }
+# How long each of those imports took, so that a trace does not count them as the program's own time.
+import_seconds: list[float] = []
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any name.
 
@@ -63,7 +66,10 @@ if not TYPE_CHECKING:  # A type checker would otherwise accept any name.
             return import_module(f"{__name__}.{name}")
         for module, names in _EXPORTS.items():
             if name in names:
-                return globals().setdefault(name, getattr(import_module(f"{__name__}.{module}"), name))
+                start = perf_counter()
+                found = getattr(import_module(f"{__name__}.{module}"), name)
+                import_seconds.append(perf_counter() - start)
+                return globals().setdefault(name, found)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -1,6 +1,6 @@
 """The regression gate for CI. It takes the flags of `llamasrv profile compare`, and exits as that does.
 
-python profiling/regression.py --model MODEL --budget 25 --allow-undecided
+python profiling/regression.py --model MODEL --against-rev main
 """
 
 from __future__ import annotations

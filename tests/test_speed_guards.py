@@ -8,6 +8,8 @@ Each bound lies between the count with the shortcut and the count without it.
 import pytest
 
 from llamasrv import LLM
+from llamasrv.engine.spec.controller import SpeculationController
+from llamasrv.engine.spec.cost_model import SIZES, BatchCosts, CostModel
 from llamasrv.native.kernels import build, selection
 from llamasrv.profiling.bench import tasks
 from tests.conftest import SMALL_MODEL
@@ -35,11 +37,21 @@ def run(llm, name, **options):
 
 @pytest.mark.parametrize(
     ("name", "min_tokens_per_pass"),
-    [("chat", 1), ("edit", 2), ("summary", 1.25), ("json", 3.4), ("burst", 5)],
+    [("edit", 2), ("summary", 1.25), ("json", 3.4), ("burst", 5)],
 )
 def test_each_workload_gets_its_tokens_from_few_forward_passes(llm, name, min_tokens_per_pass):
     outcome, steps = run(llm, name, seed=1)
     assert outcome.tokens / len(steps) >= min_tokens_per_pass
+
+
+def test_open_chat_drafts_from_what_the_model_has_said(llm, monkeypatch):
+    # A seed would turn off the drafters that learn from traffic, so here the costs are fixed in another way.
+    monkeypatch.setattr(CostModel, "table", lambda *_, **__: BatchCosts.of(1 + 0.05 * (SIZES - 1)))
+    engine, chat = llm.runtime.engine, TASKS["chat"]
+    recycling = [one for one in engine._stepper.speculation.proposers if one.name == "recycle"]
+    with engine.speculating_with(SpeculationController(recycling)):
+        outcome = tasks.run(llm, chat, temperature=0, max_tokens=256, ignore_eos=True)
+    assert outcome.tokens / outcome.count("passes") >= 1.1
 
 
 def test_unseeded_requests_draft_with_the_measured_costs(llm):

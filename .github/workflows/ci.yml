@@ -46,8 +46,12 @@ jobs:
       fail-fast: false
       matrix:
         stage: [lint, test, slow-server, slow-other, gate]
+    env:
+      BASE_REV: ${{ github.event.pull_request.base.sha || github.event.before }}
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -12,6 +12,7 @@ from time import perf_counter
 from typing import Any
 from urllib.parse import quote
 
+from llamasrv import import_seconds
 from llamasrv.api import streams
 from llamasrv.api.output.processor import OutputProcessor
 from llamasrv.api.runtime import Runtime
@@ -53,14 +54,17 @@ def record(
             stack.enter_context(FileLock(folder / "recording.lock", timeout=0, thread_local=False))
         except Timeout:
             raise _FolderInUseError(f"Something else is recording into {folder}. Choose another folder.") from None
+        start = perf_counter()
         origin = provenance(model.path, options) | ({"settings": shown_options} if shown_options else {})
-        recorder = Recorder(folder, origin, model.gpu_memory, load_seconds)
+        setup = {"import_seconds": max(import_seconds, default=0), "hash_seconds": perf_counter() - start}
+        recorder = Recorder(folder, origin, model.gpu_memory, load_seconds=load_seconds, **setup)
         stack.callback(recorder.close)
 
         def read(processor: OutputProcessor[Any], deltas: list[Delta], streamed: bool) -> None:
             now = perf_counter()
             for delta in deltas if engine.owns(processor.handle) else ():  # Listeners hear every model of the process.
                 sequence_id, end = processor.read_so_far(delta.choice)
+                recorder.prompt(sequence_id, processor.handle.sequences[delta.choice].request)
                 recorder.read(Read(sequence_id, now, end, streamed))
 
         streams.listeners.append(read)

@@ -91,6 +91,7 @@ class Trace(Stored):
     requests: int
     tokens: int
     busy_ms: float
+    total_ms: NotRequired[float]
     remainder_share: float
     native_ms_per_token: float | None
     python_ms_per_token: float | None
@@ -114,11 +115,18 @@ class Stack(Stored):
     samples: Annotated[int, Field(gt=0)]
 
 
+class Difference(Stored):
+    """How a flame graph differs from an earlier one, whose stacks it has."""
+
+    stacks: NotRequired[list[Stack]]
+
+
 class Flame(Stored):
     """flame.json."""
 
     provenance: Provenance | None
     rate: Annotated[int, Field(gt=0)]
+    difference: NotRequired[Difference | None]
     stacks: Annotated[list[Stack], Field(min_length=1)]
 
 

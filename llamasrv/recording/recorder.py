@@ -14,7 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from llamasrv.engine.request import Request
 from llamasrv.engine.stats import Step
+from llamasrv.recording.observations import CoreWatch, PromptHistory
 
 logger = logging.getLogger("llamasrv.profiling")
 
@@ -49,12 +51,15 @@ class Recorder:
         folder: Path,
         origin: dict[str, Any],
         gpu_memory: Callable[[], GpuMemory] = dict,
-        load_seconds: float | None = None,
+        **setup_seconds: float | None,
     ) -> None:
         self.called: float | None = None
         self._gpu_memory = gpu_memory
         self._path = folder / FILE
-        header = {**FORMAT, "id": uuid.uuid4().hex, "provenance": origin, "load_seconds": load_seconds}
+        header = {**FORMAT, "id": uuid.uuid4().hex, "provenance": origin, **setup_seconds}
+        self._history, self._cores = PromptHistory(), CoreWatch()
+        self._requests: deque[tuple[int, Request]] = deque()
+        self._known: set[int] = set()
         self._header = json.dumps(header, default=str) + "\n"
         self._steps: deque[Step] = deque()
         self._reads: deque[Read] = deque()
@@ -75,6 +80,14 @@ class Recorder:
         """Queue the delivery of some outputs. Runs on the caller's thread."""
         if len(self._reads) < MAX_PENDING:
             self._reads.append(read)
+
+    def prompt(self, job: int, request: Request) -> None:
+        """Queue a sequence's request, unless that was done before. Runs on the caller's thread."""
+        if job not in self._known and len(self._requests) < MAX_PENDING:
+            if len(self._known) > 16 * MAX_PENDING:
+                self._known.clear()
+            self._known.add(job)
+            self._requests.append((job, request))
 
     def close(self) -> None:
         self._stopping.set()
@@ -100,11 +113,14 @@ class Recorder:
     def _flush(self) -> None:
         steps = [self._steps.popleft() for _ in range(len(self._steps))]
         reads = [self._reads.popleft() for _ in range(len(self._reads))]
-        if steps or reads:
+        prompts = [self._history.compare(*self._requests.popleft()) for _ in range(len(self._requests))]
+        cores = self._cores.read()
+        if steps or reads or prompts:
             if self._size > MAX_FILE_BYTES:
                 self._start_file()
             stored = [step[:STORED_STEP_FIELDS] for step in steps]
             page: dict[str, Any] = {"steps": stored, "reads": reads, "called": self.called, "lost": self._lost}
+            page |= {"prompts": prompts, "cores": cores}
             if gpu_memory := self._gpu_memory():
                 launch, overlap = sum(step.launch for step in steps), sum(step.overlap for step in steps)
                 page |= {"launch": launch, "overlap": overlap, "gpu_memory": gpu_memory}

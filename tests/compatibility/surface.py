@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 from llamasrv._options import checked
 from llamasrv.cli import build_parser
+from llamasrv.cli.spellings.llama_server import GIVEN
 from llamasrv.server.app import create_app
 from llamasrv.server.settings import ServerOptions
 
@@ -77,7 +78,8 @@ def ray_names():
 def commands(parser, path="llamasrv"):
     if path.startswith("llamasrv profile "):
         parser.parse_known_args([])  # A tool adds its flags only when it is used.
-    yield path, [flag for action in parser._actions for flag in action.option_strings]
+    # The flags that only llama-server has follow the pinned llama.cpp, and a test of their own holds them to it.
+    yield path, [flag for action in parser._actions if action.dest != GIVEN for flag in action.option_strings]
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             for name, subparser in action.choices.items():
@@ -85,7 +87,7 @@ def commands(parser, path="llamasrv"):
 
 
 def routes():
-    document = create_app(SimpleNamespace(models=[], slots=lambda: 0), checked(ServerOptions, {})).openapi()
+    document = create_app(SimpleNamespace(has_several=True, slots=lambda: 0), checked(ServerOptions, {})).openapi()
     for path, methods in document["paths"].items():
         for method, operation in methods.items():
             body = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})

@@ -31,7 +31,7 @@ FOLDED = f"""\
 {ENGINE};decode (a.py);ffi_call (libffi.so.8);pthread_cond_timedwait (libc.so.6);0x2 (libc.so.6) 1
 {ENGINE};llama_decode (libllama.so);log (llamasrv/native/runtime/logs.py) 1
 {ENGINE};read (llamasrv/api/output/processor.py) 1
-thread (1): MainThread;take (mailbox.py);PyThread_acquire_lock_timed (libpython3.11.so.1.0);0x3 (libc.so.6) 90
+thread (1): MainThread;take (llamasrv/a.py);PyThread_acquire_lock_timed (libpython3.11.so.1.0);0x3 (libc.so.6) 90
 thread (1): MainThread;<module> (app.py) 1
 """
 
@@ -126,6 +126,8 @@ def test_the_difference_between_two_recordings(tmp_path, capsys):
     difference = flame(recording=after, against=before, out=tmp_path)["difference"]
     assert difference["functions"][0] == {"name": "slow (new.py)", "before": 0, "after": 0.5, "change": 0.5}
     assert "slow (new.py): 50.0% (+50.0%)" in titles(tmp_path / "flame.difference.svg")
+    assert "slow (new.py): 50.0% (+50.0%)" in (tmp_path / "report.html").read_text()
+    assert "The largest change is in slow (new.py)" in (tmp_path / "flame.html").read_text()
     assert main(["profile", "flame", "--recording", str(after), "--against", str(before / "flame.json")]) == 0
     assert ["Python", "30.0%", "65.0%", "+35.0%"] in map(str.split, capsys.readouterr().out.splitlines())
 
@@ -194,8 +196,31 @@ def test_a_program_is_sampled_without_its_idle_threads_and_the_graph_zooms_and_s
 @pytest.mark.slow
 def test_the_viewer_shows_a_frames_name_as_text(page, tmp_path):
     name = "</script><img src=x onerror=document.title=1>"
-    (tmp_path / "page.html").write_text(viewer_page([{"thread": "t", "frames": [name], "samples": 1}]))
+    (tmp_path / "page.html").write_text(
+        viewer_page({"stacks": [{"thread": "t", "frames": [name], "samples": 1}], "rate": 1, "provenance": None})
+    )
     page.goto((tmp_path / "page.html").as_uri())
     page.locator(".frame > span").last.hover()
     expect(page.get_by_role("status")).to_contain_text(name)
     assert page.locator("img").count() == 0
+
+
+@pytest.mark.slow
+def test_a_programs_own_waiting_is_counted(tmp_path):
+    (tmp_path / "app.py").write_text(
+        "import socket, time, urllib.request\n"
+        "silent = socket.create_server(('127.0.0.1', 0))\n"
+        "def call(): urllib.request.urlopen(f'http://127.0.0.1:{silent.getsockname()[1]}', timeout=4)\n"
+        "end = time.monotonic() + 0.3\n"
+        "while time.monotonic() < end: pass\n"
+        "try: call()\n"
+        "except OSError: pass\n"
+    )
+    document = flame(command=[sys.executable, str(tmp_path / "app.py")])
+    in_call = [stack for stack in document["stacks"] if any(frame.startswith("call (") for frame in stack["frames"])]
+    assert min(document["shares"]["waiting"], stacks.total(in_call) / document["samples"]) > 0.7
+
+
+def test_an_event_loops_waiting_counts_only_beyond_the_engines_work():
+    loop = "thread (1): MainThread;_run_once (asyncio/base_events.py);select (selectors.py);epoll_wait (libc.so.6) 29"
+    assert stacks.shares(stacks.without_idle_threads(stacks.parse(FOLDED + loop)))["waiting"] == 21 / 30

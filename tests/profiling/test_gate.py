@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -237,6 +238,8 @@ def test_a_bad_baseline_is_explained(tmp_path, content, cause):
         (["--against", "no-such-program"], "neither a program nor a URL"),
         (["--baseline", "no-such-file.json"], "Cannot read"),
         (["--n-ctx", "8"], "raise n_ctx"),
+        (["--against-rev", "no-such-revision"], "neither a checkout's folder nor a revision"),
+        (["--against-rev", "HEAD", "--lead", "1,1"], "cannot go with against_rev"),
     ],
 )
 def test_misuse_exits_with_2(tiny, capsys, flags, cause):
@@ -287,3 +290,32 @@ def test_a_clean_run_passes_and_an_injected_slowdown_fails(model_path, tmp_path,
     assert rows["llm", "decode"]["ratio"] > rows["llm", "decode"]["limit"]
     if build.runnable_builds():
         assert rows["kernels", "decode forward"]["ratio"] > rows["kernels", "decode forward"]["limit"]
+
+
+def test_a_pass_names_the_rows_that_lie_above_their_limit():
+    rows = [{"rung": "http", "phase": "decode wall", "ratio": 1.31, "limit": 1.15, "verdict": "pass"}]
+    assert "http decode wall (+31.0%)" in summary.headline(
+        {"budget": 15, "baseline": None, "verdict": "pass", "rows": rows}
+    )
+
+
+@pytest.mark.parametrize(("ratio", "verdict"), [(0.5, "pass"), (0.7, "regression")])
+def test_the_lead_over_native_has_a_floor(ratio, verdict):
+    judge, _ = _new_judge(25, None, True, {}, {}, [1.5, 1])
+    for _ in range(12):
+        judge.add({"prefill forward": {"native": 1, "control": 1, "kernels": ratio}})
+    assert (judge.rows[-1].limit, judge.rows[-1].verdict) == (pytest.approx(1 / 1.5), verdict)
+
+
+@pytest.mark.slow
+def test_each_revision_runs_its_own_code(tiny, tmp_path):
+    package = shutil.copytree(Path(profiling.__file__).parents[1], tmp_path / "llamasrv")
+    with (package / "api" / "llm.py").open("a") as file:
+        file.write(
+            "\nimport time\nfast = LLM.complete\nLLM.complete = lambda *a, **k: time.sleep(0.1) or fast(*a, **k)\n"
+        )
+    document = profiling.compare(tiny(), against_rev=str(tmp_path), depth=64, n_ctx=2048, n_threads=1, time_limit=0.1)
+    rows = {row["phase"]: row for row in document["rows"] if row["rung"] == "this checkout"}
+    assert list(rows) == ["prefill", "decode at depth", "eight clients", "drafting"]
+    # The sleep is a lower bound on the other revision's time, whatever the machine's speed.
+    assert document["rounds"]["drafting"][0]["revision"] >= 0.1 / 40

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from llamasrv.profiling.gate.blocks import per_token
 from llamasrv.profiling.gate.layers import Timing
-from llamasrv.profiling.gate.verdicts import FORWARD, GATED, KERNELS, PHASES, REFERENCES, Judge
+from llamasrv.profiling.gate.verdicts import CHECKOUT, FORWARD, GATED, KERNELS, PHASES, REFERENCES, Judge, RevisionJudge
 from llamasrv.profiling.stats import Interval, paired
 
 
@@ -165,3 +165,17 @@ def test_the_kernels_are_charged_their_own_forward_passes_and_nothing_else():
     times = per_token("decode", pairs, 10)
     assert times["decode forward"] == pytest.approx(forward)
     assert KERNELS not in times["decode"] | times["decode wall"]
+
+
+@pytest.mark.slow
+def test_against_a_revision_a_twentieth_fails_and_no_loss_passes():
+    def verdict(seed, ratio):
+        machine, judge = Machine(seed), RevisionJudge(0.05, {})
+        while judge.undecided_layers(["prefill"]) and len(judge.rounds["prefill"]) < 400:
+            *skipped, last = (machine.round({"revision": 1, "control": 1, CHECKOUT: ratio}) for _ in range(8))
+            judge.rounds["prefill"] += skipped
+            judge.add({"prefill": last})
+        return judge.rows[-1].verdict
+
+    assert Counter(verdict(seed, 1.05) for seed in range(20))["regression"] >= 19
+    assert Counter(verdict(seed, 1) for seed in range(40)) == {"pass": 40}

@@ -93,7 +93,7 @@ def test_no_kind_of_task_is_worse_than_on_llama_server(model_path, baseline):  #
     # The kinds on which this model is right often enough under llama-server for llamasrv to be able to lose.
     kinds = "extraction,copying"
     result = profiling.quality(model_path, against=baseline / "llama-server", tasks=kinds, n_tasks=32, kl_tokens=0)
-    print(summary.markdown(result))
+    print(summary.section(result).markdown())
     assert result["verdict"] == "pass", json.dumps(result["examples"], indent=1)
     assert [row["tasks"] for row in result["rows"]] == [32, 32]
     assert not [note for note in result["notes"] if "failed" in note]

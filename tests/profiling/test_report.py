@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from llamasrv.errors import RequestError
-from llamasrv.profiling import documents, trace
+from llamasrv.profiling import documents, ops, speculative, step, sweep, trace
 from llamasrv.profiling.gate.verdicts import PHASES, Judge
 from llamasrv.profiling.report import write_report
 
@@ -54,7 +54,7 @@ def test_a_browser_shows_every_chart_and_text_stays_text(traced, page, tmp_path)
     page.on("console", lambda message: complaints.append(message.text))
     page.goto(alone.as_uri())
     assert (requests, complaints) == ([alone.as_uri()], [])
-    for name in ("latency", "phases", "layers", "flame"):
+    for name in ("latency", "phases", "compare", "flame"):
         box = page.locator(f"#{name} svg").bounding_box()
         assert box["width"] > 500
         assert box["height"] > 40
@@ -63,9 +63,9 @@ def test_a_browser_shows_every_chart_and_text_stays_text(traced, page, tmp_path)
     assert page.locator("#reply").text_content() == MARKUP
     assert page.title() == f"llamasrv profile: {MARKUP}"
     assert f"{MARKUP}: 100.0%" in page.locator("#flame title").all_text_contents()
-    labels = page.locator("#layers text").all_text_contents()
-    assert {"native", "low-level", "llm", "http", "<b>rival</b>", "prefill", "decode"} <= set(labels)
-    assert "Regression" in page.locator("#layers p").inner_text()
+    labels = page.locator("#compare text").all_text_contents()
+    assert {"prefill: low-level", "decode: http", "decode: <b>rival</b>"} <= set(labels)
+    assert "Regression" in page.locator("#compare p").first.inner_text()
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
@@ -83,3 +83,23 @@ def test_a_damaged_document_is_named(traced, tmp_path):
     (tmp_path / "trace.json").write_text(json.dumps({**traced, "phases": [{"phase": "decode"}]}))
     with pytest.raises(RequestError, match=r"trace\.json is damaged"):
         write_report(tmp_path)
+
+
+@pytest.mark.slow
+def test_each_benchmark_adds_a_chart_and_a_conclusion_in_plain_words(tiny, page, tmp_path):
+    ops(tiny(), out=tmp_path, repeat=1)
+    step(tiny(), out=tmp_path, repeat=2, batch=[1, 4])
+    sweep(tiny(), out=tmp_path, threads=[1], max_tokens=2, rounds=1, prompt="a", n_ctx=256)
+    speculative(tiny(), out=tmp_path, drafts=["ngram"], tasks=["chat"], rounds=1, max_tokens=2, n_ctx=512)
+    page.goto((tmp_path / "report.html").as_uri())
+    conclusions = {
+        "ops": "largest part of decode",
+        "step": "A pass of",
+        "sweep": "No setting",
+        "speculative": "No drafter",
+    }
+    for name, words in conclusions.items():
+        assert words in page.locator(f"#{name} b").inner_text()
+        assert page.locator(f"#{name} svg").bounding_box()["height"] > 40
+    parts = {f"decode: {part}" for part in ("attention", "feed-forward", "output head")}
+    assert parts <= set(page.locator("#ops text").all_text_contents())

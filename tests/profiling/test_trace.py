@@ -257,7 +257,7 @@ def test_the_recordings_format_is_that_of_version_1():
 def test_the_command_prints_tables_and_refuses_what_it_would_ignore(tiny, tmp_path, capsys):
     assert main(["profile", "trace", "--model", str(tiny()), "--n-ctx", "64", "--max-tokens", "3"]) == 0
     printed = capsys.readouterr().out
-    assert all(word in printed for word in ("remainder", "wall time", "Python ms/token", "Too short to judge"))
+    assert all(word in printed for word in ("remainder", "in all", "Python ms/token", "Too short to judge"))
     assert main(["profile", "trace", "--recording", str(tmp_path), "--max-tokens", "3"]) == 2
     assert "max_tokens describes a workload" in capsys.readouterr().err
 

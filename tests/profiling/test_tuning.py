@@ -45,7 +45,7 @@ def test_a_sweep_resumes_and_keeps_points_that_cannot_run(tiny, tmp_path, capsys
     assert document["rows"] == sweeps.read_rows(log)
     assert document["rows"][0] == first
     assert "flash" in document["rows"][1]["error"]
-    sweeps.show(document)
+    sweeps.section(document).show()
     assert "No setting beats the defaults" in capsys.readouterr().out
     log.write_text(log.read_text()[:-20])
     with pytest.raises(RequestError, match=r"Line 2 .* damaged"):

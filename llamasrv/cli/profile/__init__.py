@@ -23,6 +23,7 @@ from llamasrv.models import DEFAULT_MODEL
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import NEVER_USED
+from llamasrv.profiling.report import section_of
 
 TOOLS = {
     "trace": "Say where each token's time goes.",
@@ -34,8 +35,6 @@ TOOLS = {
     "sweep": "Search a grid of settings for the fastest.",
     "speculative": "Measure what each drafter gains on each task.",
 }
-# These write report.html. Without --out or --json, it goes into a new temporary folder.
-_WITH_REPORT = ("trace", "compare", "quality", "flame")
 
 
 def _module(tool: str) -> ModuleType:
@@ -63,7 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     take_model(arguments)
-    is_own_folder = arguments.out is None and arguments.tool in _WITH_REPORT and not arguments.json
+    is_own_folder = arguments.out is None and not arguments.json
     if is_own_folder:
         arguments.out = Path(tempfile.mkdtemp(prefix=f"llamasrv-{arguments.tool}-"))
     try:
@@ -78,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print_where(folder: Path, tool: str) -> None:
-    print(f"\nReport: {folder / 'report.html'}" if tool in _WITH_REPORT else f"\nResults: {folder}", file=sys.stderr)
+    print(f"\nReport: {folder / 'report.html'}", file=sys.stderr)
     if tool == "flame":
         print(f"To zoom and search: {folder / 'flame.html'}", file=sys.stderr)
 
@@ -97,9 +96,11 @@ def model_and_options(arguments: argparse.Namespace, default: str = DEFAULT_MODE
     return given.get("model", default), options
 
 
-def present(arguments: argparse.Namespace, document: Document, show: Callable[[Document], None]) -> None:
-    """Print the document under `--json`, and otherwise have `show` print its tables."""
+def present(arguments: argparse.Namespace, document: Document, show: Callable[[Document], None] | None = None) -> None:
+    """Print the document under `--json`, and otherwise its section, or what `show` prints."""
     if arguments.json:
         print(documents.dumps(document))
-    else:
+    elif show:
         show(document)
+    else:
+        section_of(document).show()

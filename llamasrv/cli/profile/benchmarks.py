@@ -18,11 +18,10 @@ from llamasrv.profiling.gate import summary
 
 
 class Benchmark(NamedTuple):
-    """A tool's function, its own options, and the function that prints its document."""
+    """A tool's function and its own options."""
 
     measure: Callable[..., Document]
     options: type[Any]
-    show: Callable[[Document], None]
     without: Collection[str] = ()
     model: str = DEFAULT_MODEL
     exit_codes: Mapping[str, int] | None = None
@@ -34,7 +33,6 @@ BENCHMARKS = {
     "compare": Benchmark(
         gate.compare,
         gate.GateOptions,
-        summary.show,
         without=("draft", "rpc"),
         model=gate.GATE_MODEL,
         exit_codes=summary.EXIT_CODES,
@@ -44,14 +42,13 @@ BENCHMARKS = {
     "quality": Benchmark(
         quality.quality,
         quality.QualityOptions,
-        scores.show,
         without=("rpc",),
         exit_codes=scores.EXIT_CODES,
         epilog="Exits with 1 if any kind of task is worse than on the reference beyond noise, and 2 for misuse.",
     ),
-    "speculative": Benchmark(speculative.speculative, speculative.SpeculativeOptions, speculative.show),
-    "step": Benchmark(step.step, step.StepOptions, step.show, without=step.UNUSED),
-    "sweep": Benchmark(sweep.sweep, sweep.SweepOptions, sweep.show),
+    "speculative": Benchmark(speculative.speculative, speculative.SpeculativeOptions),
+    "step": Benchmark(step.step, step.StepOptions, without=step.UNUSED),
+    "sweep": Benchmark(sweep.sweep, sweep.SweepOptions),
 }
 
 
@@ -66,5 +63,5 @@ def run(arguments: argparse.Namespace) -> int:
     benchmark = BENCHMARKS[arguments.tool]
     model, options = model_and_options(arguments, benchmark.model)
     document = benchmark.measure(model, out=arguments.out, **options, **given_options(arguments, benchmark.options))
-    present(arguments, document, benchmark.show)
+    present(arguments, document)
     return benchmark.exit_codes[document["verdict"]] if benchmark.exit_codes else 0

@@ -86,8 +86,7 @@ def show(document: Document) -> None:
         print(f"{number}. {finding['text']}\n   {finding['advice']}")
     print()
     phases = [(row["phase"], row["ms"], f"{row['share']:.2%}") for row in document["phases"] if row["ms"]]
-    idle = [("idle", document["idle_ms"], None)] if document["idle_ms"] else []
-    print_table(("phase", "ms", "share"), [*phases, *idle, ("wall time", document["wall_ms"], None)])
+    print_table(("phase", "ms", "share"), [*phases, ("in all", document["total_ms"], "100%")])
     print()
     spreads = [(name, *spread.values()) for name, spread in document["latency_ms"].items() if spread]
     print_table(("latency, ms", "median", "p99", "max"), spreads)

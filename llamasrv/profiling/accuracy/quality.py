@@ -17,13 +17,13 @@ from llamasrv.models import DEFAULT_MODEL, resolve
 from llamasrv.native.context import DEFAULT_BATCH
 from llamasrv.native.devices import machine
 from llamasrv.profiling import documents
-from llamasrv.profiling.accuracy import divergence, sides, summary
+from llamasrv.profiling.accuracy import divergence, sides
 from llamasrv.profiling.accuracy.tasks import GENERATORS, MAX_TASKS, Kind, generate_rounds
 from llamasrv.profiling.accuracy.verdicts import judge
 from llamasrv.profiling.client import MeasurementError
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import COMMAS, refuse, split
-from llamasrv.profiling.report import write_report
+from llamasrv.profiling.report import save
 from llamasrv.profiling.stats import CONFIDENCE
 from llamasrv.recording.provenance import provenance
 
@@ -81,11 +81,7 @@ def quality(
     document = documents.new(
         "quality", **result, divergences=divergences, confidence=CONFIDENCE, seed=own["seed"], provenance=origin
     )
-    if out is not None:
-        documents.write(Path(out) / "quality.json", document)
-        documents.write_text(Path(out) / "quality.md", summary.markdown(document))
-        write_report(out)
-    return document
+    return save(document, out)
 
 
 def _score(llamasrv: sides.Side, reference: sides.Side, own: QualityOptions) -> Document:

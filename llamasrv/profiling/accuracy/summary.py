@@ -1,10 +1,10 @@
-"""Formats the result of `quality` for a terminal, as Markdown and for the HTML report."""
+"""Gives the result of `quality` in words, tables and bars."""
 
 from __future__ import annotations
 
-from llamasrv.profiling import documents
 from llamasrv.profiling.accuracy.sides import PLAIN
 from llamasrv.profiling.documents import Document
+from llamasrv.profiling.sections import Bar, Section, Table
 from llamasrv.recording.provenance import describe
 
 EXIT_CODES = {"pass": 0, "worse": 1}
@@ -20,8 +20,6 @@ PLAIN_LIMITS = (
 LLAMA_SERVER_LIMITS = (
     "The reference is llama-server. It also runs on llama.cpp, so it cannot catch a fault in that or in the model file."
 )
-
-Table = tuple[list[str], list[list[object]]]
 
 
 def _reference_name(document: Document) -> str:
@@ -63,19 +61,12 @@ def headline(document: Document) -> str:
     return f"Pass: llamasrv is below {_reference_name(document)} beyond noise on no kind of task."
 
 
-def footnotes(document: Document) -> list[str]:
+def section(document: Document) -> Section:
     limits = PLAIN_LIMITS if document["reference"]["name"] == PLAIN else LLAMA_SERVER_LIMITS
-    return [limits, *document["notes"], LEGEND, f"{describe(document['provenance'])}, seed {document['seed']}."]
-
-
-def markdown(document: Document) -> str:
-    body = "\n".join(documents.markdown_table(*table) for table in tables(document))
-    notes = "\n\n".join(map(documents.markdown_text, footnotes(document)))
-    return f"### Answer quality\n\n**{headline(document)}**\n\n{body}\n{notes}\n"
-
-
-def show(document: Document) -> None:
-    for table in tables(document):
-        documents.print_table(*table)
-        print()
-    print(*map(documents.cell_text, footnotes(document)), "", headline(document), sep="\n")
+    notes = [limits, *document["notes"], LEGEND, f"{describe(document['provenance'])}, seed {document['seed']}."]
+    bars = [
+        Bar(f"{row['kind']}: {side}", row[key], f"{row[key]} of {row['tasks']}", tone)
+        for row in document["rows"]
+        for side, key, tone in (("llamasrv", "right", row["verdict"]), ("reference", "reference_right", None))
+    ]
+    return Section("Answer quality", headline(document), tables(document), notes, bars, "right answers")

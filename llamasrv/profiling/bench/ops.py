@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Unpack
@@ -24,12 +25,25 @@ from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.bench.step import step_times
 from llamasrv.profiling.documents import Document
-from llamasrv.recording.provenance import provenance
+from llamasrv.profiling.report import save
+from llamasrv.profiling.sections import Bar, Section
+from llamasrv.recording.provenance import describe, provenance
 
 COLUMNS = (
     *("framework", "version", "device", "op_name", "kernel_source", "m", "n", "k", "quant_type", "latency_ms"),
     *("phase", "tensor", "operand"),
 )
+# The parts of a model, each with what llama.cpp has in the names of its operations and tensors. The first match counts.
+PARTS = {
+    "norms": r"^\w*norm|^mul \w*norm",
+    "output head": r"result_output|mul_mat.* (output|token_embd)\.weight",
+    "experts": "moe|exps|shexp",
+    "feed-forward": "ffn",
+    "attention": "attn_ext|kq|soft_max",
+    "attention's projections": "attn|[qkv]cur|rope|cache_[kv]",
+    "recurrent layers": "ssm|conv|delta|wkv",
+    "the rest": "",
+}
 
 
 class PassOptions(StrictDict, total=False):
@@ -72,9 +86,8 @@ def ops(
             costs.append({"phase": phase, **cost})
     document = documents.new("ops", provenance=origin, observing=costs, summary=_summary(rows), operations=rows)
     if out is not None:
-        documents.write(Path(out, "ops.json"), document)
         documents.write_csv(Path(out, "ops.csv"), COLUMNS, ([row[name] for name in COLUMNS] for row in rows))
-    return document
+    return save(document, out)
 
 
 def _measure(
@@ -137,3 +150,25 @@ def _summary(rows: Sequence[Document]) -> list[Document]:
         for key, ms in groups.items()
     ]
     return sorted(summed, key=lambda row: (row["phase"] != "prefill", -row["ms"]))
+
+
+def section(document: Document) -> Section:
+    bars, table, findings, notes = [], [], [], []
+    for cost in document["observing"]:
+        phase, spent, calls = cost["phase"], defaultdict[str, float](float), Counter[str]()
+        for row in [row for row in document["operations"] if row["phase"] == phase]:
+            names = f"{row['op_name']} {row['tensor']} {row['operand']}".lower()
+            part = next(part for part, pattern in PARTS.items() if re.search(pattern, names))
+            spent[part], calls[part] = spent[part] + row["latency_ms"], calls[part] + 1
+        shares = sorted(((ms / sum(spent.values()), part) for part, ms in spent.items()), reverse=True)
+        tone = "native" if phase == "prefill" else "python"
+        bars += [Bar(f"{phase}: {part}", 100 * share, f"{share:.0%}", tone) for share, part in shares]
+        table += [(f"{phase}: {part}", calls[part], f"{spent[part]:.3f}", f"{share:.1%}") for share, part in shares]
+        findings.append(f"The largest part of {phase} is {shares[0][1]}, with {shares[0][0]:.0%}.")
+        notes.append(
+            f"Observing changes the pass by {cost['cost']:+.0%} in {phase}, from {cost['plain_ms']:.2f} to "
+            f"{cost['observed_ms']:.2f} ms. The operations add up to {cost['operations_ms']:.2f} ms."
+        )
+    tables = [(("part of the model", "operations", "ms", "share"), table)]
+    notes.append(f"{describe(document['provenance'])}.")
+    return Section("Operations", " ".join(findings), tables, notes, bars, "% of the pass")

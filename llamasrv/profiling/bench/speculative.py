@@ -6,7 +6,7 @@ import os
 import random
 import shlex
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -25,25 +25,13 @@ from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.bench.tasks import Outcome, Task
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import COMMAS, SEMICOLONS, flags, split
+from llamasrv.profiling.report import save
+from llamasrv.profiling.sections import Bar, Section
 from llamasrv.profiling.stats import format_interval, paired
 from llamasrv.recording.provenance import describe, provenance
 
 PREDICTION = "prediction"
-COLUMNS = (
-    "model",
-    "params",
-    "drafter",
-    "draft params",
-    "task",
-    "ms/input plain",
-    "ms/input",
-    "ms/token plain",
-    "ms/token",
-    "speed-up",
-    "interval",
-    "acceptance",
-    "tokens/forward",
-)
+COLUMNS = ("drafter and task", "ms/token plain", "ms/token", "speed-up", "interval", "accepted", "tokens/pass")
 
 
 class SpeculativeOptions(StrictDict, total=False):
@@ -99,10 +87,8 @@ def speculative(
                         report(len(rows))
     document = documents.new("speculative", rows=rows, provenance=origins[models[0]], models=origins)
     if out is not None:
-        documents.write(Path(out) / "speculative.json", document)
-        documents.write_text(Path(out) / "speculative.md", markdown(document))
         documents.write_csv(Path(out) / "speculative.csv", list(rows[0]), [list(row.values()) for row in rows])
-    return document
+    return save(document, out)
 
 
 def _drafters(model: str, given: LLMOptions) -> list[str]:
@@ -172,25 +158,18 @@ def _times(outcomes: Sequence[Outcome], prefix: str) -> dict[str, float]:
     }
 
 
-def _cells(row: Mapping[str, Any]) -> list[object]:
-    millions = [f"{row[name] / 1e6:,.0f}M" if row[name] else "0" for name in ("params", "draft_params")]
-    return [
-        *(row["model"], millions[0], row["drafter"], millions[1], row["task"]),
-        *(round(row["plain_ms_per_input"]), round(row["ms_per_input"]), row["plain_ms_per_token"], row["ms_per_token"]),
-        *(row["speedup"], format_interval(row["low"], row["high"])),
-        "no drafts" if row["acceptance"] is None else f"{row['acceptance']:.0%}",
-        row["tokens_per_forward"],
-        row["command"],
-    ]
-
-
-def markdown(document: Document) -> str:
-    """Format a result as a Markdown table with captions."""
-    table = documents.markdown_table([*COLUMNS, "command"], map(_cells, document["rows"]))
-    return table + "".join(
-        f"\n{documents.markdown_text(describe(origin))}.\n" for origin in document["models"].values()
-    )
-
-
-def show(document: Document) -> None:
-    print(markdown(document), end="")
+def section(document: Document) -> Section:
+    table, bars = [], []
+    for row in document["rows"]:
+        label = f"{Path(row['model']).name}, " * (len(document["models"]) > 1) + f"{row['drafter']} on {row['task']}"
+        accepted = "no drafts" if row["acceptance"] is None else f"{row['acceptance']:.0%}"
+        times, interval = (row["plain_ms_per_token"], row["ms_per_token"]), format_interval(row["low"], row["high"])
+        table.append([label, *times, row["speedup"], interval, accepted, row["tokens_per_forward"]])
+        tone = "pass" if (row["low"] or 0) > 1 else "worse" if (row["high"] or 1) < 1 else None
+        bars.append(Bar(label, row["speedup"], f"{row['speedup']:.2f}", tone, row["low"], row["high"]))
+    gains, losses = ([bar for bar in bars if bar.tone == tone] for tone in ("pass", "worse"))
+    best = max(gains, key=lambda bar: bar.value, default=None)
+    conclusion = f"{best.label} gains most: {best.text} times as fast." if best else "No drafter gains beyond noise."
+    conclusion += f" These lose: {', '.join(bar.label for bar in losses)}." if losses else " None loses beyond noise."
+    notes = [f"{describe(origin)}." for origin in document["models"].values()]
+    return Section("Speculative decoding", conclusion, [(COLUMNS, table)], notes, bars, "speed-up over no drafts", 1)

@@ -29,6 +29,8 @@ from llamasrv.native.weights import ModelOptions
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import COMMAS, refuse, split
+from llamasrv.profiling.report import save
+from llamasrv.profiling.sections import Bar, Section
 from llamasrv.recording.provenance import describe, provenance
 
 # These belong to the engine, which takes no part, or follow from the depths and batch sizes.
@@ -108,9 +110,8 @@ def step(
         "step", rows=rows, repeat=grid["repeat"], bandwidth_gb_per_second=bandwidth, provenance=origin
     )
     if out is not None:
-        documents.write(Path(out) / "step.json", document)
         documents.write_csv(Path(out) / "step.csv", list(COLUMNS), _table(document))
-    return document
+    return save(document, out)
 
 
 def memory_bandwidth(n_threads: int) -> float:
@@ -180,8 +181,16 @@ def _table(document: Document) -> list[list[Any]]:
     return [[row[name] for name in COLUMNS] for row in document["rows"]]
 
 
-def show(document: Document) -> None:
-    documents.print_table(list(COLUMNS.values()), _table(document))
-    print(f"\n{document['repeat']} steps a row. {describe(document['provenance'])}.")
+def section(document: Document) -> Section:
+    rows = {f"{row['batch']} x {row['tokens']} tokens at depth {row['depth']}": row for row in document["rows"]}
+    bars = [Bar(name, row["median_ms"], f"{row['tokens_per_second']:,.0f} tokens/s") for name, row in rows.items()]
+    first, fastest = document["rows"][0], max(rows, key=lambda name: rows[name]["tokens_per_second"])
+    conclusion = f"A pass of {bars[0].label} takes {first['median_ms']:.2f} ms"
+    notes = [f"{document['repeat']} steps a row. {describe(document['provenance'])}."]
     if bandwidth := document["bandwidth_gb_per_second"]:
-        print(f"These threads read RAM at {bandwidth:.1f} GB/s. Weights that stay in the CPU's cache can beat that.")
+        conclusion += f", and reads at {first['bandwidth_percent']:.0f}% of the memory's bandwidth"
+        notes.append(f"These threads read RAM at {bandwidth:.1f} GB/s. Weights in the CPU's cache can beat that.")
+    if (gain := rows[fastest]["tokens_per_second"] / first["tokens_per_second"]) > 1:
+        conclusion += f". One of {fastest} gives {gain:.1f} times its throughput"
+    tables = [(list(COLUMNS.values()), _table(document))]
+    return Section("One forward pass", f"{conclusion}.", tables, notes, bars, "milliseconds a pass")

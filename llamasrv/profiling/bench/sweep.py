@@ -26,15 +26,17 @@ from llamasrv.native.devices import machine
 from llamasrv.profiling import documents
 from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.documents import Document
-from llamasrv.profiling.options import COMMAS, SEMICOLONS, flags, split
+from llamasrv.profiling.options import COMMAS, SEMICOLONS, flag_text, flags, split
+from llamasrv.profiling.report import save
 from llamasrv.profiling.schemas import Stored
+from llamasrv.profiling.sections import Bar, Section
 from llamasrv.profiling.stats import format_interval, paired
 from llamasrv.recording.provenance import describe, provenance
 
 Point = dict[str, Any]
 
 FINALISTS = 3
-MAX_POINTS = 10_000
+MAX_POINTS, MAX_BARS = 10_000, 32
 # Each axis, and the options of `LLM` that it sets.
 AXES = {
     "threads": ("n_threads",),
@@ -116,10 +118,7 @@ def sweep(
     best = max(
         (entry for entry in finalists if (entry["low"] or 0) > 1), key=lambda entry: entry["ratio"], default=None
     )
-    document = documents.new("sweep", rows=rows, finalists=finalists, best=best, provenance=origin)
-    if out is not None:
-        documents.write(Path(out) / "sweep.json", document)
-    return document
+    return save(documents.new("sweep", rows=rows, finalists=finalists, best=best, provenance=origin), out)
 
 
 def _points(grid: Mapping[str, Any], base: LLMOptions, is_diffusion: bool) -> list[Point]:
@@ -230,28 +229,21 @@ def _confirm(changes: list[Point], measure: Callable[[Point], tasks.Outcome], ro
     ]
 
 
-def show(document: Document) -> None:
-    rows, figures = (
-        document["rows"],
-        ("tokens", "forward_passes", "elapsed_seconds", "tokens_per_forward", "tokens_per_second"),
-    )
-    documents.print_table(
-        [*rows[0]["settings"], "tokens", "passes", "seconds", "tokens/pass", "tokens/s"],
-        [[*row["settings"].values(), *(row[name] for name in figures)] for row in rows],
-    )
-    for error in dict.fromkeys(row["error"] for row in rows if row["error"]):
-        print(f"Blank rows could not run: {documents.cell_text(error)}")
-    if document["finalists"]:
-        print()
-        documents.print_table(
-            ["finalist", "speed-up", "interval", "rounds"],
-            [
-                [one["flags"], one["ratio"], format_interval(one["low"], one["high"]), one["rounds"]]
-                for one in document["finalists"]
-            ],
-        )
-    print(f"\n{describe(document['provenance'])}.")
-    if best := document["best"]:
-        print(f"Best flags: {best['flags']} ({best['ratio']:.2f} times as fast as the defaults).")
-    else:
-        print("No setting beats the defaults beyond noise.")
+def section(document: Document) -> Section:
+    rows, best, speed = document["rows"], document["best"], "tokens_per_second"
+    figures = "tokens", "forward_passes", "elapsed_seconds", "tokens_per_forward", speed
+    grid = [[*row["settings"].values(), *(row[name] for name in figures)] for row in rows]
+    finalists = [
+        [one["flags"], one["ratio"], format_interval(one["low"], one["high"]), one["rounds"]]
+        for one in document["finalists"]
+    ]
+    tables = [([*rows[0]["settings"], "tokens", "passes", "seconds", "tokens/pass", "tokens/s"], grid)]
+    tables += [(["finalist", "speed-up", "interval", "rounds"], finalists)] if finalists else []
+    notes = [f"Blank rows could not run: {error}" for error in dict.fromkeys(row["error"] for row in rows) if error]
+    ranked = sorted((row for row in rows if not row["error"]), key=lambda row: -row[speed])[:MAX_BARS]
+    bars = [Bar(", ".join(map(flag_text, row["settings"].values())), row[speed], f"{row[speed]:.1f}") for row in ranked]
+    conclusion = "No setting beats the defaults beyond noise."
+    if best:
+        conclusion = f"Best flags: {best['flags']} ({best['ratio']:.2f} times as fast as the defaults)."
+    axis = f"tokens a second, by {', '.join(rows[0]['settings'])}"
+    return Section("Settings", conclusion, tables, [*notes, f"{describe(document['provenance'])}."], bars, axis)

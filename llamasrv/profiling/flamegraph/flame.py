@@ -27,14 +27,13 @@ from llamasrv.models import DEFAULT_MODEL, resolve
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.flamegraph import stacks
-from llamasrv.profiling.flamegraph.viewer import viewer_page
+from llamasrv.profiling.flamegraph.viewer import MAX_FUNCTIONS, viewer_page
 from llamasrv.profiling.options import refuse_never_used
-from llamasrv.profiling.report import charts, write_report
+from llamasrv.profiling.report import charts, save
 from llamasrv.profiling.schemas import Flame, Stack
 from llamasrv.profiling.workload import Workload, WorkloadOptions, refuse_unused, run_program
 from llamasrv.recording.provenance import provenance
 
-MAX_FUNCTIONS = 12
 DENIED = re.compile(r"permission denied|operation not permitted|requires root|access is denied", re.IGNORECASE)
 PTRACE_FIX = (
     "py-spy may not read the process, because ptrace is denied. Run this command with sudo, or allow it with "
@@ -81,17 +80,16 @@ def flame(
         document["difference"] = {
             "shares": stacks.changes(stacks.shares(before), stacks.shares(kept)),
             "functions": stacks.changes(stacks.self_shares(before), stacks.self_shares(kept))[:MAX_FUNCTIONS],
+            "stacks": before,
         }
     if out is not None:
         folder = Path(out)
-        documents.write(folder / "flame.json", document)
         documents.write(folder / "flame.speedscope.json", stacks.speedscope(kept, found["rate"]))
         documents.write_text(folder / "flame.svg", charts.flamegraph(kept))
-        documents.write_text(folder / "flame.html", viewer_page(kept))
+        documents.write_text(folder / "flame.html", viewer_page(document))
         if before:
             documents.write_text(folder / "flame.difference.svg", charts.flamegraph(kept, before))
-        write_report(folder)
-    return document
+    return save(document, out)
 
 
 def _load_or_sample(model: Any, command: Sequence[str] | None, recording: Any, given: FlameOptions) -> Document:

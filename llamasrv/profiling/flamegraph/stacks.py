@@ -22,6 +22,10 @@ WAIT_FRAME = re.compile(
 )
 # The glue between Python and C says nothing, and would add six frames to every stack.
 GLUE_FRAME = re.compile(r"\((libffi[^)]*|_ctypes[^)]*|callproc\.c)\)$|^(thread_run|(Thread\.)?_bootstrap\w*) \(")
+# A thread that waits in one of these files waits for another thread.
+PARKED_FRAME = re.compile(r"\((.*[/\\])?(threading\.py|queue\.py|futures[/\\]\w+\.py|llamasrv[/\\].*)\)$")
+EVENT_LOOP_FRAME = re.compile(r"asyncio[/\\](base_events|runners)\.py\)$")
+SERVER_FRAME = re.compile(r"llamasrv[/\\]server[/\\]run\.py\)$")
 UNNAMED_OPENMP = re.compile(r"0x\w+ (\(lib[gi]?omp[^)]*\))")
 THREAD = re.compile(r"thread \((\w+)\)(?:: (.*))?")
 
@@ -63,16 +67,27 @@ def kind(frames: Sequence[str]) -> str:
 
 
 def without_idle_threads(stacks: Sequence[Stack]) -> list[Stack]:
-    """Drop all waiting but that of an engine with work to do: parked threads would outweigh all the work.
+    """Drop the waiting of threads that are parked or wait for another, which would outweigh all the work.
 
-    Of a process that only waited, all is kept.
+    A program's own waiting, as for the network, stays. Of a process that only waited, all is kept.
     """
-    return [stack for stack in stacks if not _is_idle(stack)] or list(stacks)
+    kept = [stack for stack in stacks if not _is_idle(stack)]
+    # An event loop also waits for the engine, whose time is counted already.
+    in_engine = total(stack for stack in kept if stack["thread"] == ENGINE)
+    for index, stack in enumerate(kept):
+        if kind(stack["frames"]) == "waiting" and any(map(EVENT_LOOP_FRAME.search, stack["frames"][-6:])):
+            overlap = min(in_engine, stack["samples"])
+            kept[index], in_engine = {**stack, "samples": stack["samples"] - overlap}, in_engine - overlap
+    return [stack for stack in kept if stack["samples"]] or list(stacks)
 
 
 def _is_idle(stack: Stack) -> bool:
-    has_work = stack["thread"] == ENGINE and not any("_wait_for_command (" in frame for frame in stack["frames"])
-    return not has_work and kind(stack["frames"]) == "waiting"
+    if kind(frames := stack["frames"]) != "waiting":
+        return False
+    if stack["thread"] == ENGINE:
+        return any("_wait_for_command (" in frame for frame in frames)
+    innermost = next(filter(PYTHON_FRAME.search, reversed(frames)), None)
+    return not innermost or bool(PARKED_FRAME.search(innermost)) or any(map(SERVER_FRAME.search, frames))
 
 
 def total(stacks: Iterable[Stack]) -> int:

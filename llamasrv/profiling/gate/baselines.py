@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from llamasrv.errors import RequestError
 from llamasrv.profiling import documents
 from llamasrv.profiling.gate.verdicts import KERNELS
 from llamasrv.profiling.stats import Interval
@@ -36,6 +37,8 @@ class Baseline:
 
     def __init__(self, path: Path) -> None:
         self._saved = documents.read(path, "compare", _Saved)
+        if self._saved.get("revision"):
+            raise RequestError(f"{path} compares two revisions, so it has no ratios to native.", "baseline")
         self.ratios = {
             (row["rung"], row["phase"]): Interval(row["ratio"], row["low"] or 0, row["high"] or math.inf)
             for row in self._saved["rows"]

@@ -55,7 +55,7 @@ class Layer:
 
     def block(self, requests: Sequence[Request]) -> list[Timing]:
         """Run the requests one after another, check their tokens, and return their timings."""
-        with self._resumed():
+        with resumed(self.process):
             readings, outputs = [self._read_meter()], []
             for request in requests:
                 outputs.append(self.run(request))
@@ -69,24 +69,22 @@ class Layer:
         return [_timing(arrivals, *pair) for arrivals, pair in zip(outputs, pairwise(readings), strict=True)]
 
     def _read_meter(self) -> list[float] | None:
-        return _call(self.process, None) if self.process and self.is_metered else None
+        return call(self.process, None) if self.process and self.is_metered else None
 
-    @contextmanager
-    def _resumed(self) -> Iterator[None]:
-        """Let the process run meanwhile, then suspend it.
 
-        Compute threads spin on after their last graph, which would slow whichever layer comes next.
-        """
-        if self.process is None:
-            yield
-            time.sleep(SPIN_DOWN_SECONDS)
-            return
-        try:
-            self.process.child.resume()
-            yield
-            self.process.child.suspend()
-        except psutil.NoSuchProcess:
-            raise self.process.failure() from None
+@contextmanager
+def resumed(process: Process | None) -> Iterator[None]:
+    """Let a process run meanwhile, then suspend it, as its compute threads would spin on and slow the next one."""
+    if process is None:
+        yield
+        time.sleep(SPIN_DOWN_SECONDS)
+        return
+    try:
+        process.child.resume()
+        yield
+        process.child.suspend()
+    except psutil.NoSuchProcess:
+        raise process.failure() from None
 
 
 def _timing(arrivals: Arrivals, before: list[float] | None, after: list[float] | None) -> Timing:
@@ -102,7 +100,7 @@ def _send(process: Process, message: object) -> None:
     process.child.stdin.flush()
 
 
-def _call(process: Process, message: object) -> Any:
+def call(process: Process, message: object) -> Any:
     """Send a worker one message, and return its answer."""
     try:
         _send(process, message)
@@ -158,14 +156,14 @@ class LayerSet(ExitStack):
         # They import at the same time but load in turn, since loading runs the model.
         command = [sys.executable, "-c", WORKER]
         workers = {name: self.enter_context(closing(Process(name, [*command, name], piped=True))) for name in WORKERS}
-        resolved = _call(workers["llm"], {"model": str(self._model), "options": {**options, "own_kernels": False}})
+        resolved = call(workers["llm"], {"model": str(self._model), "options": {**options, "own_kernels": False}})
         self.settings = resolved["options"]
         setup = {"model": str(self._model), "options": model_options(self.settings), "loop": str(loop)}
         server, kernels, port = workers.pop("http"), workers.pop(KERNELS), free_port()
         for name, process in workers.items():
             if name != "llm":
-                _call(process, setup | {"context": resolved["context"]})
-            self._add(name, partial(_call, process), process, is_metered=True)
+                call(process, setup | {"context": resolved["context"]})
+            self._add(name, partial(call, process), process, is_metered=True)
         _send(server, {**self.settings, "model": str(self._model), "port": port})
         client = Client(f"http://127.0.0.1:{port}")
         client.name = "http"
@@ -180,8 +178,8 @@ class LayerSet(ExitStack):
 
     def _add_kernels(self, process: Process, options: LLMOptions) -> None:
         """Add the default path as a layer, even if it falls back on llama.cpp's matmul: a baseline must catch that."""
-        resolved = _call(process, {"model": str(self._model), "options": options})
-        self._add(KERNELS, partial(_call, process), process, is_metered=True)
+        resolved = call(process, {"model": str(self._model), "options": options})
+        self._add(KERNELS, partial(call, process), process, is_metered=True)
         if not resolved["has_own_matmul"]:
             self.notes.append(
                 "In the kernels layer, llama.cpp multiplies most of the weights. `llamasrv doctor --model` says why."
@@ -212,7 +210,7 @@ def _why_no_kernels(options: LLMOptions, *, has_devices: bool) -> str | None:
     if not options.get("own_kernels", True):
         return "own_kernels is off."
     if has_devices:
-        return "they do not run in a model that has a GPU."
+        return "the model is on a GPU."
     if not build.runnable_builds():
         return f"they do not run on this machine. {build.UNSUPPORTED}"
     return None

@@ -1,40 +1,24 @@
-"""Formats the gate's result for a terminal and as Markdown."""
+"""Puts the gate's result into words, a table and bars."""
 
 from __future__ import annotations
 
-from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.gate.blocks import TYPICAL_OUTPUT_TOKENS
-from llamasrv.profiling.gate.verdicts import FORWARD, WALL_ALLOWANCE
+from llamasrv.profiling.gate.verdicts import FORWARD
+from llamasrv.profiling.sections import Bar, Section
 from llamasrv.profiling.stats import CONFIDENCE, format_interval
 from llamasrv.recording.provenance import describe
 
 EXIT_CODES = {"pass": 0, "regression": 1, "undecided": 3}
-COLUMNS = ("phase", "layer", "ms", "over native", "ratio", f"{CONFIDENCE:.0%} interval", "limit", "rounds", "verdict")
-LEGEND = (
-    "Ratios are time over native's, so lower is faster. Prefill and decode are per token: native's forward pass plus "
-    f"the layer's own work. Request is the wait for the first token plus {TYPICAL_OUTPUT_TOKENS} native steps. "
-    f"Wall rows are plain elapsed time, and pass within {WALL_ALLOWANCE:.0%} more than their limit unless "
-    "proven to exceed it. Forward rows are the time per token inside forward passes, with llamasrv's kernels on."
+_LEGEND = (
+    "Ratios are time over {}, so lower is faster. The control is that against itself. In a chart, a black line is the "
+    f"{CONFIDENCE:.0%} interval and a red mark the limit. Green passes, red fails, and orange is undecided."
 )
-
-
-def table(document: Document) -> list[list[object]]:
-    """Return the cells of each row, in the order of `COLUMNS`."""
-    return [
-        [
-            row["phase"],
-            row["rung"],
-            row["ms"],
-            "" if row["rung"] == "native" else f"{row['extra_ms']:+.2f}",
-            f"{row['ratio']:.3f}",
-            "" if row["rung"] == "native" else format_interval(row["low"], row["high"]),
-            row["limit"] and f"{row['limit']:.3f}",
-            row["rounds"],
-            row["verdict"],
-        ]
-        for row in document["rows"]
-    ]
+_PHASES = (
+    "Prefill and decode are per token: native's forward pass plus the layer's own work. Request is the wait for the "
+    f"first token plus {TYPICAL_OUTPUT_TOKENS} native steps. Wall rows are plain elapsed time. Forward rows are the "
+    "time per token inside forward passes, with llamasrv's kernels on."
+)
 
 
 def _describe_row(row: Document) -> str:
@@ -44,29 +28,39 @@ def _describe_row(row: Document) -> str:
     return f"{row['rung']} {row['phase']} ({row['ratio'] - 1:+.1%})"
 
 
+def _is_excused(row: Document) -> bool:
+    return bool(row["verdict"] == "pass" and row["ratio"] > row["limit"])
+
+
 def headline(document: Document) -> str:
     """Return the verdict as a sentence that names the rows that caused it."""
-    verdict = document["verdict"]
+    verdict, reference = document["verdict"], document.get("revision") or (document["baseline"] and "the baseline")
     named = ", ".join(_describe_row(row) for row in document["rows"] if row["verdict"] == verdict)
-    budget = f"{document['budget']:g}% of {'the baseline' if document['baseline'] else 'native'}"
+    excused = ", ".join(map(_describe_row, filter(_is_excused, document["rows"])))
+    limits = f"its limit against {reference or 'native'}, with a budget of {document['budget']:g}%"
     return {
-        "pass": f"Pass: every layer is within {budget}.",
-        "regression": f"Regression: not within {budget}: {named}.",
-        "undecided": f"Undecided: noise leaves open whether these are within {budget}: {named}. "
+        "pass": f"Pass: no row is shown to be over {limits}."
+        + (f" These lie above it, but within what noise is allowed: {excused}." if excused else ""),
+        "regression": f"Regression: each of these is over {limits}: {named}.",
+        "undecided": f"Undecided: noise leaves open whether each of these is within {limits}: {named}. "
         "Raise --time-limit, or use a quieter machine.",
     }[verdict]
 
 
-def footnotes(document: Document) -> list[str]:
-    return [*document["notes"], LEGEND, f"{describe(document['provenance'])}, {document['seconds']:.0f} s."]
-
-
-def markdown(document: Document) -> str:
-    notes = "\n\n".join(map(documents.markdown_text, footnotes(document)))
-    rows = documents.markdown_table(COLUMNS, table(document))
-    return f"### llamasrv against native llama.cpp\n\n**{headline(document)}**\n\n{rows}\n{notes}\n"
-
-
-def show(document: Document) -> None:
-    documents.print_table(COLUMNS, table(document))
-    print("", *footnotes(document), "", headline(document), sep="\n")
+def section(document: Document) -> Section:
+    revision, table, bars = document.get("revision"), [], []
+    for row in document["rows"]:
+        interval = "" if row["low"] == row["high"] == 1 else format_interval(row["low"], row["high"])
+        ratio, limit = (value and f"{value:.3f}" for value in (row["ratio"], row["limit"]))
+        table.append([row["phase"], row["rung"], row["ms"], ratio, interval, limit, row["rounds"], row["verdict"]])
+        if interval and (revision or row["rung"] != "control"):
+            label, tone = f"{row['phase']}: {row['rung']}", None if _is_excused(row) else row["verdict"]
+            bars.append(
+                Bar(label, row["ratio"], f"{row['ratio'] - 1:+.1%}", tone, row["low"], row["high"], row["limit"])
+            )
+    columns = "phase", "layer", "ms", "ratio", f"{CONFIDENCE:.0%} interval", "limit", "rounds", "verdict"
+    reference = f"that of {revision}" if revision else "native's"
+    notes = [*document.get("notes", ()), _LEGEND.format(reference), *[_PHASES] * (not revision)]
+    notes.append(f"{describe(document['provenance'])}, {document.get('seconds', 0):.0f} s.")
+    title = f"Against {revision or 'native llama.cpp'}"
+    return Section(title, headline(document), [(columns, table)], notes, bars, f"time over {reference}", 1)

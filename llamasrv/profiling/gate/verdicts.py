@@ -26,6 +26,11 @@ FORWARD_ALLOWANCE = 0.03
 REFERENCES = ("native", "control")
 GATED = ("low-level", "llm", "http")
 KERNELS = "kernels"
+# The phases and layers of a comparison with another revision.
+REVISION_PHASES = ("prefill", "decode at depth", "eight clients", "drafting")
+REVISION_REFERENCES, CHECKOUT = ("revision", "control"), "this checkout"
+# A loss of the whole budget must fail, and none must pass. So a loss that is proven to exceed this share of it fails.
+FAILING_SHARE = 0.4
 PARITY = Interval(1.0, 1.0, 1.0)
 # Our matmul is chosen even where it measures a tenth slower than llama.cpp's, so that much is no regression.
 SLOWEST_CHOSEN = Interval(1.1, 1.1, 1.1)
@@ -65,15 +70,17 @@ class Judge:
     `baseline` has the ratio to keep to, by layer and phase. Without one, a layer is held to native.
     """
 
+    references = REFERENCES
+    gated: Mapping[str, tuple[str, ...]] = dict.fromkeys(PHASES, GATED)
+    """The layers that need a verdict, by phase."""
+
     def __init__(
         self, budget: float, baseline: Mapping[tuple[str, str], Interval], *, has_kernels: bool = False
     ) -> None:
-        self._gated: dict[str, tuple[str, ...]] = dict.fromkeys(PHASES, GATED)
-        """The layers that need a verdict, by phase."""
         if has_kernels:
-            self._gated |= dict.fromkeys(FORWARD, (KERNELS,))
-        self.rounds: dict[str, list[Mapping[str, float]]] = {phase: [] for phase in self._gated}
-        self._rows: dict[str, list[Row]] = {phase: [] for phase in self._gated}
+            self.gated = {**self.gated, **dict.fromkeys(FORWARD, (KERNELS,))}
+        self.rounds: dict[str, list[Mapping[str, float]]] = {phase: [] for phase in self.gated}
+        self._rows: dict[str, list[Row]] = {phase: [] for phase in self.gated}
         self._budget = budget
         self._baseline = baseline
 
@@ -91,34 +98,39 @@ class Judge:
     def verdict(self) -> Verdict:
         if any(row.verdict == "regression" for row in self.rows):
             return "regression"
-        return "undecided" if self.undecided_layers(self._gated) else "pass"
+        return "undecided" if self.undecided_layers(self.gated) else "pass"
 
     def undecided_layers(self, phases: Iterable[str]) -> set[str]:
         """Return the gated layers that lack a verdict in any of these phases."""
         decided = {(row.layer, row.phase) for row in self.rows if row.verdict != "undecided"}
-        return {layer for phase in phases for layer in self._gated.get(phase, ()) if (layer, phase) not in decided}
+        return {layer for phase in phases for layer in self.gated.get(phase, ()) if (layer, phase) not in decided}
 
     def _judge_phase(self, phase: str) -> list[Row]:
-        rounds, gated = self.rounds[phase], self._gated[phase]
-        clip = CLIP if phase in (*WALL, *FORWARD) else METERED_CLIP
-        control = paired([times["control"] for times in rounds], [times["native"] for times in rounds], clip=clip)
+        rounds, gated = self.rounds[phase], self.gated[phase]
+        clip, base = self._clip(phase), self.references[0]
+        control = paired([times["control"] for times in rounds], [times[base] for times in rounds], clip=clip)
         # Two identical processes can differ for life, as by memory placement. Widen all intervals by that much.
         bias = max(1.0, control.low, 1 / control.high)
         rows = []
-        for layer in dict.fromkeys((*REFERENCES, *gated, *rounds[0])):
+        for layer in dict.fromkeys((*self.references, *gated, *rounds[0])):
             taken = [times for times in rounds if layer in times]
-            seconds_taken, native, control_times = ([times[name] for times in taken] for name in (layer, *REFERENCES))
-            if layer in REFERENCES:
-                interval = PARITY if layer == "native" else control
+            seconds_taken, native, control_times = (
+                [times[name] for times in taken] for name in (layer, *self.references)
+            )
+            if layer in self.references:
+                interval = PARITY if layer == base else control
             else:
                 ratio, low, high = paired(seconds_taken, native, control_times, clip=clip)
                 interval = Interval(ratio, low / bias, high * bias)
-            extra = statistics.median(times[layer] - times["native"] for times in taken)
+            extra = statistics.median(times[layer] - times[base] for times in taken)
             limit, verdict = self._verdict(layer, phase, interval) if layer in gated else (None, None)
             rows.append(
                 Row(layer, phase, len(taken), statistics.median(seconds_taken), extra, interval, limit, verdict)
             )
         return rows
+
+    def _clip(self, phase: str) -> float:
+        return CLIP if phase in (*WALL, *FORWARD) else METERED_CLIP
 
     def _verdict(self, layer: str, phase: str, interval: Interval) -> tuple[float, Verdict]:
         """Return the row's limit, and its verdict."""
@@ -133,3 +145,18 @@ class Judge:
         else:
             allowance = WALL_ALLOWANCE if phase in WALL else 0
         return limit, "pass" if interval.high <= limit + allowance else "undecided"
+
+
+class RevisionJudge(Judge):
+    """Judges this checkout against another revision. A row passes once a loss of the whole budget is ruled out."""
+
+    references = REVISION_REFERENCES
+    gated = dict.fromkeys(REVISION_PHASES, (CHECKOUT,))
+
+    def _clip(self, phase: str) -> float:
+        return CLIP
+
+    def _verdict(self, layer: str, phase: str, interval: Interval) -> tuple[float, Verdict]:
+        if interval.low > (limit := 1 + FAILING_SHARE * self._budget):
+            return limit, "regression"
+        return limit, "pass" if interval.high < 1 + self._budget else "undecided"

@@ -13,7 +13,8 @@ import numpy as np
 
 from llamasrv.profiling.documents import cell_text
 from llamasrv.profiling.flamegraph import stacks
-from llamasrv.profiling.schemas import ComparisonRow, Phase, Stack
+from llamasrv.profiling.schemas import Phase, Stack
+from llamasrv.profiling.sections import Bar
 from llamasrv.profiling.tracing.timeline import NATIVE
 
 if TYPE_CHECKING:
@@ -21,7 +22,16 @@ if TYPE_CHECKING:
 
 BLUE, ORANGE, GREY, INK, GREEN, RED = "#3b76c4", "#e8833a", "#a9b1bd", "#273142", "#2e9467", "#d1453b"
 KIND_COLOURS = {"llama.cpp": "#8db6ea", "Python": "#f6b57f", "waiting": "#d3d8df"}
-VERDICT_COLOURS = {"pass": GREEN, "regression": RED, "undecided": ORANGE, None: "#6b7686"}
+CHANGE_COLOURS = {"a larger share": RED, "a smaller share": BLUE}
+TONES = {
+    "native": BLUE,
+    "python": ORANGE,
+    "pass": GREEN,
+    "undecided": ORANGE,
+    "regression": RED,
+    "worse": RED,
+    None: GREY,
+}
 STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -38,12 +48,6 @@ STYLE: Any = {
     "xtick.labelcolor": INK,
     "ytick.labelcolor": INK,
     "grid.color": "#e9ecf0",
-}
-RATIO_LABEL: Any = {
-    "textcoords": "offset points",
-    "ha": "center",
-    "fontsize": 8,
-    "bbox": {"facecolor": "white", "edgecolor": "none", "pad": 0.5},
 }
 SVG = "http://www.w3.org/2000/svg"
 HALF_WIDTH_SIZE = (6.4, 3.5)
@@ -98,52 +102,34 @@ def latency(points: Sequence[Sequence[float]], ranges: Sequence[Mapping[str, Any
 
 def phases(rows: Sequence[Phase]) -> str:
     """Plot a bar for the time in each phase."""
-    rows = [row for row in rows if row["ms"] > 0]
-    colours = [BLUE if row["phase"] in NATIVE else GREY if row["phase"] == "remainder" else ORANGE for row in rows]
-    with _figure("phases", HALF_WIDTH_SIZE) as figure:
+    tones = dict.fromkeys(NATIVE, "native") | dict.fromkeys(("remainder", "your program", "other models"))
+    shown = [
+        Bar(row["phase"], row["ms"], f"{row['share']:.2%}  ({row['ms']:,.1f} ms)", tones.get(row["phase"], "python"))
+        for row in rows
+        if row["ms"] > 0
+    ]
+    return bars(shown, "milliseconds")
+
+
+def bars(rows: Sequence[Bar], axis: str, reference: float | None = None) -> str:
+    """Plot a bar for each row, with its text. An interval is a black line, and a limit a red mark."""
+    with _figure(axis, (HALF_WIDTH_SIZE[0], 0.8 + 0.25 * len(rows))) as figure:
         axes = figure.subplots()
-        bars = axes.barh([cell_text(row["phase"]) for row in rows], [row["ms"] for row in rows], 0.7, color=colours)
-        axes.bar_label(bars, [f"{row['share']:.2%}  ({row['ms']:,.1f} ms)" for row in rows], padding=5, fontsize=9)
-        axes.invert_yaxis()
-        axes.margins(x=0.42)
+        axes.barh(range(len(rows)), [row.value for row in rows], 0.7, color=[TONES[row.tone] for row in rows])
+        # An interval of few rounds can be so wide that it would shrink all else, so it is cut at the edge.
+        edge = 1.5 * max(reference or 0, *(max(row.value, row.limit or 0) for row in rows), 1e-9)
+        for y, row in enumerate(rows):
+            if row.low and row.high:
+                axes.plot([row.low, min(row.high, 0.8 * edge)], [y, y], color=INK, linewidth=1.2)
+            if row.limit:
+                axes.plot([row.limit] * 2, [y - 0.45, y + 0.45], color=RED, linewidth=1.6)
+            end = min(max(row.value, row.high or 0, row.limit or 0, reference or 0), 0.8 * edge)
+            axes.annotate(row.text, (end, y), (5, 0), textcoords="offset points", va="center", fontsize=9)
+        if reference:
+            axes.axvline(reference, color=INK, linewidth=0.6, linestyle=":")
+        axes.set_yticks(range(len(rows)), [cell_text(row.label)[-48:] for row in rows])
+        axes.set(xlabel=cell_text(axis), xlim=(0, edge), ylim=(len(rows) - 0.4, -0.6))
         axes.tick_params(left=False)
-        axes.xaxis.set_visible(False)
-        axes.spines["bottom"].set_visible(False)
-        return _svg(figure)
-
-
-def layers(rows: Sequence[ComparisonRow]) -> str:
-    """Plot a panel for each phase. A layer's time over native's is a dot, its interval a bar, and its limit a tick."""
-    from matplotlib.ticker import FuncFormatter, MaxNLocator
-
-    names = list(dict.fromkeys(row["rung"] for row in rows))
-    phase_names = list(dict.fromkeys(row["phase"] for row in rows))
-    with _figure("layers", (FULL_INCHES, 0.7 + 0.42 * len(names))) as figure:
-        grid = figure.subplots(1, len(phase_names), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08})
-        panels = dict(zip(phase_names, grid[0], strict=True))
-        for row in rows:
-            axes, y, colour = panels[row["phase"]], names.index(row["rung"]), VERDICT_COLOURS[row["verdict"]]
-            label, low, high = f"{row['ratio'] - 1:+.1%}", row["low"], row["high"]
-            if low is None or high is None:
-                label += ", too few rounds"
-            elif low < high:
-                axes.plot([low, high], [y, y], color=colour, linewidth=5, alpha=0.35, solid_capstyle="round")
-                label += f" ({low - 1:+.1%} to {high - 1:+.1%})"
-            axes.plot(row["ratio"], y, "o", color=colour, markersize=6)
-            if row["rung"] != "native":
-                axes.annotate(label, (row["ratio"], y), (0, 7), **RATIO_LABEL)
-            if row["limit"]:
-                axes.plot([row["limit"]] * 2, [y - 0.5, y + 0.5], ":", color=RED, linewidth=1.2)
-        for phase, axes in panels.items():
-            axes.axvline(1, color=GREY, linewidth=0.8, zorder=0)
-            axes.set_yticks(range(len(names)), list(map(cell_text, names)))
-            axes.set_ylim(len(names) - 0.5, -0.8)
-            axes.set_title(cell_text(phase), loc="left", fontsize=10, fontweight="bold")
-            axes.margins(x=0.25)
-            axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{round(100 * ratio - 100, 2):+g}%"))
-            axes.tick_params(left=False)
-            axes.spines["left"].set_visible(False)
         return _svg(figure)
 
 
@@ -158,7 +144,7 @@ def _boxes(samples: Sequence[Stack]) -> Iterator[tuple[tuple[str, ...], float, f
             yield path, left, count / total
 
 
-def _box_colour(path: tuple[str, ...], change: float | None) -> tuple[str, float]:
+def box_colour(path: tuple[str, ...], change: float | None) -> tuple[str, float]:
     """Return a frame's colour and opacity, by its kind or else by the change in its share."""
     if change is None:
         return KIND_COLOURS[stacks.kind(path[1:])], 0.7 + crc32(path[-1].encode(errors="replace")) % 30 / 100
@@ -186,7 +172,7 @@ def flamegraph(samples: Sequence[Stack], before: Sequence[Stack] | None = None) 
             change = width - earlier[path] / earlier_total if before else None
             titles[gid] = f"{name}: {width:.1%}" + ("" if change is None else f" ({change:+.1%})")
             box_style: Any = {
-                "facecolor": _box_colour(path, change),
+                "facecolor": box_colour(path, change),
                 "edgecolor": "white",
                 "linewidth": 0.6,
                 "gid": gid,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, NamedTuple
 
+from llamasrv.profiling.tracing.causes import causes
 from llamasrv.profiling.tracing.recording import Recording
 
 MAX_SLOWEST = 10
@@ -14,11 +15,16 @@ MAX_SLOWEST = 10
 MIN_SHARE = 0.1
 # One request stands out if it takes this share of the engine's time, and this many times that of the median one.
 OUTLIER_SHARE, OUTLIER_FACTOR = 0.25, 3
-# With less of the prompts cached than this, or fewer requests than this in a pass, there is much to gain.
-LOW_CACHED_SHARE, LOW_BATCH = 0.5, 1.2
+# With fewer requests than this in a pass, there is much to gain.
+LOW_BATCH = 1.2
+# A cause that the user can remove is worth a finding from this share.
+MIN_CAUSE_SHARE = 0.03
 _OVERHEADS = {
     "sampling": ("Sampling", "A grammar, logprobs, DRY, top_k=0 or a logits_processor makes each token cost more."),
     "drafting": ("Proposing draft tokens", "Compare the drafters with `llamasrv profile speculative`."),
+    "importing llamasrv": ("Importing llamasrv", "Each process pays that once. A running server spares short ones."),
+    "your program": ("Your program's own work and waiting", "`llamasrv profile flame -- COMMAND` shows what it is."),
+    "other models": ("Other models", "Give their recordings to --recording."),
     "remainder": ("Waiting between steps", "Other threads of this process hold the GIL. See `llamasrv profile flame`."),
 }
 
@@ -58,6 +64,14 @@ class Finding(NamedTuple):
     advice: str
 
 
+class Program(NamedTuple):
+    """A traced program's run: its seconds, those spent on llamasrv outside the engine, and its loads of the model."""
+
+    seconds: float
+    besides: Mapping[str, float]
+    loads: int
+
+
 def requests_of(recording: Recording) -> list[RequestSummary]:
     """Return the requests whose start the recording has, in the order in which they started."""
     found: dict[int, RequestSummary] = {}
@@ -85,19 +99,25 @@ def slowest(requests: Sequence[RequestSummary]) -> list[dict[str, Any]]:
 
 
 def findings(
-    recording: Recording, requests: Sequence[RequestSummary], phases: Mapping[str, float], program_seconds: float | None
+    recording: Recording, requests: Sequence[RequestSummary], phases: Mapping[str, float], loads: int
 ) -> list[dict[str, Any]]:
-    """Return the findings, by cost. Shares are of `program_seconds` if a program was timed, or else of `phases`."""
-    busy = sum(phases.values())
-    total = program_seconds or busy or 1
+    """Return the findings, by cost. Shares are of the sum of `phases`."""
+    total, busy = sum(phases.values()) or 1, sum(step.end - step.start for step in recording.steps)
     found = [*_about_prompts(requests, busy, total), *_about_replies(recording, requests, busy, total)]
-    for phase, (subject, advice) in _OVERHEADS.items():
-        found.append(Finding(phases[phase], f"{subject} took {phases[phase] / total:.0%} of the time.", advice))
-    if program_seconds:
-        found += _about_program(program_seconds, recording.load_seconds or 0, busy)
-    ranked = sorted(found, reverse=True)
-    kept = [finding for finding in ranked if finding.seconds >= MIN_SHARE * total] or ranked[:1]
-    return [{"ms": 1000 * one.seconds, "text": one.text, "advice": one.advice} for one in kept]
+    loading = ("Loading the model", "A running server would load it once for all runs.")
+    if loads > 1:
+        loading = (f"Your program loaded the model {loads} times, which", "Keep one LLM for all calls.")
+    for phase, (subject, advice) in (_OVERHEADS | {"loading": loading}).items():
+        seconds = phases.get(phase, 0)
+        found.append(Finding(seconds, f"{subject} took {seconds / total:.0%} of the time.", advice))
+    kept = [one for one in found if one.seconds >= MIN_SHARE * total] or [max(found)]
+    prefill = {
+        one.id: (one.cached_tokens, one.prefill / max(1, one.prompt_tokens - one.cached_tokens)) for one in requests
+    }
+    for seconds, text, advice in causes(recording, prefill):
+        if seconds >= MIN_CAUSE_SHARE * total:
+            kept.append(Finding(seconds, text.format(f"{seconds / total:.0%} of the time"), advice))
+    return [{"ms": 1000 * one.seconds, "text": one.text, "advice": one.advice} for one in sorted(kept, reverse=True)]
 
 
 def _outlier(requests: Sequence[RequestSummary], part: str, busy: float) -> RequestSummary | None:
@@ -120,24 +140,8 @@ def _about_prompts(requests: Sequence[RequestSummary], busy: float, total: float
     if not n_tokens:
         return
     cached_share = sum(one.cached_tokens for one in rest) / n_tokens
-    # The first request had nothing to find in the cache.
-    later = [one for one in rest if one is not requests[0]]
-    if later and sum(one.cached_tokens for one in later) < LOW_CACHED_SHARE * sum(one.prompt_tokens for one in later):
-        differ_from = median(one.cached_tokens for one in later)
-        text = (
-            f"{cached_share:.0%} of prompt tokens were cached: your prompts differ from token {differ_from:,.0f}. "
-            f"Computing the rest took {seconds / total:.0%} of the time."
-        )
-        advice = (
-            "Put what all prompts share first, and what changes, such as a time or an id, last. "
-            "If they do start alike, a seed, a cache_salt or a small n_ctx keeps them from the cache."
-        )
-        yield Finding(seconds, text, advice)
-    else:
-        text = (
-            f"Prompts took {seconds / total:.0%} of the time: {n_tokens:,} tokens, {cached_share:.0%} of them cached."
-        )
-        yield Finding(seconds, text, "Shorter prompts, a smaller model or a GPU would help.")
+    text = f"Prompts took {seconds / total:.0%} of the time: {n_tokens:,} tokens, {cached_share:.0%} of them cached."
+    yield Finding(seconds, text, "Shorter prompts, a smaller model or a GPU would help.")
 
 
 def _about_replies(
@@ -160,11 +164,3 @@ def _about_replies(
     if requests and (wait := sum(one.started - one.arrived for one in requests) / len(requests)):
         text = f"Requests waited {wait:.2f} s on average before their prompt was started."
         yield Finding(wait, text, "They queued for a slot or behind other prompts. See n_parallel and n_ctx.")
-
-
-def _about_program(program_seconds: float, load_seconds: float, busy: float) -> Iterator[Finding]:
-    text = f"Loading the model took {load_seconds / program_seconds:.0%} of the time."
-    yield Finding(load_seconds, text, "Keep one LLM for all calls, or run a server.")
-    outside = max(0, program_seconds - load_seconds - busy)
-    text = f"For {outside / program_seconds:.0%} of the time the model had no request: your program did other things."
-    yield Finding(outside, text, "`llamasrv profile flame -- COMMAND` shows which.")

@@ -15,6 +15,7 @@ from llamasrv.engine.stats import Step
 from llamasrv.errors import RequestError
 from llamasrv.profiling import documents
 from llamasrv.profiling.schemas import Provenance
+from llamasrv.recording.observations import Cores, Likeness
 from llamasrv.recording.recorder import FILE, OLDER_FILE, GpuMemory, Read
 
 
@@ -24,6 +25,8 @@ class Header(TypedDict):
     id: str
     provenance: Provenance
     load_seconds: NotRequired[float | None]
+    import_seconds: NotRequired[float]
+    hash_seconds: NotRequired[float]
 
 
 @with_config(ConfigDict(allow_inf_nan=False))
@@ -37,6 +40,8 @@ class Page(TypedDict):
     launch: NotRequired[float]
     overlap: NotRequired[float]
     gpu_memory: NotRequired[GpuMemory]
+    prompts: NotRequired[list[Likeness]]
+    cores: NotRequired[Cores]
 
 
 @dataclass
@@ -53,8 +58,20 @@ class Recording:
     overlap: float = 0
     gpu_memory: GpuMemory = field(default_factory=dict)
     """The peak of each GPU."""
-    load_seconds: float | None = None
-    """How long the model took to load, if the recording began with that."""
+    prompts: dict[int, Likeness] = field(default_factory=dict)
+    cores: list[tuple[float, Cores]] = field(default_factory=list)
+    """For each page, the seconds of its forward passes and how the cores were used."""
+
+    def extend(self, later: Recording) -> None:
+        """Append the recording of a later load of the same model."""
+        # Another process numbers its sequences from the start again.
+        shift = 1 + max(work.job for step in self.steps for work in step.work)
+        for step in later.steps:
+            self.steps.append(step._replace(work=tuple(work._replace(job=work.job + shift) for work in step.work)))
+        self.reads += [read._replace(job=read.job + shift) for read in later.reads]
+        self.prompts |= {job + shift: likeness for job, likeness in later.prompts.items()}
+        for name in ("cores", "lost", "launch", "overlap"):
+            setattr(self, name, getattr(self, name) + getattr(later, name))
 
 
 def recordings_in(folder: Path) -> list[Path]:
@@ -71,12 +88,14 @@ def load(path: Path) -> Recording:
     if (older := path / OLDER_FILE).exists():
         older_header, older_pages = _read(older)
         pages = older_pages + pages if older_header["id"] == header["id"] else pages
-    recording = Recording(header["provenance"], load_seconds=header.get("load_seconds"))
+    recording = Recording(header["provenance"])
     for page in pages:
         recording.steps += page["steps"]
         recording.reads += page["reads"]
         recording.called = recording.called or page["called"]
         recording.lost = page["lost"]
+        recording.prompts |= {likeness.job: likeness for likeness in page.get("prompts", ())}
+        recording.cores += [(sum(step.decode for step in page["steps"]), page["cores"])] if "cores" in page else []
         recording.launch += page.get("launch", 0)
         recording.overlap += page.get("overlap", 0)
         for name, sizes in page.get("gpu_memory", {}).items():
@@ -84,6 +103,29 @@ def load(path: Path) -> Recording:
     if not recording.steps:
         raise RequestError(f"{path} holds no steps yet. Nothing was generated while it recorded.")
     return recording
+
+
+def load_program(folder: Path) -> tuple[Recording, dict[str, float], int, list[Path]]:
+    """Load all that a program's most recorded model did, over its loads that followed one another.
+
+    Returns that, the seconds that the program spent on llamasrv besides, the number of loads, and the other recordings.
+    """
+    files = {path: _read(path / FILE) for path in recordings_in(folder)}
+    used = {path: load(path) for path, (_, pages) in files.items() if any(page["steps"] for page in pages)}
+    model = next(iter(files.values()))[0]["provenance"]["model_sha256"]
+    same = [path for path, (header, _) in files.items() if header["provenance"]["model_sha256"] == model]
+    first, *later = sorted(used.keys() & same, key=lambda path: used[path].steps[0].start) or same[:1]
+    joined = used.pop(first, None) or load(first)
+    for path in later:
+        if used[path].steps[0].start > joined.steps[-1].end:
+            joined.extend(used.pop(path))
+    besides = {
+        "importing llamasrv": max(header.get("import_seconds", 0) for header, _ in files.values()),
+        "loading": sum(header.get("load_seconds") or 0 for header, _ in files.values()),
+        "the profiler": sum(header.get("hash_seconds", 0) for header, _ in files.values()),
+        "other models": sum(step.end - step.start for other in used.values() for step in other.steps),
+    }
+    return joined, besides, len(same), list(used)
 
 
 def _read(path: Path) -> tuple[documents.Document, list[Page]]:

@@ -23,14 +23,15 @@ from llamasrv.models import DEFAULT_MODEL
 from llamasrv.profiling import documents
 from llamasrv.profiling.documents import Document
 from llamasrv.profiling.options import refuse_never_used
-from llamasrv.profiling.report import write_report
+from llamasrv.profiling.report import save
 from llamasrv.profiling.tracing import device, findings, growth, timeline
-from llamasrv.profiling.tracing.recording import Recording, load, recordings_in
+from llamasrv.profiling.tracing.recording import Recording, load, load_program, recordings_in
 from llamasrv.profiling.tracing.timeline import Slice, Token
 from llamasrv.profiling.workload import Workload, WorkloadOptions, generate, refuse_unused, run_program, warm_up
 
 # The text of each token, by request and position.
 Pieces = Mapping[tuple[int, int], str]
+_OTHER_MODEL = "Another model was recorded too. Give --recording {}"
 COLUMNS = (
     *("request", "position", "time_ms", "latency_ms"),
     *(f"{part}_ms" for part in timeline.PARTS),
@@ -55,10 +56,10 @@ def trace(
     pieces: Pieces = {}
     source: Document = {"workload": None, "reply": None}
     notes: list[str] = []
-    program_seconds = None
+    program = None
     if command is not None:
         refuse_unused({"model": model, "recording": recording, **options}, "a command")
-        recorded, program_seconds, notes = _run_command(command, out)
+        recorded, program, notes = _run_command(command, out)
     elif recording is None:
         refuse_never_used(options)
         options = checked(WorkloadOptions, options)
@@ -66,28 +67,23 @@ def trace(
         source = {"workload": only(Workload, options), "reply": reply}
     else:
         refuse_unused({"model": model, **options}, "a recording")
-        recorded, notes = _load_largest(Path(recording))
+        largest, *others = recordings_in(Path(recording))
+        recorded, notes = load(largest), list(map(_OTHER_MODEL.format, others))
     slices, tokens = list(timeline.slices(recorded)), list(timeline.tokens(recorded))
-    totals = summary(recorded, slices, tokens, program_seconds)
+    totals = summary(recorded, slices, tokens, program)
     document = documents.new("trace", provenance=recorded.provenance, **source, **totals, notes=notes)
     if out is not None:
         folder, origin_time = Path(out), slices[0].start
-        documents.write(folder / "trace.json", document)
         documents.write_csv(folder / "tokens.csv", COLUMNS, (_row(token, origin_time, pieces) for token in tokens))
         chrome = {"traceEvents": list(_events(slices, tokens, origin_time)), "otherData": recorded.provenance}
         documents.write_text(folder / "trace.perfetto.json", json.dumps(chrome, separators=(",", ":")))
-        write_report(folder)
-    return document
+    return save(document, out)
 
 
-def _load_largest(folder: Path) -> tuple[Recording, list[str]]:
-    """Load a folder's recording, or the largest in its subfolders. Returns it with a note for each other one."""
-    largest, *others = recordings_in(folder)
-    return load(largest), [f"Another model was recorded too. Give --recording {other}" for other in others]
-
-
-def _run_command(command: Sequence[str], out: str | os.PathLike[str] | None) -> tuple[Recording, float, list[str]]:
-    """Record a program. Return the recording, how long the program ran, and notes."""
+def _run_command(
+    command: Sequence[str], out: str | os.PathLike[str] | None
+) -> tuple[Recording, findings.Program, list[str]]:
+    """Record a program. Return the recording, where else its time went, and notes."""
     with recordings_folder(out) as folder:
         start = perf_counter()
         status = run_program(command, {tracing.VARIABLE: str(folder), tracing.SUBFOLDERS_VARIABLE: "1"})
@@ -97,8 +93,9 @@ def _run_command(command: Sequence[str], out: str | os.PathLike[str] | None) -> 
                 f"{ending} It made no llamasrv.LLM, so nothing was recorded. For a program that calls a server, trace "
                 "the server with --url. For embeddings or the low-level API, use `llamasrv profile flame`."
             )
-        recorded, notes = _load_largest(folder)
-    return recorded, seconds, [ending] * bool(status) + notes
+        recorded, besides, loads, others = load_program(folder)
+    notes = [ending] * bool(status) + list(map(_OTHER_MODEL.format, others))
+    return recorded, findings.Program(seconds, besides, loads), notes
 
 
 @contextmanager
@@ -127,11 +124,11 @@ def _run(model: str | os.PathLike[str], options: WorkloadOptions) -> tuple[Recor
 
 
 def summary(
-    recording: Recording, slices: Sequence[Slice], tokens: Sequence[Token], program_seconds: float | None = None
+    recording: Recording, slices: Sequence[Slice], tokens: Sequence[Token], program: findings.Program | None = None
 ) -> Document:
     """Return the totals, shares and latencies of a recording.
 
-    Shares are of the time that was not idle, or a quiet server would make any remainder look small.
+    All shares are of one total: a program's whole run, or else the time that was not idle.
     """
     seconds = dict.fromkeys(timeline.PHASES, 0.0)
     for piece in slices:
@@ -139,12 +136,15 @@ def summary(
     idle = seconds.pop("idle")
     wall = slices[-1].start + slices[-1].seconds - slices[0].start
     busy = (wall - idle) or 1.0
+    if program:
+        seconds |= {**program.besides, "your program": max(0, program.seconds - busy - sum(program.besides.values()))}
+    total = sum(seconds.values()) or 1.0
     passes = growth.decode_passes(recording)
     mean = growth.per_token(passes) if passes else {}
     first_tokens = {token.request: token for token in reversed(tokens)}
     requests = findings.requests_of(recording)
     return {
-        "findings": findings.findings(recording, requests, seconds, program_seconds),
+        "findings": findings.findings(recording, requests, seconds, program.loads if program else 0),
         "slowest": findings.slowest(requests),
         "requests": len({work.job for step in recording.steps for work in step.work}),
         "tokens": len(tokens),
@@ -153,7 +153,8 @@ def summary(
         "wall_ms": 1000 * wall,
         "idle_ms": 1000 * idle,
         "busy_ms": 1000 * (wall - idle),
-        "phases": [{"phase": name, "ms": 1000 * spent, "share": spent / busy} for name, spent in seconds.items()],
+        "total_ms": 1000 * total,
+        "phases": [{"phase": name, "ms": 1000 * spent, "share": spent / total} for name, spent in seconds.items()],
         "remainder_share": seconds["remainder"] / busy,
         "device": device.summary(recording, busy),
         "native_ms_per_token": mean.get("native_ms"),

@@ -1,0 +1,66 @@
+"""Runs the default path of this llamasrv and of another revision in turns, so that no stored baseline is needed."""
+
+from __future__ import annotations
+
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from llamasrv.api.options import LLMOptions
+from llamasrv.errors import RequestError
+from llamasrv.profiling.bench import tasks
+from llamasrv.profiling.gate.blocks import Times
+from llamasrv.profiling.gate.layers import call, resumed
+from llamasrv.profiling.gate.verdicts import CHECKOUT, REVISION_REFERENCES
+from llamasrv.profiling.servers import Process
+
+DEFAULT_DEPTH = 1024
+_CHECKOUT = Path(__file__).parents[3]
+
+
+class Revisions(ExitStack):
+    """Two processes of `revision`, which is a folder or is known to git, and two of this checkout."""
+
+    def __init__(self, revision: str, model: Path, options: LLMOptions, depth: int) -> None:
+        super().__init__()
+        with ExitStack() as stack:
+            other = Path(revision)
+            if not (other / "llamasrv" / "__init__.py").is_file():
+                other = _export(revision, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            command = [sys.executable, "-P", str(Path(__file__).with_name("revision_worker.py"))]
+            sides = *((name, other) for name in REVISION_REFERENCES), (CHECKOUT, _CHECKOUT), (CHECKOUT, _CHECKOUT)
+            self._processes = [
+                stack.enter_context(closing(Process(name, command, {"PYTHONPATH": str(folder.absolute())}, piped=True)))
+                for name, folder in sides
+            ]
+            # With the file mapped, all read the same memory, whose placement would otherwise favour one for life.
+            options = {"mmap": True, "n_ctx": max(4096, 2 * depth), **options}
+            edit = tasks.load(["edit"])[0].prompts[0]
+            for process in self._processes:
+                self.settings = call(process, {"model": str(model), "options": options, "depth": depth, "edit": edit})
+                process.child.suspend()
+            self.enter_context(stack.pop_all())
+
+    def measure(self, phase: str, _layers: set[str]) -> Times:
+        """Run one block on both references, and on one of this checkout's processes, in random order."""
+        chosen: Sequence[Process] = [*self._processes[:2], random.choice(self._processes[2:])]
+        times, seed = {}, random.getrandbits(48)
+        for process in random.sample(chosen, len(chosen)):
+            with resumed(process):
+                times[process.name] = call(process, [phase, seed])
+        return {phase: times}
+
+
+def _export(revision: str, folder: Path) -> Path:
+    """Write the package as it is at `revision` into `folder`."""
+    command = ["git", "-C", str(_CHECKOUT), "archive", "--end-of-options", revision, "llamasrv"]
+    archive = subprocess.run(command, capture_output=True, check=False)
+    if archive.returncode:
+        problem = f"{revision} is neither a checkout's folder nor a revision in {_CHECKOUT}"
+        raise RequestError(f"{problem}: {archive.stderr.decode(errors='replace').strip()}", "against_rev")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
