@@ -60,5 +60,5 @@ def _choice_in(address: re.Match[str]) -> str:
 
 
 def plain(name: str) -> str:
-    """Return a name without what Ollama's users leave out or vary: the default tag, and letter case."""
-    return name.lower().removesuffix(DEFAULT_TAG)
+    """Return a name without what Ollama's users leave out or vary: the default namespace and tag, and letter case."""
+    return name.lower().removeprefix("library/").removesuffix(DEFAULT_TAG)

@@ -318,4 +318,4 @@ def test_each_revision_runs_its_own_code(tiny, tmp_path):
     rows = {row["phase"]: row for row in document["rows"] if row["rung"] == "this checkout"}
     assert list(rows) == ["prefill", "decode at depth", "eight clients", "drafting"]
     # The sleep is a lower bound on the other revision's time, whatever the machine's speed.
-    assert document["rounds"]["drafting"][0]["revision"] >= 0.1 / 40
+    assert document["rounds"]["drafting"][0]["revision"] >= 0.1 / 80

@@ -40,6 +40,8 @@ def test_chat_and_generate_give_the_answer_of_the_python_api(http, llm):
 def test_a_raw_prompt_has_no_template_and_a_context_continues_the_chat(http, llm):
     assert post(http, "generate", prompt="1, 2, 3,", raw=True, **GREEDY)["response"].startswith(" 4, 5")
     first = post(http, "generate", prompt="Hello", **GREEDY)
+    beyond = {"options": {"temperature": -1, "top_p": 1.5, "num_predict": 8}}
+    assert post(http, "generate", prompt="Hello", **GREEDY | beyond)["response"] == first["response"]
     second = post(http, "generate", prompt="Go on", context=first["context"], **GREEDY)
     chat = [*HELLO, {"role": "assistant", "content": first["response"]}, {"role": "user", "content": "Go on"}]
     assert second["prompt_eval_count"] == len(llm.prompt_tokens(chat))

@@ -115,9 +115,14 @@ def compare(
 def _against_revision(
     revision: str, path: Path, options: LLMOptions, depth: int, gate: GateOptions
 ) -> tuple[Judge, Document]:
-    start, judge = monotonic(), RevisionJudge(gate["budget"] / 100, {})
-    with Revisions(revision, path, options, depth) as both:
-        _run_rounds({(phase,): partial(both.measure, phase) for phase in REVISION_PHASES}, judge, gate, start)
+    start = monotonic()
+    # A process can be slow for life by chance, so a regression counts only if new processes show it again.
+    for _ in range(2):
+        judge = RevisionJudge(gate["budget"] / 100, {})
+        with Revisions(revision, path, options, depth) as both:
+            _run_rounds({(phase,): partial(both.measure, phase) for phase in REVISION_PHASES}, judge, gate, start)
+        if judge.verdict != "regression":
+            break
     fields = {"seconds": monotonic() - start, "notes": [], "workload": {"depth": depth}}
     return judge, fields | {"provenance": provenance(path, both.settings)}
 

@@ -25,6 +25,8 @@ SHARED_OPTIONS = (
     *("seed", "temperature", "top_k", "top_p", "min_p", "typical_p", "mirostat", "mirostat_tau", "mirostat_eta"),
     *("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty", "stop"),
 )
+# Ollama takes any value of these, and treats one outside this range as the nearest end.
+_CLAMPED = {"temperature": (0, 100), "top_p": (0, 1), "min_p": (0, 1)}
 _EFFORTS: dict[object, str] = {True: "medium", False: "none"}
 
 NeverTrimmed = Annotated[bool, Field(description="Ignored if true: a prompt that is too long is an error.")]
@@ -84,6 +86,9 @@ class _Limit(TypedDict):
 def generation_options(request: Request, body: GenerationFields) -> Json:
     """Translate `options` and the logprob fields into the options of the Python API, and report what is ignored."""
     options = read_options(request, body, (*SHARED_OPTIONS, "num_predict"))
+    for name, (low, high) in _CLAMPED.items():
+        if isinstance(options.get(name), int | float):
+            options[name] = min(max(options[name], low), high)
     note_ignored(request, *filter(body.get, ("truncate", "shift")))
     if (limit := checked(_Limit, {"num_predict": options.pop("num_predict", 0)})["num_predict"]) > 0:
         options["max_tokens"] = limit
