@@ -18,10 +18,11 @@ from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from typing import Any, NamedTuple
 
+import race_agent
 from PIL import Image, ImageDraw
 
 from llamasrv.native.devices import machine
-from llamasrv.profiling.bench import agent, tasks
+from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.client import Client, MeasurementError
 from llamasrv.profiling.servers import Process
 
@@ -181,7 +182,7 @@ def long_conversation(client: Client, turns: int) -> Reply:
 
 def agent_session(client: Client, session: int, counts: list[dict[str, float]]) -> float:
     """The seconds that all turns of the scripted session take. The work that they were is added to `counts`."""
-    bodies = agent.requests(session)
+    bodies = race_agent.requests(session)
     start = time.perf_counter()
     replies = [chat(client, **body) for body in bodies]
     seconds, later = time.perf_counter() - start, replies[1:]

@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
     prompt = _take_prompt(arguments)
     settings, options = checked(NamedModel, given_options(arguments, NamedModel)), given_options(arguments, ChatOptions)
     options["return_progress"] = True
-    options["system"] = as_text(options.get("system") or "")
+    if system := options.get("system"):
+        options["system"] = as_text(system)
     is_one_reply = bool(prompt) if sys.stdin.isatty() else has_words
     if is_one_reply and not sys.stdin.isatty():
         piped = sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").strip("\n")

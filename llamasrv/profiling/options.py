@@ -13,8 +13,8 @@ from llamasrv.errors import RequestError
 
 T = TypeVar("T")
 
-# No workload here names an adapter or sends an image.
-NEVER_USED = ("lora", "mmproj", "image_hosts")
+# No workload here names an adapter or sends an image, and none may find its prompt from an earlier run.
+NEVER_USED = ("lora", "mmproj", "image_hosts", "cache_disk")
 
 
 def separated_by(separator: str) -> BeforeValidator:
@@ -41,7 +41,11 @@ def refuse(given: Mapping[str, Any], names: Iterable[str], reason: str) -> None:
 
 
 def refuse_never_used(given: Mapping[str, Any]) -> None:
-    refuse(given, NEVER_USED, "has no bearing on the profiler's workloads, which are plain text. Leave it out")
+    refuse(
+        given,
+        NEVER_USED,
+        "has no bearing on the profiler's workloads, which are plain text that is computed anew. Leave it out",
+    )
 
 
 def flag_text(value: Any) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,15 @@ RUN = 16
 _HASH_WEIGHTS = 1_000_003 ** np.arange(RUN, dtype=np.int64)
 
 
+class Obstacle(IntEnum):
+    """What in a request may keep it from the cache."""
+
+    NONE = 0
+    SCOPE = 1
+    CACHE_PROMPT = 2
+    SEED = 3
+
+
 class Likeness(NamedTuple):
     """How a sequence's prompt is like the nearest earlier one. It holds counts and no text."""
 
@@ -26,8 +36,7 @@ class Likeness(NamedTuple):
     """The tokens at the start of both."""
     repeated: int
     """The tokens after those that the earlier prompt has too."""
-    obstacle: str
-    """What in the request may keep it from the cache: `scope`, `cache_prompt`, `seed` or nothing."""
+    obstacle: Obstacle
 
 
 class Cores(NamedTuple):
@@ -52,11 +61,11 @@ class PromptHistory:
         repeated = int(np.isin(_runs(tokens[shared:]), _runs(rest)).sum())
         self._earlier.append((tokens, scope))
         obstacles = {
-            "scope": not is_in_scope,
-            "cache_prompt": not request.reuse_prefix,
-            "seed": request.seed is not None,
+            Obstacle.SCOPE: not is_in_scope,
+            Obstacle.CACHE_PROMPT: not request.reuse_prefix,
+            Obstacle.SEED: request.seed is not None,
         }
-        return Likeness(job, shared, repeated, next(filter(obstacles.get, obstacles), ""))
+        return Likeness(job, shared, repeated, next(filter(obstacles.get, obstacles), Obstacle.NONE))
 
 
 def _shared(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:

@@ -23,7 +23,7 @@ TOOLS = [get_weather, multiply]
 
 @pytest.fixture(scope="module")
 def llm():
-    with LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct", n_ctx=2048) as llm:
+    with LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0", n_ctx=2048) as llm:
         yield llm
 
 

@@ -54,7 +54,7 @@ def test_the_server_reserves_what_the_load_then_takes(tiny, kind):
     given = {"n_ctx": 2**16, "type_k": "q8_0", "n_parallel": 8, "max_rollback": 3, "cache_ram": 0}
     [spec] = model_specs(checked(ServerOptions, {"model": str(tiny(kind)), **given}))
     with LLM(tiny(kind), **given) as llm:
-        assert Budget(1).plan(spec).uses == llm.runtime.plan.uses
+        assert Budget().plan(spec, 1).uses == llm.runtime.plan.uses
 
 
 def test_an_embedder_has_a_plan_too(tiny):

@@ -1,11 +1,13 @@
 """Models in other programs' folders."""
 
 import hashlib
+import io
 import json
 import os
 import shutil
 import socket
 import subprocess
+import sys
 
 import gguf
 import httpx
@@ -110,6 +112,14 @@ def test_commands_take_the_name_and_change_nothing(store, tiny, capsys):
     assert main(["list", "--json"]) == 0
     assert {"name": "mine:1b", "origin": "Ollama"}.items() <= json.loads(capsys.readouterr().out)[-1].items()
     assert snapshot(store) == before
+
+
+def test_the_terminals_chat_keeps_the_models_system_prompt(store, tiny, monkeypatch, capsys):
+    create(store, "mine/1b", model=tiny().read_bytes(), system=b"long " * 100)
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    assert main(["chat", "mine:1b", "Hi", "-c", "256", "-n", "1"]) == 2
+    assert "maximum context length" in capsys.readouterr().err
+    assert main(["chat", "mine:1b", "Hi", "-c", "256", "-n", "1", "--system", "Short."]) == 0
 
 
 def test_a_server_follows_its_folders(store, tiny, tmp_path):

@@ -78,6 +78,7 @@ def start_slow_engine(engine, *arguments):
 
 def adopt_with_slow_kernels(executor):
     process = raw.llama_process
+    Executor.adopting = adopting  # A load adopts several times, and one slowdown is enough.
 
     def slow_process(*arguments):
         start = perf_counter()

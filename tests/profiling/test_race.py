@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from llamasrv.profiling import documents
-from llamasrv.profiling.bench import agent, tasks
+from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.client import Client
 
 SCRIPTS = Path(__file__).parents[2] / "profiling"
@@ -47,6 +47,7 @@ def test_only_the_edit_task_has_predictions():
 
 
 def test_the_agents_history_only_grows_and_each_session_has_its_own_system_prompt():
+    agent = import_module("race_agent")
     bodies = agent.requests(1)
     assert (len(bodies), bodies) == (10, agent.requests(1))
     for earlier, later in pairwise(body["messages"] for body in bodies):

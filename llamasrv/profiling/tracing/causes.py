@@ -8,6 +8,7 @@ from statistics import fmean, median
 
 from llamasrv.engine.stats import Step, Work
 from llamasrv.profiling.tracing.recording import Recording
+from llamasrv.recording.observations import Obstacle
 
 Cause = tuple[float, str, str]
 """Its seconds, a sentence with a field for their share, and advice."""
@@ -15,10 +16,13 @@ Cause = tuple[float, str, str]
 # From this many tokens, llama.cpp uploads the CPU's weights for a pass. A cache miss of fewer is ignored too.
 LONG_PASS = 32
 _OBSTACLES = {
-    "seed": ("they have a seed", "Without llamasrv's kernels, a seeded request reuses only whole chunks."),
-    "scope": ("their cache_salt, API key or adapter differs", "Only requests that agree in those share prompts."),
-    "cache_prompt": ("they set cache_prompt=False", "Leave that out."),
-    "": ("the cache no longer had it", "Raise n_ctx or cache_ram."),
+    Obstacle.SEED: ("they have a seed", "Without llamasrv's kernels, a seeded request reuses only whole chunks."),
+    Obstacle.SCOPE: (
+        "their cache_salt, API key or adapter differs",
+        "Only requests that agree in those share prompts.",
+    ),
+    Obstacle.CACHE_PROMPT: ("they set cache_prompt=False", "Leave that out."),
+    Obstacle.NONE: ("the cache no longer had it", "Raise n_ctx or cache_ram."),
 }
 
 
@@ -29,7 +33,7 @@ def causes(recording: Recording, prefill: Mapping[int, tuple[int, float]]) -> li
 
 def _cache_misses(recording: Recording, prefill: Mapping[int, tuple[int, float]]) -> Iterator[Cause]:
     """Yield what it cost to compute text again that an earlier prompt had: at its start, or after a difference."""
-    missed, moved = defaultdict[str, list[float]](list), []
+    missed, moved = defaultdict[Obstacle, list[float]](list), []
     for job, (cached, per_token) in prefill.items():
         if likeness := recording.prompts.get(job):
             if likeness.shared - cached >= LONG_PASS:
@@ -37,7 +41,7 @@ def _cache_misses(recording: Recording, prefill: Mapping[int, tuple[int, float]]
             if likeness.repeated >= LONG_PASS and cached < likeness.shared + LONG_PASS:
                 moved.append((likeness.shared, likeness.repeated * per_token))
     for obstacle, costs in missed.items():
-        reason, advice = _OBSTACLES.get(obstacle, _OBSTACLES[""])
+        reason, advice = _OBSTACLES[obstacle]
         text = f"{len(costs)} of {len(prefill)} prompts start as an earlier one did, but were computed again"
         yield sum(costs), f"{text}, as {reason}. That took {{}}.", advice
     if moved:

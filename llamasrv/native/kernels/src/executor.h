@@ -139,7 +139,7 @@ static inline const struct ggml_tensor *owner_of(const struct ggml_tensor *tenso
 
 // Moves each matmul up to an earlier one of the same inputs, such as K's and V's to Q's, so that they can be one stage.
 // This must happen before ggml assigns memory, as it would otherwise give them the same.
-static void gather_matmuls(struct graph *graph) {
+static inline void gather_matmuls(struct graph *graph) {
     enum { REACH = 64 };  // About the nodes of one layer.
     struct ggml_tensor **nodes = graph->nodes;
     for (int first = 0; first < graph->n_nodes; first++) {

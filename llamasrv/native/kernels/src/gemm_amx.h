@@ -18,7 +18,7 @@ static inline char *bf16_inputs_of(void *inputs, int64_t width, int64_t token) {
     return (char *)inputs + token / TILE_ROWS * (width / BLOCK) * TILE_BYTES + token % TILE_ROWS * TILE_ROW_BYTES;
 }
 
-static void convert_inputs(const float *values, int64_t width, char *converted) {
+static inline void convert_inputs(const float *values, int64_t width, char *converted) {
     for (int64_t at = 0; at < width; at += BLOCK, converted += TILE_BYTES)
         store_bf16(converted, load(values + at), load(values + at + LANES));
 }

@@ -99,8 +99,12 @@ static bool make_way(struct thread *thread) {
     int core = next_core(ours);
     for (int tries = 0; tries < n_threads && has_thread_on(pool, n_threads, core); tries++) core = next_core(core);
     // Yielding comes last, as a process under `nice` would take a whole time slice.
-    if (has_thread_on(pool, n_threads, core)) sched_yield();
-    else move_to_core(&thread->id, thread->core = core);
+    if (has_thread_on(pool, n_threads, core)) {
+        sched_yield();
+    } else {
+        thread->core = core;
+        move_to_core(&thread->id, core);
+    }
     return true;
 }
 

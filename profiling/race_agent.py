@@ -1,4 +1,4 @@
-"""Loads the scripted agent session in agent.toml, as the requests that its client would send."""
+"""Loads the scripted agent session in race_agent.toml, as the requests that its client would send."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-FILE = Path(__file__).with_name("agent.toml")
+FILE = Path(__file__).with_name("race_agent.toml")
 
 
 def requests(session: int) -> list[dict[str, Any]]:
