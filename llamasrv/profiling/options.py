@@ -44,7 +44,7 @@ def refuse_never_used(given: Mapping[str, Any]) -> None:
     refuse(
         given,
         NEVER_USED,
-        "has no bearing on the profiler's workloads, which are plain text that is computed anew. Leave it out",
+        "has no bearing on the profiler's workloads. Leave it out",
     )
 
 

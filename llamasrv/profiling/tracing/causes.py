@@ -19,7 +19,7 @@ _OBSTACLES = {
     Obstacle.SEED: ("they have a seed", "Without llamasrv's kernels, a seeded request reuses only whole chunks."),
     Obstacle.SCOPE: (
         "their cache_salt, API key or adapter differs",
-        "Only requests that agree in those share prompts.",
+        "Only requests that agree in those share one.",
     ),
     Obstacle.CACHE_PROMPT: ("they set cache_prompt=False", "Leave that out."),
     Obstacle.NONE: ("the cache no longer had it", "Raise n_ctx or cache_ram."),

@@ -100,12 +100,14 @@ ALWAYS_INLINE void dot_quads(const vuint *const *weights, int vectors, const int
 // Each permutation looks in 64 entries, and the index's higher bits choose among their results.
 ALWAYS_INLINE vuint lookup_pairs(const uint16_t *table, int entries, vuint indices) {
     __m512i found[16];
-    UNROLLED for (int i = 0; i < entries / 64; i++)
+    const int n_vectors = entries / 64;
+    UNROLLED for (int i = 0; i < n_vectors; i++)
         found[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 64 * i), (__m512i)indices,
                                              _mm512_loadu_si512(table + 64 * i + 32));
     UNROLLED for (int bit = 0; bit < 4; bit++) {
         const __mmask32 is_set = _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(64 << bit));
-        UNROLLED for (int i = 0; i < entries / 128 >> bit; i++)
+        const int n_left = n_vectors >> (bit + 1);
+        UNROLLED for (int i = 0; i < n_left; i++)
             found[i] = _mm512_mask_blend_epi16(is_set, found[2 * i], found[2 * i + 1]);
     }
     return (vuint)found[0];

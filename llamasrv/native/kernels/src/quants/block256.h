@@ -23,7 +23,7 @@ ALWAYS_INLINE void unpack_q4_or_q5_k(struct reader reader, struct sink sink, boo
         UNROLLED for (int half = 0; half < 2; half++) {
             struct quant_block block;
             // Bits are masked but not shifted down where a power of two in a factor can make up for it.
-            const bool keeps_place = half && !has_fifth_bits && SIGNED_ZERO_POINT;
+            const bool keeps_place = half && !has_fifth_bits && SIGNED_ZERO_POINT != 0;
             const float place = half ? 1.0f / 256 : 1;
             block.scales[0] = scale * (keeps_place ? place / 16 : place) * to_floats((vint)(scales & 0xFF << 8 * half));
             block.minimums[0] = minimum * place * to_floats((vint)(minimums & 0xFF << 8 * half));

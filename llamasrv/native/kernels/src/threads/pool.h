@@ -120,7 +120,10 @@ static void help_leader(struct thread *thread) {
         move_to_core(&leader->id, ours);
     }
     pool->leader_movers--;
-    if (trades) move_to_core(&thread->id, thread->core = theirs);
+    if (trades) {
+        thread->core = theirs;
+        move_to_core(&thread->id, theirs);
+    }
 }
 
 // Returns when a stage after `seen` has started, or the worker has been woken.
@@ -146,8 +149,10 @@ static void *run_worker(void *argument) {
     for (;;) {
         uint32_t seen = atomic_load_explicit(&thread->pool->stages_started, memory_order_acquire);
         work(thread);
-        if (thread->refuge != NO_CORE)
-            move_to_core(&thread->id, thread->core = atomic_exchange(&thread->refuge, NO_CORE));
+        if (thread->refuge != NO_CORE) {
+            thread->core = atomic_exchange(&thread->refuge, NO_CORE);
+            move_to_core(&thread->id, thread->core);
+        }
         wait_for_stage(thread, seen);
     }
     return NULL;
