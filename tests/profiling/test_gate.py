@@ -317,6 +317,6 @@ def test_each_revision_runs_its_own_code(tiny, tmp_path):
         )
     document = profiling.compare(tiny(), against_rev=str(tmp_path), depth=64, n_ctx=2048, n_threads=1, time_limit=0.1)
     rows = {row["phase"]: row for row in document["rows"] if row["rung"] == "this checkout"}
-    assert list(rows) == ["prefill", "decode at depth", "eight clients", "drafting"]
+    assert list(rows) == ["prefill", "decode at depth", "eight clients", "mean of those", "drafting"]
     # The sleep is a lower bound on the other revision's time, whatever the machine's speed.
     assert document["rounds"]["drafting"][0]["revision"] >= 0.1 / 80

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Annotated, Any
@@ -24,7 +23,7 @@ from llamasrv.profiling.gate.baselines import Baseline
 from llamasrv.profiling.gate.blocks import UNTIMED_TOKENS, BlockRunner, Times
 from llamasrv.profiling.gate.layers import LayerSet, check_external_servers
 from llamasrv.profiling.gate.revisions import DEFAULT_DEPTH, Revisions
-from llamasrv.profiling.gate.verdicts import FORWARD, GATED, KERNELS, REVISION_PHASES, Judge, RevisionJudge
+from llamasrv.profiling.gate.verdicts import DRAFTING, FORWARD, GATED, KERNELS, MEAN, STEADY, Judge, RevisionJudge
 from llamasrv.profiling.options import COMMAS, refuse, split
 from llamasrv.profiling.report import save
 from llamasrv.profiling.stats import CONFIDENCE, Interval
@@ -118,9 +117,9 @@ def _against_revision(
     start = monotonic()
     # A process can be slow for life by chance, so a regression counts only if new processes show it again.
     for _ in range(2):
-        judge = RevisionJudge(gate["budget"] / 100, {})
+        judge, attempt_start = RevisionJudge(gate["budget"] / 100, {}), monotonic()
         with Revisions(revision, path, options, depth) as both:
-            _run_rounds({(phase,): partial(both.measure, phase) for phase in REVISION_PHASES}, judge, gate, start)
+            _run_rounds({(*STEADY, MEAN): both.steady, (DRAFTING,): both.drafting}, judge, gate, attempt_start)
         if judge.verdict != "regression":
             break
     fields = {"seconds": monotonic() - start, "notes": [], "workload": {"depth": depth}}

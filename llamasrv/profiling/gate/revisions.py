@@ -6,16 +6,16 @@ import random
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from statistics import geometric_mean
 
 from llamasrv.api.options import LLMOptions
 from llamasrv.errors import RequestError
 from llamasrv.profiling.bench import tasks
 from llamasrv.profiling.gate.blocks import Times
 from llamasrv.profiling.gate.layers import call, resumed
-from llamasrv.profiling.gate.verdicts import CHECKOUT, REVISION_REFERENCES
+from llamasrv.profiling.gate.verdicts import CHECKOUT, DRAFTING, MEAN, REVISION_REFERENCES, STEADY
 from llamasrv.profiling.servers import Process
 
 DEFAULT_DEPTH = 1024
@@ -45,14 +45,24 @@ class Revisions(ExitStack):
                 process.child.suspend()
             self.enter_context(stack.pop_all())
 
-    def measure(self, phase: str, _layers: set[str]) -> Times:
-        """Run one block on both references, and on one of this checkout's processes, in random order."""
-        chosen: Sequence[Process] = [*self._processes[:2], random.choice(self._processes[2:])]
-        times, seed = {}, random.getrandbits(48)
-        for process in random.sample(chosen, len(chosen)):
-            with resumed(process):
-                times[process.name] = call(process, [phase, seed])
-        return {phase: times}
+    def steady(self, _layers: set[str]) -> Times:
+        """Run one round of the phases without drafts. Their mean shows a loss in all of them soonest."""
+        *references, first, second = self._processes
+        times = {phase: _measure(phase, [*references, random.choice([first, second])]) for phase in STEADY}
+        return times | {MEAN: {name: geometric_mean(one[name] for one in times.values()) for name in times[STEADY[0]]}}
+
+    def drafting(self, _layers: set[str]) -> Times:
+        """Run one round with drafts. Drafters learn from every block, so no process may miss one."""
+        return {DRAFTING: _measure(DRAFTING, self._processes)}
+
+
+def _measure(phase: str, processes: list[Process]) -> dict[str, float]:
+    """Run the same block on each process, in random order. Of two with one name, the later counts."""
+    times, seed = {}, random.getrandbits(48)
+    for process in random.sample(processes, len(processes)):
+        with resumed(process):
+            times[process.name] = call(process, [phase, seed])
+    return times
 
 
 def _export(revision: str, folder: Path) -> Path:

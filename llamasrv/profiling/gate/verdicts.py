@@ -27,10 +27,12 @@ REFERENCES = ("native", "control")
 GATED = ("low-level", "llm", "http")
 KERNELS = "kernels"
 # The phases and layers of a comparison with another revision.
-REVISION_PHASES = ("prefill", "decode at depth", "eight clients", "drafting")
+STEADY, MEAN, DRAFTING = ("prefill", "decode at depth", "eight clients"), "mean of those", "drafting"
 REVISION_REFERENCES, CHECKOUT = ("revision", "control"), "this checkout"
 # A loss of the whole budget must fail, and none must pass. So a loss that is proven to exceed this share of it fails.
 FAILING_SHARE = 0.4
+# What drafters have learned makes equal processes differ more, so their phase has this many times the budget.
+DRAFTING_BUDGETS = 3
 PARITY = Interval(1.0, 1.0, 1.0)
 # Our matmul is chosen even where it measures a tenth slower than llama.cpp's, so that much is no regression.
 SLOWEST_CHOSEN = Interval(1.1, 1.1, 1.1)
@@ -151,12 +153,13 @@ class RevisionJudge(Judge):
     """Judges this checkout against another revision. A row passes once a loss of the whole budget is ruled out."""
 
     references = REVISION_REFERENCES
-    gated = dict.fromkeys(REVISION_PHASES, (CHECKOUT,))
+    gated = dict.fromkeys((*STEADY, MEAN, DRAFTING), (CHECKOUT,))
 
     def _clip(self, phase: str) -> float:
-        return CLIP
+        return CLIP / 2 if phase == MEAN else CLIP
 
     def _verdict(self, layer: str, phase: str, interval: Interval) -> tuple[float, Verdict]:
-        if interval.low > (limit := 1 + FAILING_SHARE * self._budget):
+        budget = self._budget * (DRAFTING_BUDGETS if phase == DRAFTING else 1)
+        if interval.low > (limit := 1 + FAILING_SHARE * budget):
             return limit, "regression"
-        return limit, "pass" if interval.high < 1 + self._budget else "undecided"
+        return limit, "pass" if interval.high < 1 + budget else "undecided"
