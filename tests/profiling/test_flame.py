@@ -121,6 +121,12 @@ def test_openmps_spinning_is_named_and_is_llama_cpps():
     assert (stack["frames"][-1], stacks.kind(stack["frames"])) == ("OpenMP (libgomp.so.1.0.0)", "llama.cpp")
 
 
+def test_a_kernel_has_one_name_in_every_build():
+    [stack] = stacks.parse("\n".join(f"{ENGINE};gemm (gemm_panel-{digit * 16}.so) 3" for digit in "1a"))
+    assert (stack["frames"][-1], stack["samples"]) == ("gemm (gemm_panel.so)", 6)
+    assert stacks.kind(stack["frames"]) == "llama.cpp"
+
+
 def test_the_difference_between_two_recordings(tmp_path, capsys):
     before, after = store(tmp_path / "a", FOLDED), store(tmp_path / "b", f"{FOLDED}{ENGINE};slow (new.py) 10\n")
     difference = flame(recording=after, against=before, out=tmp_path)["difference"]

@@ -27,6 +27,7 @@ PARKED_FRAME = re.compile(r"\((.*[/\\])?(threading\.py|queue\.py|futures[/\\]\w+
 EVENT_LOOP_FRAME = re.compile(r"asyncio[/\\](base_events|runners)\.py\)$")
 SERVER_FRAME = re.compile(r"llamasrv[/\\]server[/\\]run\.py\)$")
 UNNAMED_OPENMP = re.compile(r"0x\w+ (\(lib[gi]?omp[^)]*\))")
+BUILD_DIGEST = re.compile(r"-[0-9a-f]{16}(?=\.so\)$)")
 THREAD = re.compile(r"thread \((\w+)\)(?:: (.*))?")
 
 
@@ -43,8 +44,8 @@ def parse(folded: str) -> list[Stack]:
 
 
 def _clean_frames(frames: Sequence[str]) -> list[str]:
-    """Drop glue frames, and frames without a symbol, whose addresses differ from run to run."""
-    kept = [frame for frame in frames if not (frame.startswith("0x") or GLUE_FRAME.search(frame))]
+    """Drop glue frames, and what differs from run to run: bare addresses, and the digests in our libraries' names."""
+    kept = [BUILD_DIGEST.sub("", frame) for frame in frames if not (frame.startswith("0x") or GLUE_FRAME.search(frame))]
     # OpenMP's spinning has no symbol either, and is the sign of too many threads.
     if frames and (spinning := UNNAMED_OPENMP.fullmatch(frames[-1])):
         kept.append(f"OpenMP {spinning[1]}")
