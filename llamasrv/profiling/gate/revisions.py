@@ -47,22 +47,20 @@ class Revisions(ExitStack):
 
     def steady(self, _layers: set[str]) -> Times:
         """Run one round of the phases without drafts. Their mean shows a loss in all of them soonest."""
-        *references, first, second = self._processes
-        times = {phase: _measure(phase, [*references, random.choice([first, second])]) for phase in STEADY}
+        times = {phase: self._measure(phase) for phase in STEADY}
         return times | {MEAN: {name: geometric_mean(one[name] for one in times.values()) for name in times[STEADY[0]]}}
 
     def drafting(self, _layers: set[str]) -> Times:
-        """Run one round with drafts. Drafters learn from every block, so no process may miss one."""
-        return {DRAFTING: _measure(DRAFTING, self._processes)}
+        return {DRAFTING: self._measure(DRAFTING)}
 
-
-def _measure(phase: str, processes: list[Process]) -> dict[str, float]:
-    """Run the same block on each process, in random order. Of two with one name, the later counts."""
-    times, seed = {}, random.getrandbits(48)
-    for process in random.sample(processes, len(processes)):
-        with resumed(process):
-            times[process.name] = call(process, [phase, seed])
-    return times
+    def _measure(self, phase: str) -> dict[str, float]:
+        """Run one block on every process in random order. Return the references' times, and one of this checkout's."""
+        times, seed = {}, random.getrandbits(48)
+        # Drafters and caches change with every block, so a process that missed some would differ by that alone.
+        for process in random.sample(self._processes, len(self._processes)):
+            with resumed(process):
+                times[process] = call(process, [phase, seed])
+        return {one.name: times[one] for one in (*self._processes[:2], random.choice(self._processes[2:]))}
 
 
 def _export(revision: str, folder: Path) -> Path:

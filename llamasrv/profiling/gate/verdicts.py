@@ -31,8 +31,8 @@ STEADY, MEAN, DRAFTING = ("prefill", "decode at depth", "eight clients"), "mean 
 REVISION_REFERENCES, CHECKOUT = ("revision", "control"), "this checkout"
 # A loss of the whole budget must fail, and none must pass. So a loss that is proven to exceed this share of it fails.
 FAILING_SHARE = 0.4
-# What drafters have learned makes equal processes differ more, so their phase has this many times the budget.
-DRAFTING_BUDGETS = 3
+# What drafters have learned makes equal processes differ by a tenth, so their phase has this many times the budget.
+DRAFTING_BUDGETS = 6
 PARITY = Interval(1.0, 1.0, 1.0)
 # Our matmul is chosen even where it measures a tenth slower than llama.cpp's, so that much is no regression.
 SLOWEST_CHOSEN = Interval(1.1, 1.1, 1.1)
